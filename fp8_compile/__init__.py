@@ -1,0 +1,10 @@
+"""Train and serve an unmodified model in FP8: `torch.compile(model, backend="fp8")`."""
+
+from fp8_compile import backend as _backend
+from fp8_compile.explaining import explain
+from fp8_compile.recipes import Matmul, Operand, Recipe
+from fp8_compile.report import capture
+
+__all__ = ["Matmul", "Operand", "Recipe", "capture", "explain"]
+
+_backend.register()

@@ -1,0 +1,280 @@
+"""Every private torch API that the package uses, and the differences between torch versions."""
+
+import copy
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dynamo import config as dynamo_config
+from torch._dynamo import eval_frame, register_backend, reset_code
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch import config as functorch_config
+from torch._guards import detect_fake_mode
+from torch._higher_order_ops.triton_kernel_wrap import (
+    kernel_side_table,
+    triton_kernel_wrapper_mutation,
+)
+from torch._inductor import config as inductor_config
+from torch._inductor import ir, list_mode_options
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.ir import Pointwise, TensorBox
+from torch._inductor.kernel.mm import aten__fp8_mm as vendor_scaled_mm
+from torch._inductor.lowering import empty_strided, fallback_handler, lowerings, register_lowering
+from torch._inductor.select_algorithm import (
+    SymbolicGridFn,
+    TritonTemplate,
+    autotune_select_algorithm,
+)
+from torch._inductor.utils import use_aten_gemm_kernels
+from torch._inductor.virtualized import V
+from torch._inductor.virtualized import ops as scalar_ops
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._sympy.functions import FloorDiv, Max
+
+__all__ = [
+    "CustomGraphPass",
+    "HigherOrderOperator",
+    "OpOverload",
+    "Pointwise",
+    "SymbolicGridFn",
+    "TensorBox",
+    "TritonTemplate",
+    "compile_fx",
+    "compile_fx_inner",
+    "detect_fake_mode",
+    "fallback_handler",
+    "inductor_config",
+    "list_mode_options",
+    "lowerings",
+    "register_backend",
+    "register_lowering",
+    "scalar_ops",
+    "select_decomp_table",
+    "statically_known_true",
+    "tree_leaves",
+    "tree_map_only",
+    "use_aten_gemm_kernels",
+    "vendor_scaled_mm",
+]
+
+FUSED_ATTENTION = torch._native_multi_head_attention
+FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+
+
+# Dynamo. The functions that read the current frame work only while a backend is being called.
+
+
+def frame_modules() -> list[nn.Module]:
+    """For each tensor that the frame reads, the outermost module on the way to it."""
+    frame = InstructionTranslator.current_tx().output
+    scope = {"G": frame.root_tx.f_globals, "L": frame.root_tx.f_locals}
+    values: Any = {}
+    found = {}
+    for source in frame.input_source_to_var:
+        path: list[Any] = [source]
+        while hasattr(path[-1], "base"):
+            path.append(path[-1].base)
+        for step in reversed(path):
+            try:
+                value = step.get_value(scope, {}, values)
+            except Exception:  # A value that Dynamo made up is in neither scope.
+                break
+            if isinstance(value, nn.Module):
+                module = getattr(value, "_orig_mod", value)
+                found[id(module)] = module
+                break
+    return list(found.values())
+
+
+def frame_code() -> CodeType:
+    return InstructionTranslator.current_tx().output.root_tx.f_code
+
+
+def compile_call_state() -> dict[str, Any]:
+    """A dict that all the graphs of one `torch.compile` call share."""
+    backend = InstructionTranslator.current_tx().output.compiler_fn
+    return vars(backend).setdefault("_fp8_compile_state", {})
+
+
+def detach_options(options: object) -> None:
+    """Give this `torch.compile` call its own copy of the user's `options`.
+
+    Dynamo reuses compiled code where two calls' options are equal, and holds them by reference. A
+    dict that is edited and passed again would always equal itself, and get the old recipe's code.
+    """
+    backend = InstructionTranslator.current_tx().output.compiler_fn
+    arguments = getattr(backend, "kwargs", {})
+    if isinstance(options, dict) and arguments.get("options") is options:
+        arguments["options"] = _copy_containers(options)
+
+
+def _copy_containers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _copy_containers(item) for key, item in value.items()}
+    return copy.copy(value) if isinstance(value, list | set) else value
+
+
+@contextmanager
+def throwaway_compiles() -> Iterator[Callable[[], None]]:
+    """Compile without spending the few recompiles that Dynamo allows each function.
+
+    The backend calls the yielded function. Code that had never been compiled is then forgotten.
+    """
+    fresh: list[CodeType] = []
+
+    def note_frame() -> None:
+        if not eval_frame._debug_get_cache_entry_list(frame_code()):
+            fresh.append(frame_code())
+
+    try:
+        with dynamo_config.patch(recompile_limit=dynamo_config.accumulated_recompile_limit):
+            yield note_frame
+    finally:
+        for code in fresh:
+            reset_code(code)
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+# AOTAutograd's graphs.
+
+
+def rerun_joint_passes() -> AbstractContextManager[Any]:
+    """Skip the cache that holds whole compiles. The one for generated code still serves."""
+    return functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+
+
+def input_index(placeholder: fx.Node) -> int | None:
+    """Which of Dynamo's inputs a placeholder is, or is the local part of."""
+    description = placeholder.meta.get("desc")
+    while hasattr(description, "base"):
+        description = description.base  # type: ignore[union-attr]
+    return getattr(description, "idx", None)
+
+
+def is_tangent(node: fx.Node) -> bool:
+    return node.op == "placeholder" and "tangents" in str(node.target)
+
+
+def is_subgraph(graph: fx.Graph) -> bool:
+    """Whether this is the body of a `torch.cond`, a nested compile region or the like."""
+    return not any("desc" in node.meta for node in graph.find_nodes(op="placeholder"))
+
+
+def module_ids(node: fx.Node) -> list[int]:
+    """The `id` of each module whose call made this node, outermost first."""
+    keys = (key.partition("@")[0] for key in node.meta.get("nn_module_stack", {}))
+    return [int(key) for key in keys if key.isdigit()]
+
+
+def written_as(node: fx.Node) -> object:
+    """The function or module class that the user called to make this node."""
+    stack = node.meta.get("source_fn_stack")
+    return stack[-1][1] if stack else None
+
+
+def size_hint(size: int | torch.SymInt) -> int | None:
+    """The size first seen, with no guard added. None where it depends on data."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return None if hint is None else int(hint)
+
+
+def size_key(size: int | torch.SymInt) -> Hashable:
+    """Equal for sizes that are the same expression, with no guard added."""
+    return str(size.node.expr if isinstance(size, torch.SymInt) else size)
+
+
+# Inductor's IR.
+
+
+def current_node() -> fx.Node:
+    return V.graph.current_node
+
+
+def known(claim: Any) -> bool:
+    """Whether a claim about sizes holds for all of their values."""
+    return V.graph.sizevars.statically_known_true(claim)
+
+
+def expected_size(size: Any) -> int:
+    return V.graph.sizevars.optimization_hint(size)
+
+
+def ceil_div(size: Any, divisor: int) -> Any:
+    return FloorDiv(size + divisor - 1, divisor)
+
+
+def at_least_one(size: Any) -> Any:
+    return size if known(size >= 1) else Max(size, 1)
+
+
+def empty(size: Sequence[Any], dtype: torch.dtype, device: torch.device) -> TensorBox:
+    strides = ir.FlexibleLayout.contiguous_strides(size)
+    return empty_strided(size, strides, dtype=dtype, device=device)
+
+
+def in_memory(x: TensorBox) -> TensorBox:
+    """`x` written out, if it is not yet, with strides that no longer change."""
+    stored = ir.ExternKernel.realize_input(x)
+    ir.as_storage_and_layout(stored, freeze=True)
+    return TensorBox(stored)
+
+
+def contiguous(x: TensorBox) -> Any:
+    """`x` as a matmul's input: written out, contiguous, and at an aligned address."""
+    stored = ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(x))
+    if not V.graph.sizevars.statically_known_multiple_of(stored.get_layout().offset, 16):
+        stored = ir.ExternKernel.require_contiguous(ir.ExternKernel.copy_input(stored))
+    return ir.ExternKernel.realize_input(stored)
+
+
+def transposed(x: Any) -> Any:
+    return ir.PermuteView.create(x, [1, 0])
+
+
+def contiguous_layout(size: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any:
+    return ir.FixedLayout(device, dtype, size)
+
+
+def fastest(name: str, choices: list[Any], inputs: list[Any], layout: Any) -> TensorBox:
+    result = autotune_select_algorithm(name, choices, inputs, layout)
+    return result[0] if isinstance(result, tuple) else result
+
+
+def launch(kernel: Any, programs: Any, warps: int, **arguments: Any) -> None:
+    """Add a launch of a hand-written Triton kernel to the code that Inductor is generating."""
+    lowerings[triton_kernel_wrapper_mutation](
+        kernel_idx=kernel_side_table.add_kernel(_with_warps(kernel, warps)),
+        constant_args_idx=kernel_side_table.add_constant_args({}),
+        grid=[(programs, 1, 1)],
+        tma_descriptor_metadata={},
+        kwargs=arguments,
+    )
+
+
+@functools.cache
+def _with_warps(kernel: Any, warps: int) -> Any:
+    import triton
+
+    # Inductor compiles a kernel with a config once per shape, and one without it once for all.
+    if warps == triton.Config({}).num_warps:
+        return kernel
+    return triton.autotune([triton.Config({}, num_warps=warps)], key=[])(kernel)
+
+
+def custom_passes(setting: Any) -> Iterable[Any]:
+    """The passes in one of Inductor's custom pass settings: none, one or a list."""
+    return setting if isinstance(setting, list | tuple) else filter(None, [setting])

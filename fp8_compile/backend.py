@@ -1,0 +1,172 @@
+"""The `fp8` backend of `torch.compile`: Inductor, with our passes and lowerings."""
+
+import copy
+import functools
+import hashlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8_compile import _torch, devices, lowerings
+from fp8_compile.names import Names
+from fp8_compile.options import Options, parse_options
+from fp8_compile.passes import expose, fuse, match, rewrite, select
+from fp8_compile.report import Report, open_reports
+
+
+class Backend:
+    """What Dynamo calls with each graph that it captures."""
+
+    __name__ = "fp8"
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        *,
+        options: Mapping[str, Any] | None = None,
+        mode: str | None = None,
+    ) -> Callable[..., Any]:
+        _torch.detach_options(options)
+        return compile_graph(module, inputs, parse_options(options, mode), open_reports())
+
+    def reset(self) -> None:
+        if torch.cuda.is_initialized():
+            _torch.reset_cuda_graphs()
+
+
+backend = Backend()
+
+
+def register() -> None:
+    """Make the name known where the package is imported without being installed."""
+    if "fp8" not in torch.compiler.list_backends(exclude_tags=()):
+        _torch.register_backend(backend, name="fp8")  # type: ignore[arg-type]
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options, reports: Sequence[Report]
+) -> Callable[..., Any]:
+    names = Names(_torch.frame_modules(), inputs)
+    _warn_once(_caveats(inputs, options, names))
+    lowerings.register()
+    expose.unfuse_attention(module)
+
+    def compile_part(part: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        """Compile a forward, backward or inference graph."""
+        for report in reports:
+            report.graphs.append(fx.GraphModule(part, copy.deepcopy(part.graph)))
+        fuse.fuse_quantizes(part)
+        return _torch.compile_fx_inner(part, *args, **kwargs)
+
+    with _torch.inductor_config.patch(dict(options.inductor)):
+        if not _torch.inductor_config.use_joint_graph_passes:
+            raise ValueError(
+                "The fp8 backend rewrites the joint graph, and Inductor's use_joint_graph_passes "
+                "is off, as it is in mode 'lite'. Turn it on or choose another mode."
+            )
+        theirs = list(_torch.custom_passes(_torch.inductor_config.joint_custom_pre_pass))
+        decompositions = expose.keep_matmuls(_torch.select_decomp_table())
+    ours = _JointPass(options, names, reports, theirs, _cache_key(module, inputs, options, names))
+    # A hit in the cache of whole compiles would skip the pass that writes the report.
+    with _torch.rerun_joint_passes() if reports else nullcontext():
+        return _torch.compile_fx(  # type: ignore[return-value]
+            module,
+            inputs,
+            inner_compile=compile_part,
+            config_patches={**options.inductor, "joint_custom_pre_pass": ours},
+            decompositions=decompositions,
+        )
+
+
+class _JointPass(_torch.CustomGraphPass):
+    """The user's own joint passes, then match, select and rewrite."""
+
+    def __init__(
+        self,
+        options: Options,
+        names: Names,
+        reports: Sequence[Report],
+        theirs: Sequence[Any],
+        key: str,
+    ) -> None:
+        self.options, self.names, self.reports = options, names, reports
+        self.theirs, self.key = theirs, key
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for their_pass in self.theirs:
+            their_pass(graph)
+        if _torch.is_subgraph(graph):
+            return
+        linears = match.find_linears(graph, self.names)
+        choices = [select.choose(linear, self.options) for linear in linears]
+        for report in self.reports:
+            report.ops.extend(choice.entry() for choice in choices)
+        rewrite.rewrite_linears(graph, choices)
+
+    def uuid(self) -> Any:
+        """None turns the caches off, as a pass of the user's with no uuid would by itself."""
+        keys = [getattr(their_pass, "uuid", lambda: None)() for their_pass in self.theirs]
+        return None if None in keys else (self.key, *keys)
+
+    def __deepcopy__(self, memo: object) -> "_JointPass":
+        # Inductor copies its settings, and this one refers to the user's model.
+        return self
+
+
+def _cache_key(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options, names: Names
+) -> str:
+    """All that decides the generated code and that torch's own cache keys leave out."""
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    callers = [names.caller(_torch.module_ids(node)) for graph in graphs for node in graph.nodes]
+    sizes_first_seen = [
+        _torch.size_hint(size) for size in inputs if isinstance(size, torch.SymInt)
+    ]
+    facts = (
+        _source_hash(),
+        options,
+        callers,
+        names.weights,
+        sorted(names.activations),
+        _devices(inputs),
+        None if options.force else sizes_first_seen,
+    )
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+@functools.cache
+def _source_hash() -> str:
+    folders = [Path(file).parent for file in (__file__, match.__file__, lowerings.__file__)]
+    files = [file for folder in folders for file in sorted(folder.glob("*.*")) if file.is_file()]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _devices(inputs: Sequence[Any]) -> list[devices.Device]:
+    """The devices of the matrices among the inputs."""
+    used = {x.device for x in inputs if isinstance(x, torch.Tensor) and x.dim() >= 2}
+    return sorted({devices.facts(device) for device in used}, key=lambda device: device.name)
+
+
+def _caveats(inputs: Sequence[Any], options: Options, names: Names) -> Iterator[str]:
+    """What to warn of. It is worked out apart from the passes, which a cache hit skips."""
+    weights = [inputs[index] for index in names.weights]
+    if options.recipe is not None or options.overrides:
+        for device in _devices(weights or inputs):
+            if caveat := select.device_caveat(device, options):
+                yield caveat
+    if names.holders or not names.roots and _devices(weights):
+        yield from select.idle_patterns(options, names)
+
+
+def _warn_once(messages: Iterator[str]) -> None:
+    given = _torch.compile_call_state().setdefault("warnings", set())
+    for message in messages:
+        if message not in given:
+            given.add(message)
+            warnings.warn(message, stacklevel=1)

@@ -1,0 +1,106 @@
+"""The table of device facts. Nothing else in the package branches on a vendor or a card."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+class MatmulTile(NamedTuple):
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    name: str
+    # Whether it has FP8 matrix instructions. Elsewhere the ops run as their references.
+    native: bool = False
+    e4m3: torch.dtype = torch.float8_e4m3fn
+    e5m2: torch.dtype = torch.float8_e5m2
+    # Whether the matmul loads its tiles with the tensor memory accelerator.
+    tma: bool = False
+    # Bytes that one program may use.
+    shared_memory: int = 64 * 1024
+    amax_tile: Tile = Tile(128, 64, 4)
+    cast_tile: Tile = Tile(64, 128, 4)
+    # Warps of a program that holds a whole row.
+    row_warps: int = 16
+    fast_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
+    # A precise sum needs registers for a second accumulator.
+    precise_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return {"e4m3": self.e4m3, "e5m2": self.e5m2}[name]
+
+
+_SM89 = Device(name="sm89", native=True, shared_memory=99 * 1024)
+_SM90 = Device(
+    name="sm90",
+    native=True,
+    tma=True,
+    shared_memory=227 * 1024,
+    fast_matmul_tile=MatmulTile(128, 256, 128, 8, 3),
+    precise_matmul_tile=MatmulTile(128, 128, 128, 8, 4),
+)
+_GFX950 = Device(
+    name="gfx950",
+    native=True,
+    shared_memory=160 * 1024,
+    row_warps=8,
+    fast_matmul_tile=MatmulTile(128, 128, 128, 4, 2),
+    precise_matmul_tile=MatmulTile(128, 128, 128, 4, 2),
+)
+
+CPU = Device(name="cpu")
+
+# Only sm90's tiles are measured. The other cards' are chosen to fit their shared memory.
+DEVICES = {
+    device.name: device
+    for device in (
+        CPU,
+        Device(name="sm80"),
+        _SM89,
+        _SM90,
+        replace(_SM90, name="sm100"),
+        replace(_SM89, name="sm120"),
+        Device(name="gfx90a"),
+        replace(
+            _GFX950,
+            name="gfx942",
+            e4m3=torch.float8_e4m3fnuz,
+            e5m2=torch.float8_e5m2fnuz,
+            shared_memory=64 * 1024,
+        ),
+        _GFX950,
+    )
+}
+
+
+def facts(device: torch.device) -> Device:
+    """The table's row for a device. One that is not listed is taken to have no FP8."""
+    name = _architecture(device)
+    return DEVICES.get(name, Device(name=name))
+
+
+def processor_count(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _architecture(device: torch.device) -> str:
+    if device.type != "cuda":
+        return device.type
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return properties.gcnArchName.split(":")[0]
+    exact, family = f"sm{properties.major}{properties.minor}", f"sm{properties.major}0"
+    return family if exact not in DEVICES and family in DEVICES else exact

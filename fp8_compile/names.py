@@ -1,0 +1,81 @@
+"""The user's names for what a graph reads: modules as `named_modules()` gives them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+_PARAMETRIZATION = re.compile(r"(^|\.)parametrizations\.[^.]+$")
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A graph input that is a parameter."""
+
+    owners: tuple[str, ...]  # More than one where it is tied.
+    is_embedding: bool
+
+
+class Names:
+    """Names under the outermost of `modules`, the ones that a frame can see."""
+
+    def __init__(self, modules: Sequence[nn.Module], inputs: Sequence[object]) -> None:
+        inner = {id(part) for module in modules for part in list(module.modules())[1:]}
+        self.roots = [module for module in modules if id(module) not in inner]
+        self.modules: dict[int, str] = {}
+        # Modules with a matrix of their own, which is all that a pattern can take effect on.
+        self.holders: list[str] = []
+        owners: dict[int, list[str]] = {}
+        embeddings = set()
+        for root in self.roots:
+            for fqn, module in root.named_modules():
+                self.modules.setdefault(id(module), fqn)
+                owner = _PARAMETRIZATION.sub("", fqn)
+                for parameter in module.parameters(recurse=False):
+                    owners.setdefault(id(parameter), []).append(owner)
+                    if isinstance(module, nn.Embedding):
+                        embeddings.add(id(parameter))
+                tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+                if any(tensor.dim() >= 2 for tensor in tensors):
+                    self.holders.append(owner)
+        self.weights = {
+            index: Weight(tuple(owners.get(id(value), ())), id(value) in embeddings)
+            for index, value in enumerate(inputs)
+            if isinstance(value, nn.Parameter) or id(value) in owners
+        }
+        buffers = {id(buffer) for root in self.roots for buffer in root.buffers()}
+        self.activations = frozenset(
+            index
+            for index, value in enumerate(inputs)
+            if isinstance(value, Tensor) and index not in self.weights and id(value) not in buffers
+        )
+
+    def caller(self, module_ids: Sequence[int]) -> str:
+        """The innermost module of a call stack that has a name."""
+        return next((self.modules[i] for i in reversed(module_ids) if i in self.modules), "")
+
+    def linear(self, module_ids: Sequence[int], weights: Sequence[Weight]) -> str:
+        """The name of a linear: its weight's module where the caller holds that, else the caller.
+
+        So `F.linear(x, self.proj.weight)` is `proj`, and a tied head is not its embedding.
+        """
+        caller = self.caller(module_ids)
+        owners = {owner for weight in weights for owner in weight.owners}
+        inside = [owner for owner in owners if caller in _lineage(owner)]
+        return inside[0] if len(inside) == 1 else caller
+
+
+def names_exactly(glob: str, fqn: str) -> bool:
+    return glob == fqn or fnmatchcase(fqn, glob)
+
+
+def covers(glob: str, fqn: str) -> bool:
+    """Whether the glob names this module or one around it."""
+    return any(names_exactly(glob, name) for name in _lineage(fqn))
+
+
+def _lineage(fqn: str) -> list[str]:
+    parts = fqn.split(".")
+    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]

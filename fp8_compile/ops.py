@@ -1,0 +1,86 @@
+"""The graph nodes `torch.ops.fp8.*`: their schemas and result shapes.
+
+Each op runs as its namesake in `reference` unless a lowering replaces it. They are inserted after
+autograd has been traced, so none has a derivative.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8_compile import reference
+
+_LIBRARY = torch.library.Library("fp8", "DEF")
+
+
+def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    """Define an op from its schema and the decorated function, which gives its result shapes."""
+
+    def define(shapes: Callable[..., Any]) -> Any:
+        name = shapes.__name__
+        _LIBRARY.define(name + schema, tags=(torch.Tag.flexible_layout,))
+        _LIBRARY.impl(name, getattr(reference, name), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fp8::{name}", shapes, lib=_LIBRARY)
+        return getattr(torch.ops.fp8, name).default
+
+    return define
+
+
+@_define("(Tensor x, str[] over) -> Tensor[]")
+def amax(x: Tensor, over: Sequence[str]) -> list[Tensor]:
+    shapes = {"rows": (x.size(0), 1), "columns": (x.size(1), 1), "tensor": ()}
+    return [x.new_empty(shapes[extent], dtype=torch.float32) for extent in over]
+
+
+@_define(
+    "(Tensor x, Tensor amax, ScalarType dtype, bool power_of_two, bool transpose)"
+    " -> (Tensor, Tensor)"
+)
+def quantize(
+    x: Tensor, amax: Tensor, dtype: torch.dtype, power_of_two: bool, transpose: bool
+) -> tuple[Tensor, Tensor]:
+    return _quantized(x.T if transpose else x, amax, dtype)
+
+
+@_define(
+    "(Tensor x, Tensor row_amax, Tensor column_amax, ScalarType dtype, bool power_of_two)"
+    " -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def quantize_both(
+    x: Tensor, row_amax: Tensor, column_amax: Tensor, dtype: torch.dtype, power_of_two: bool
+) -> tuple[Tensor, ...]:
+    return (*_quantized(x, row_amax, dtype), *_quantized(x.T, column_amax, dtype))
+
+
+@_define("(Tensor x, ScalarType dtype, bool power_of_two) -> (Tensor, Tensor, Tensor)")
+def quantize_rows(x: Tensor, dtype: torch.dtype, power_of_two: bool) -> tuple[Tensor, ...]:
+    row_amax, column_amax = (x.new_empty(size, 1, dtype=torch.float32) for size in x.shape)
+    return (*_quantized(x, row_amax, dtype), column_amax)
+
+
+@_define("(Tensor data, Tensor scale, ScalarType dtype) -> Tensor")
+def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return data.new_empty(data.shape, dtype=dtype)
+
+
+@_define(
+    "(Tensor left, Tensor left_scale, Tensor right, Tensor right_scale, Tensor? bias,"
+    " ScalarType dtype, bool fast_accum) -> Tensor"
+)
+def scaled_mm(
+    left: Tensor,
+    left_scale: Tensor,
+    right: Tensor,
+    right_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    return left.new_empty(left.size(0), right.size(0), dtype=dtype)
+
+
+def _quantized(lines: Tensor, amax: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    data = lines.new_empty(lines.size(0), reference.padded(lines.size(1)), dtype=dtype)
+    return data, amax.new_empty(amax.shape)

@@ -1,0 +1,89 @@
+"""The `options` of `torch.compile`, checked and split into ours and Inductor's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fp8_compile import _torch
+from fp8_compile.errors import check_bool, nearest, unknown
+from fp8_compile.recipes import RECIPES, Recipe, parse_recipe
+
+KEYS = ("recipe", "include", "exclude", "overrides", "quantize_head", "force", "mode")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    recipe: Recipe | None = RECIPES["rowwise"]
+    include: tuple[str, ...] | None = None
+    exclude: tuple[str, ...] = ()
+    overrides: tuple[tuple[str, Recipe | None], ...] = ()
+    quantize_head: bool = False
+    force: bool = False
+    # Left out of the repr, which goes into our cache key: Inductor hashes its own settings.
+    inductor: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
+    if options is None:
+        options = {}
+    if not isinstance(options, Mapping):
+        raise ValueError(f"options must be a dict, as in {{'recipe': 'rowwise'}}, not {options!r}.")
+    inductor = _mode_settings(options.get("mode", mode))
+    inductor.update(_inductor_setting(*item) for item in options.items() if item[0] not in KEYS)
+    return Options(
+        recipe=parse_recipe(options.get("recipe", "rowwise")),
+        include=_globs("include", options.get("include")),
+        exclude=_globs("exclude", options.get("exclude")) or (),
+        overrides=_overrides(options.get("overrides")),
+        quantize_head=check_bool("quantize_head", options.get("quantize_head", False)),
+        force=check_bool("force", options.get("force", False)),
+        inductor=inductor,
+    )
+
+
+def _globs(key: str, given: object) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    globs = [given] if isinstance(given, str) else given
+    if not isinstance(globs, list | tuple | set | frozenset) or not all(
+        isinstance(glob, str) for glob in globs
+    ):
+        raise ValueError(
+            f"{key} takes a glob or a list of globs over module names, each a string such as "
+            f"'layers.0' or '*.mlp', not {given!r}."
+        )
+    return tuple(sorted(globs))
+
+
+def _overrides(given: object) -> tuple[tuple[str, Recipe | None], ...]:
+    if given is None:
+        return ()
+    if not isinstance(given, Mapping) or not all(isinstance(glob, str) for glob in given):
+        raise ValueError(
+            f"overrides takes a dict from glob to recipe, as in {{'*.mlp': 'tensorwise'}}, "
+            f"not {given!r}."
+        )
+    return tuple((glob, parse_recipe(recipe)) for glob, recipe in given.items())
+
+
+def _mode_settings(mode: object) -> dict[str, Any]:
+    modes = _torch.list_mode_options()
+    if mode is None:
+        return {}
+    if not isinstance(mode, str) or mode not in modes:
+        raise unknown("mode", mode, modes)
+    return dict(modes[mode])
+
+
+def _inductor_setting(key: object, value: object) -> tuple[str, Any]:
+    defaults = _torch.inductor_config.get_config_copy()
+    name = str(key).replace("-", "_")
+    if name not in defaults:
+        raise ValueError(
+            f"Unknown option {key!r}.{nearest(key, KEYS) or nearest(key, defaults)} "
+            f"Use one of {list(KEYS)} or an option of Inductor."
+        )
+    kind = _torch.inductor_config.get_type(name)  # type: ignore[attr-defined]
+    if kind in (bool, int, str) and not isinstance(value, kind):
+        raise ValueError(f"Inductor's option {key!r} takes a {kind.__name__}, not {value!r}.")
+    return name, value

@@ -1,0 +1,157 @@
+"""Recipes: how each operand of a linear's three matmuls is quantized."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from fp8_compile.errors import check_bool, unknown
+
+ROLES = ("output", "grad_input", "grad_weight")
+DTYPES = ("e4m3", "e5m2")
+GRANULARITIES = ("tensorwise", "rowwise")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operand:
+    """How one side of a matmul is quantized.
+
+    A `"rowwise"` scale covers one line along the contraction dimension, and a `"tensorwise"` one
+    the whole operand. `power_of_two` rounds scales up to a power of two.
+    """
+
+    dtype: str = "e4m3"
+    granularity: str = "rowwise"
+    power_of_two: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise unknown("operand dtype", self.dtype, DTYPES)
+        if isinstance(self.granularity, list | tuple):
+            raise ValueError(
+                f"There is no kernel for the block granularity {list(self.granularity)}. "
+                f"Use one of {list(GRANULARITIES)}."
+            )
+        if self.granularity not in GRANULARITIES:
+            raise unknown("granularity", self.granularity, GRANULARITIES)
+        check_bool("power_of_two", self.power_of_two)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matmul:
+    """The two operands of a matmul. An operand that is None stays in high precision.
+
+    `fast_accum` says whether the tensor cores may drop low bits while they sum. None allows it
+    only for sums short enough that the loss stays below FP8's own.
+    """
+
+    left: Operand | None
+    right: Operand | None
+    fast_accum: bool | None = None
+
+    def __post_init__(self) -> None:
+        for side in ("left", "right"):
+            _check_field(self, side, Operand)
+        if self.left is None and self.right is None:
+            raise ValueError(
+                "A Matmul needs a left or a right Operand. To keep a matmul in high precision, "
+                "give None in place of the Matmul."
+            )
+        if self.fast_accum is not None:
+            check_bool("fast_accum", self.fast_accum)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How each matmul of a linear is quantized. None keeps that one in high precision.
+
+    output = input @ weight.T
+    grad_input = grad_output @ weight
+    grad_weight = grad_output.T @ input
+    """
+
+    output: Matmul | None
+    grad_input: Matmul | None
+    grad_weight: Matmul | None
+
+    def __post_init__(self) -> None:
+        for role in ROLES:
+            _check_field(self, role, Matmul)
+
+    def __str__(self) -> str:
+        return recipe_name(self) or repr(self)
+
+
+def _check_field(owner: object, name: str, kind: type) -> None:
+    value = getattr(owner, name)
+    if value is not None and not isinstance(value, kind):
+        raise ValueError(
+            f"{type(owner).__name__}.{name} must be an fp8_compile.{kind.__name__} or None, not "
+            f"{value!r}. To use dicts, give the whole recipe as a dict."
+        )
+
+
+_TENSOR = Operand(granularity="tensorwise")
+_TENSOR_GRAD = Matmul(left=replace(_TENSOR, dtype="e5m2"), right=_TENSOR)
+_BY_ROWS = Matmul(left=Operand(power_of_two=True), right=Operand(power_of_two=True))
+
+RECIPES = {
+    "tensorwise": Recipe(
+        output=Matmul(left=_TENSOR, right=_TENSOR),
+        grad_input=_TENSOR_GRAD,
+        grad_weight=_TENSOR_GRAD,
+    ),
+    "rowwise": Recipe(output=_BY_ROWS, grad_input=_BY_ROWS, grad_weight=_BY_ROWS),
+    "rowwise_with_gw_hp": Recipe(output=_BY_ROWS, grad_input=_BY_ROWS, grad_weight=None),
+}
+
+
+def recipe_name(recipe: Recipe) -> str | None:
+    return next((name for name, named in RECIPES.items() if named == recipe), None)
+
+
+def parse_recipe(given: object) -> Recipe | None:
+    """A name, a Recipe, a dict of a Recipe's fields, or None."""
+    if given is None or isinstance(given, Recipe):
+        return given
+    if isinstance(given, str):
+        return _named(given)
+    if not isinstance(given, Mapping):
+        raise ValueError(
+            f"A recipe is one of {list(RECIPES)}, a Recipe, a dict or None, not {given!r}."
+        )
+    changes = dict(given)
+    base = _named(changes.pop("base")) if "base" in changes else None
+    return _from_dict(Recipe, changes, base, "recipe")
+
+
+def _named(name: object) -> Recipe:
+    if not isinstance(name, str) or name.lower() not in RECIPES:
+        raise unknown("recipe", name, RECIPES)
+    return RECIPES[name.lower()]
+
+
+_PARTS: dict[str, type] = {**dict.fromkeys(ROLES, Matmul), "left": Operand, "right": Operand}
+_REQUIRED = {Recipe: ROLES, Matmul: ("left", "right"), Operand: ()}
+
+
+def _from_dict(kind: type, given: Mapping[str, Any], base: Any, path: str) -> Any:
+    """`base` with the given fields changed, at any depth."""
+    names = [field.name for field in fields(kind)]
+    values = {} if base is None else {name: getattr(base, name) for name in names}
+    for name, value in given.items():
+        if name not in names:
+            raise unknown(f"{path} field", name, [*names, "base"] if kind is Recipe else names)
+        if name in _PARTS and isinstance(value, Mapping):
+            value = _from_dict(_PARTS[name], value, values.get(name), f"{path}.{name}")
+        elif name in _PARTS and not (value is None or isinstance(value, _PARTS[name])):
+            raise ValueError(f"{path}.{name} must be a dict of its fields or None, not {value!r}.")
+        values[name] = value
+    if missing := [name for name in _REQUIRED[kind] if name not in values]:
+        raise ValueError(
+            f"{path} lacks {missing}. Give each of them (None keeps one in high precision), or "
+            "start from a named recipe with 'base'."
+        )
+    try:
+        return kind(**values)
+    except ValueError as error:
+        raise ValueError(f"In {path}: {error}") from None

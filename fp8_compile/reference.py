@@ -1,0 +1,120 @@
+"""The arithmetic of every op in plain torch. The CPU runs it, and the kernels must match it.
+
+A quantized matrix is `data` and `scale`, with value = data * scale. Each line of `data` runs along
+a matmul's contraction dimension and is zero-padded to a multiple of 16. `scale` is float32, of
+shape `[lines, 1]`, or `[]` where one covers the tensor.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ALIGNMENT = 16
+
+# float32 bit patterns.
+MAGNITUDE_MASK = 0x7FFFFFFF
+MANTISSA_MASK = 0x007FFFFF
+SMALLEST_NORMAL = 0x00800000
+INFINITY = 0x7F800000
+NAN = 0x7FC00000
+
+Size = TypeVar("Size")
+
+
+def padded(size: Size) -> Size:
+    return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT  # type: ignore[operator]
+
+
+def amax(x: Tensor, over: Sequence[str]) -> list[Tensor]:
+    """The largest magnitude in each of the "rows", in each of the "columns", or in the "tensor"."""
+    magnitudes = x.abs()
+
+    def reduce(lines: Tensor) -> Tensor:
+        if lines.size(1) == 0:
+            return lines.new_zeros(lines.size(0), 1, dtype=torch.float32)
+        return lines.amax(1).float().view(-1, 1)
+
+    return [
+        reduce(magnitudes.reshape(1, x.numel())).view(())
+        if extent == "tensor"
+        else reduce(magnitudes if extent == "rows" else magnitudes.T)
+        for extent in over
+    ]
+
+
+def scale_of(amax: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
+    """The scale that brings `amax` within `dtype`, or NaN where `amax` is not finite.
+
+    The FP8 cast saturates, so it is the scale that keeps an infinity from being hidden. Its floor,
+    the smallest normal float32, gives zeros a finite reciprocal and costs no other input accuracy.
+    """
+    largest = torch.finfo(dtype).max
+    if power_of_two:
+        # Exact, where a logarithm or a division would round at the boundaries.
+        excess = amax.view(torch.int32) - float_bits(largest)
+        bits = (((excess + MANTISSA_MASK) >> 23) + 127) << 23
+    else:
+        bits = (amax * (1.0 / largest)).view(torch.int32)
+    return torch.where(amax.isfinite(), bits.clamp_min(SMALLEST_NORMAL), NAN).view(torch.float32)
+
+
+def quantize(
+    x: Tensor, amax: Tensor, dtype: torch.dtype, power_of_two: bool, transpose: bool
+) -> tuple[Tensor, Tensor]:
+    """`x`, or its transpose, as `data` and `scale`."""
+    lines = x.T if transpose else x
+    lines = F.pad(lines.float(), (0, padded(lines.size(1)) - lines.size(1)))
+    scale = scale_of(amax, dtype, power_of_two)
+    largest = torch.finfo(dtype).max
+    data = (lines * scale.reciprocal()).clamp_(-largest, largest)
+    return data.to(dtype, memory_format=torch.contiguous_format), scale
+
+
+def quantize_both(
+    x: Tensor, row_amax: Tensor, column_amax: Tensor, dtype: torch.dtype, power_of_two: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`quantize` of `x` and of its transpose."""
+    return (
+        *quantize(x, row_amax, dtype, power_of_two, transpose=False),
+        *quantize(x, column_amax, dtype, power_of_two, transpose=True),
+    )
+
+
+def quantize_rows(
+    x: Tensor, dtype: torch.dtype, power_of_two: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`quantize` of `x` by rows, and the amax of its columns for a later transposed copy."""
+    row_amax, column_amax = amax(x, ["rows", "columns"])
+    return (*quantize(x, row_amax, dtype, power_of_two, transpose=False), column_amax)
+
+
+def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """data * scale, padding included. A value that was rounded up past `dtype` stays finite."""
+    largest = torch.finfo(dtype).max
+    return (data.float() * scale).clamp_(-largest, largest).to(dtype)
+
+
+def scaled_mm(
+    left: Tensor,
+    left_scale: Tensor,
+    right: Tensor,
+    right_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    """(left * left_scale) @ (right * right_scale).T + bias, summed in float32 and rounded once."""
+    with torch.autocast(left.device.type, enabled=False):
+        product = left.float() @ right.float().T
+    product *= left_scale * right_scale.view(1, -1)
+    if bias is not None:
+        product += bias
+    return product.to(dtype)
+
+
+def float_bits(value: float) -> int:
+    return int.from_bytes(struct.pack(">f", value), "big")

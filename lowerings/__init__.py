@@ -1,0 +1,30 @@
+"""Inductor lowerings of the `fp8` ops, and their Triton kernels."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from fp8_compile import _torch, devices, ops
+from fp8_compile.lowerings import matmul, pointwise, quantize
+
+
+@functools.cache
+def register() -> None:
+    for op, lowering in (
+        (ops.amax, quantize.amax),
+        (ops.quantize, quantize.quantize),
+        (ops.quantize_both, quantize.quantize_both),
+        (ops.quantize_rows, quantize.quantize_rows),
+        (ops.dequantize, pointwise.dequantize),
+        (ops.scaled_mm, matmul.scaled_mm),
+    ):
+        _register(op, lowering)
+
+
+def _register(op: Any, lowering: Callable[..., Any]) -> None:
+    """Lower to Triton on a device with FP8, and to a call of the op's reference elsewhere."""
+    call_reference = _torch.fallback_handler(op, add_to_fallback_set=False)
+
+    @_torch.register_lowering(op, type_promotion_kind=None)
+    def lower(x: Any, *args: Any) -> Any:
+        return (lowering if devices.facts(x.get_device()).native else call_reference)(x, *args)

@@ -1,0 +1,133 @@
+"""`fp8_compile.reference` as Inductor IR, which fuses with the ops around it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from fp8_compile import _torch, reference
+from fp8_compile._torch import TensorBox
+from fp8_compile._torch import scalar_ops as op
+
+aten = torch.ops.aten
+
+
+def padded(size: Any) -> Any:
+    """`reference.padded`, for Inductor's sizes."""
+    return _torch.ceil_div(size, reference.ALIGNMENT) * reference.ALIGNMENT
+
+
+def row_amax(x: TensorBox) -> TensorBox:
+    return _floats(_row_bits(x))
+
+
+def tensor_amax(x: TensorBox) -> TensorBox:
+    # By rows first, which is the loop that a norm in front of it has.
+    return _floats(_torch.lowerings[aten.amax](_row_bits(x), [0, 1], False))
+
+
+def quantize(
+    x: TensorBox, amax: TensorBox, dtype: torch.dtype, power_of_two: bool
+) -> tuple[TensorBox, TensorBox]:
+    n_columns = x.get_size()[1]
+    if not _torch.known(sympy.Eq(n_columns % reference.ALIGNMENT, 0)):
+        padding = padded(n_columns) - n_columns
+        x = _torch.lowerings[aten.constant_pad_nd](x, [0, padding], 0.0)
+    load, load_amax = _stored_values(x), _per_line(amax)
+
+    def scale(index: Sequence[Any]) -> Any:
+        return _scale(load_amax(index), dtype, power_of_two)
+
+    def data(index: Sequence[Any]) -> Any:
+        inverse = _reciprocal(scale(index), power_of_two)
+        return op.to_dtype(op.mul(load(index), inverse), dtype, src_dtype=torch.float32)
+
+    return _pointwise(x, dtype, data), _pointwise(amax, torch.float32, scale)
+
+
+def dequantize(data: TensorBox, scale: TensorBox, dtype: torch.dtype) -> TensorBox:
+    # Fused with the cast that makes it, `data` would be read before it has been rounded.
+    data.realize()
+    load, load_scale, largest = data.make_loader(), _per_line(scale), torch.finfo(dtype).max
+
+    def value(index: Sequence[Any]) -> Any:
+        x = op.to_dtype(load(index), torch.float32, src_dtype=data.get_dtype())
+        x = op.minimum(op.mul(x, load_scale(index)), op.constant(largest, torch.float32))
+        return op.to_dtype(op.maximum(x, op.constant(-largest, torch.float32)), dtype)
+
+    return _pointwise(data, dtype, value)
+
+
+def _pointwise(like: TensorBox, dtype: torch.dtype, element: Callable[..., Any]) -> Any:
+    return _torch.Pointwise.create(
+        device=like.get_device(), dtype=dtype, inner_fn=element, ranges=list(like.get_size())
+    )
+
+
+def _stored_values(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
+    """Load `x` as float32, rounded to its own dtype.
+
+    Inductor skips that rounding inside a fused kernel. The bytes would then depend on what is
+    fused, and a float16 overflow could be missing from an amax while it is in the data.
+    """
+    load, dtype = x.make_loader(), x.get_dtype()
+    if dtype == torch.float32:
+        return load
+    return lambda index: op.to_dtype(
+        op.to_dtype(load(index), dtype, use_compute_types=False), torch.float32
+    )
+
+
+def _per_line(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
+    """Load the amax or the scale that covers an index."""
+    load, is_tensorwise = x.make_loader(), not x.get_size()
+    return lambda index: load([] if is_tensorwise else [index[0], sympy.S.Zero])
+
+
+def _row_bits(x: TensorBox) -> TensorBox:
+    """Each row's amax, as bits. Their order as integers puts NaN above infinity."""
+    load = _stored_values(x)
+    bits = _pointwise(x, torch.int32, lambda index: _magnitude_bits(load(index)))
+    return _torch.lowerings[aten.amax](bits, [1], True)
+
+
+def _floats(bits: TensorBox) -> TensorBox:
+    load = bits.make_loader()
+    return _pointwise(bits, torch.float32, lambda index: _float(load(index)))
+
+
+def _scale(amax: Any, dtype: torch.dtype, power_of_two: bool) -> Any:
+    largest, amax_bits = torch.finfo(dtype).max, _magnitude_bits(amax)
+    if power_of_two:
+        excess = op.add(amax_bits, _int(reference.MANTISSA_MASK - reference.float_bits(largest)))
+        exponent = op.add(op.bitwise_right_shift(excess, _int(23)), _int(127))
+        bits = op.bitwise_left_shift(exponent, _int(23))
+    else:
+        bits = _magnitude_bits(op.mul(amax, op.constant(1.0 / largest, torch.float32)))
+    is_finite = op.lt(amax_bits, _int(reference.INFINITY))
+    bits = op.maximum(bits, _int(reference.SMALLEST_NORMAL))
+    return _float(op.where(is_finite, bits, _int(reference.NAN)))
+
+
+def _reciprocal(scale: Any, power_of_two: bool) -> Any:
+    """Correctly rounded, which Triton's float32 division is not."""
+    if power_of_two:
+        bits = _magnitude_bits(scale)
+        inverse = _float(op.sub(_int(2 * reference.float_bits(1.0)), bits))
+        return op.where(op.lt(bits, _int(reference.INFINITY)), inverse, scale)
+    wide = op.truediv(op.constant(1.0, torch.float64), op.to_dtype(scale, torch.float64))
+    return op.to_dtype(wide, torch.float32)
+
+
+def _magnitude_bits(x: Any) -> Any:
+    bits = op.to_dtype_bitcast(x, torch.int32, torch.float32)
+    return op.bitwise_and(bits, _int(reference.MAGNITUDE_MASK))
+
+
+def _float(bits: Any) -> Any:
+    return op.to_dtype_bitcast(bits, torch.float32, torch.int32)
+
+
+def _int(value: int) -> Any:
+    return op.constant(value, torch.int32)

@@ -1,0 +1,8 @@
+"""FX graph to FX graph. `fp8_compile.backend` runs these in order:
+
+expose   Dynamo's graph        keep every linear visible as a matmul
+match    the joint graph       find each linear's three matmuls
+select                         choose a recipe for each, or give a reason
+rewrite                        insert amax, quantize, scaled_mm and dequantize
+fuse     forward and backward  merge the quantize work on one tensor
+"""

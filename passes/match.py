@@ -1,0 +1,252 @@
+"""Find the linears of a joint graph, and the backward matmuls that belong to each."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+
+from fp8_compile import _torch
+from fp8_compile.names import Names, Weight
+from fp8_compile.passes.nodes import argument, is_one_matrix, matrix_key, origin, value
+
+aten = torch.ops.aten
+
+# The position of each matmul op's left operand. The right one follows it.
+_LEFT = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1}
+
+
+@dataclass(frozen=True)
+class Site:
+    """One matmul node of a linear.
+
+    `right` says which of its operands, 0 or 1, is the right one of the recipe's formula: the weight
+    in `output` and `grad_input`, the input in `grad_weight`. A graph may compute the transpose.
+    """
+
+    role: str
+    node: fx.Node
+    right: int
+
+
+@dataclass(kw_only=True)
+class Linear:
+    fqn: str
+    tokens: int | torch.SymInt
+    in_features: int | torch.SymInt
+    out_features: int | torch.SymInt
+    dtype: torch.dtype
+    device: torch.device
+    sites: list[Site]
+    reads_embedding: bool
+    picks_top_k: bool = False
+    # Why the whole op cannot be rewritten, whatever the options.
+    obstacle: str | None = None
+    # Backward matmuls that fit no formula.
+    strays: list[fx.Node] = field(default_factory=list)
+
+
+class _Kind(IntEnum):
+    """What a value is computed from. A node is of the highest kind among its arguments."""
+
+    CONSTANT = 0  # Sizes and buffers.
+    WEIGHT = 1
+    PRODUCT_OF_WEIGHTS = 2  # A learned query after its projection, or a low-rank update.
+    ACTIVATION = 3
+    GRADIENT = 4
+
+
+def is_matmul(node: fx.Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _LEFT
+
+
+def operands(node: fx.Node) -> tuple[fx.Node, fx.Node]:
+    first = _LEFT[node.target.overloadpacket]  # type: ignore[union-attr]
+    return argument(node, first), argument(node, first + 1)
+
+
+def addend(node: fx.Node) -> fx.Node | None:
+    return argument(node, 0) if _LEFT[node.target.overloadpacket] else None  # type: ignore[union-attr]
+
+
+def find_linears(graph: fx.Graph, names: Names) -> list[Linear]:
+    kinds, weights = {}, {}
+    for node in graph.find_nodes(op="placeholder"):
+        index = _torch.input_index(node)
+        if _torch.is_tangent(node):
+            kinds[node] = _Kind.GRADIENT
+        elif not isinstance(node.meta.get("val"), torch.Tensor):
+            kinds[node] = _Kind.CONSTANT
+        elif index in names.weights:
+            kinds[node], weights[node] = _Kind.WEIGHT, names.weights[index]
+        else:
+            is_buffer = index is not None and index not in names.activations
+            kinds[node] = _Kind.CONSTANT if is_buffer else _Kind.ACTIVATION
+    return _Matcher(graph, names, kinds, weights).linears()
+
+
+class _Matcher:
+    def __init__(
+        self,
+        graph: fx.Graph,
+        names: Names,
+        kinds: dict[fx.Node, _Kind],
+        weights: dict[fx.Node, Weight],
+    ) -> None:
+        self.graph, self.names, self.kinds, self.weights = graph, names, kinds, weights
+        for node in graph.nodes:
+            if node not in kinds:
+                kinds[node] = self._kind(node)
+        lookups = graph.find_nodes(op="call_function", target=aten.embedding.default)
+        self.tables = {origin(argument(node, 0)) for node in lookups}
+
+    def _kind(self, node: fx.Node) -> _Kind:
+        if isinstance(node.meta.get("val"), torch.SymInt):
+            return _Kind.CONSTANT
+        kind = max((self.kinds[source] for source in node.all_input_nodes), default=_Kind.CONSTANT)
+        return _Kind.PRODUCT_OF_WEIGHTS if kind is _Kind.WEIGHT and is_matmul(node) else kind
+
+    def _is_backward(self, node: fx.Node) -> bool:
+        return self.kinds[node] is _Kind.GRADIENT or _is_derivative(node)
+
+    def linears(self) -> list[Linear]:
+        linears, backward = [], []
+        for node in self.graph.nodes:
+            if self._is_backward(node):
+                backward += [node] if is_matmul(node) else []
+            elif is_matmul(node) and (side := self._weight_side(node)) is not None:
+                linears.append(self._linear(node, side))
+            elif isinstance(node.target, _torch.HigherOrderOperator):
+                linears += self._nested_linears(node)
+        _assign_backward(linears, backward)
+        routers = _routers(self.graph)
+        for linear in linears:
+            linear.picks_top_k = linear.sites[0].node in routers
+        return linears
+
+    def _weight_side(self, node: fx.Node) -> int | None:
+        """Which operand of a forward matmul is a weight, if one is."""
+        kinds = [self.kinds[operand] for operand in operands(node)]
+        if _is_written_as_linear(node):
+            # Here the user has said which one is the weight, so it need not be a parameter.
+            passed_in = origin(operands(node)[1]).op == "placeholder"
+            if kinds[1] < _Kind.ACTIVATION or passed_in:
+                return 1
+        return next((side for side in (1, 0) if kinds[side] is _Kind.WEIGHT), None)
+
+    def _linear(self, node: fx.Node, side: int) -> Linear:
+        weight, input = operands(node)[side], operands(node)[1 - side]
+        *batch, rows, columns = value(node).shape
+        tokens, out_features = (rows, columns) if side else (columns, rows)
+        parameters = list(self._parameters(weight))
+        obstacle = None
+        if self.kinds[input] < _Kind.ACTIVATION and not _is_written_as_linear(node):
+            obstacle = "it multiplies weights, with no activation as an operand"
+        elif not is_one_matrix(weight):
+            obstacle = "it is a batched matmul against a stack of weights"
+        table = origin(weight)
+        return Linear(
+            fqn=self.names.linear(_torch.module_ids(node), parameters),
+            tokens=tokens * batch[0] if batch else tokens,
+            in_features=value(operands(node)[0]).size(-1),
+            out_features=out_features,
+            dtype=value(weight).dtype,
+            device=value(weight).device,
+            sites=[Site("output", node, side)],
+            reads_embedding=table in self.tables or any(p.is_embedding for p in parameters),
+            obstacle=obstacle,
+        )
+
+    def _parameters(self, node: fx.Node) -> Iterator[Weight]:
+        """The parameters that a weight is computed from."""
+        pending, seen = [node], {node}
+        while pending:
+            node = pending.pop()
+            if node in self.weights:
+                yield self.weights[node]
+            for source in node.all_input_nodes:
+                if source not in seen and _Kind.CONSTANT < self.kinds[source] < _Kind.ACTIVATION:
+                    seen.add(source)
+                    pending.append(source)
+
+    def _nested_linears(self, node: fx.Node) -> Iterator[Linear]:
+        """Linears in the bodies of a higher-order op. They are reported and left alone.
+
+        Several modules may share one body, so a choice by name could not be honoured there.
+        """
+        arguments = [x for x in _torch.tree_leaves(node.args) if isinstance(x, fx.Node)]
+        passed = [x for x in arguments if x.op != "get_attr"]
+        for x in arguments:
+            body = getattr(self.graph.owning_module, str(x.target), None)
+            if x.op != "get_attr" or not isinstance(body, fx.GraphModule):
+                continue
+            inner = body.graph.find_nodes(op="placeholder")
+            # A body's inputs are the op's last arguments.
+            outer = dict(zip(reversed(inner), reversed(passed), strict=False))
+            kinds = {p: self.kinds[outer[p]] if p in outer else _Kind.ACTIVATION for p in inner}
+            weights = {p: self.weights[x] for p, x in outer.items() if x in self.weights}
+            for linear in _Matcher(body.graph, self.names, kinds, weights).linears():
+                site = linear.sites[0]
+                weight = weights.get(origin(operands(site.node)[site.right]))
+                if weight and len(weight.owners) == 1:
+                    linear.fqn = weight.owners[0]
+                linear.obstacle = f"it is inside the body of torch's {node.target} op"
+                yield linear
+
+
+def _is_written_as_linear(node: fx.Node) -> bool:
+    written = _torch.written_as(node)
+    return written is F.linear or written is nn.Linear
+
+
+def _is_derivative(node: fx.Node) -> bool:
+    """Whether autograd made this node. It then has the `seq_nr` of the op that it derives."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def _assign_backward(linears: list[Linear], matmuls: list[fx.Node]) -> None:
+    by_sequence = defaultdict(list)
+    for linear in linears:
+        by_sequence[linear.sites[0].node.meta.get("seq_nr")].append(linear)
+    for node in matmuls:
+        # The hand-written backward of an autograd.Function is known by its operands alone.
+        candidates = by_sequence[node.meta.get("seq_nr")] if _is_derivative(node) else linears
+        for linear in candidates:
+            if site := _backward_site(linear, node):
+                linear.sites.append(site)
+                break
+        else:
+            if _is_derivative(node) and candidates:
+                candidates[0].strays.append(node)
+
+
+def _backward_site(linear: Linear, node: fx.Node) -> Site | None:
+    """The matmul that reads the weight gives grad_input; the one that reads the input, the other."""
+    forward = linear.sites[0]
+    weight, input = operands(forward.node)[forward.right], operands(forward.node)[1 - forward.right]
+    for role, known in (("grad_input", weight), ("grad_weight", input)):
+        for side, operand in enumerate(operands(node)):
+            if (
+                is_one_matrix(known)
+                and is_one_matrix(operand)
+                and matrix_key(operand)[0] == matrix_key(known)[0]
+            ):
+                return Site(role, node, side)
+    return None
+
+
+def _routers(graph: fx.Graph) -> set[fx.Node]:
+    """The matmuls whose result reaches a top-k with no other matmul between."""
+    calls = graph.find_nodes(op="call_function", target=aten.topk.default)
+    pending = [argument(node, 0) for node in calls]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if not is_matmul(node) and not isinstance(node.meta.get("val"), torch.SymInt):
+            earlier = set(node.all_input_nodes) - seen
+            seen |= earlier
+            pending += earlier
+    return set(filter(is_matmul, seen))

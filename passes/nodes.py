@@ -1,0 +1,121 @@
+"""Reading and making the nodes of an ATen graph."""
+
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8_compile import _torch
+
+aten = torch.ops.aten
+
+CAST = torch.ops.prims.convert_element_type.default
+_COPIES = (CAST, aten.clone.default)
+
+# Where a node came from, which profiles and the partitioner read.
+_ORIGIN = ("stack_trace", "nn_module_stack", "seq_nr", "partitioner_tag", "custom", "from_node")
+
+
+def value(node: fx.Node) -> Any:
+    return node.meta["val"]
+
+
+def argument(node: fx.Node, index: int) -> Any:
+    return node.args[index]
+
+
+def is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(argument(node, 0))
+    return node.target is _torch.UNSAFE_VIEW or getattr(node.target, "is_view", False)
+
+
+def chain(node: fx.Node) -> Iterator[fx.Node]:
+    """A node, and those that it is a view, a copy or a cast of, in turn."""
+    yield node
+    while is_view(node) or node.target in _COPIES:
+        node = argument(node, 0)
+        yield node
+
+
+def origin(node: fx.Node) -> fx.Node:
+    return list(chain(node))[-1]
+
+
+def is_one_matrix(node: fx.Node) -> bool:
+    """Whether a matmul's operand is a matrix, or a batch that repeats one."""
+    x = value(node)
+    known = _torch.statically_known_true
+    return x.dim() == 2 or known(x.size(0) == 1) or known(x.stride(0) == 0)
+
+
+def matrix_key(node: fx.Node) -> tuple[Hashable, bool]:
+    """(key, transposed) of the last two dimensions of a node.
+
+    Nodes with equal keys hold the same matrix or its transpose, by whatever views and casts they
+    were reached. Of those two, `transposed` marks the one whose rows are not contiguous.
+    """
+    storage, offset, dimensions = _elements(node)
+    x = value(node)
+    rows, columns = (_torch.size_hint(stride) for stride in x.stride()[-2:])
+    if _torch.statically_known_true(x.size(-2) == 1):
+        transposed = False
+    elif _torch.statically_known_true(x.size(-1) == 1):
+        transposed = True
+    else:
+        transposed = rows is not None and (columns is None or rows < columns)
+    matrix = dimensions[-2:]
+    return (storage, offset, matrix[::-1] if transposed else matrix), transposed
+
+
+def _elements(node: fx.Node) -> tuple[Hashable, Hashable, tuple[Hashable, ...]]:
+    """(storage, offset, each dimension's size and stride): which values a node holds."""
+    x = value(node)
+    base = node
+    while is_view(base):
+        base = argument(base, 0)
+    storage: Hashable = base
+    if base.target in _COPIES:
+        storage = _elements(argument(base, 0)), value(base).dtype, _dimensions(value(base))
+    return (storage, x.dtype), _torch.size_key(x.storage_offset()), _dimensions(x)
+
+
+def _dimensions(x: torch.Tensor) -> tuple[Hashable, ...]:
+    sizes, strides = map(_torch.size_key, x.shape), map(_torch.size_key, x.stride())
+    return tuple(
+        (size, None if size == "1" else stride) for size, stride in zip(sizes, strides, strict=True)
+    )
+
+
+def emit(beside: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    """A new node at the graph's insertion point, which stands in for a part of `beside`."""
+    node = beside.graph.call_function(target, args, kwargs)
+    node.meta.update((key, beside.meta[key]) for key in _ORIGIN if key in beside.meta)
+    if isinstance(target, _torch.OpOverload):
+        node.meta["original_aten"] = target
+    evaluate(node)
+    return node
+
+
+def evaluate(node: fx.Node) -> None:
+    """Work out a node's shape, strides and dtype from its arguments'."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+    with _torch.detect_fake_mode([args, kwargs]):  # type: ignore[union-attr]
+        node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def unpack(node: fx.Node) -> list[fx.Node]:
+    return [emit(node, operator.getitem, node, index) for index in range(len(value(node)))]
+
+
+def results(node: fx.Node) -> dict[int, fx.Node]:
+    """Those results of an op with several that something reads, by position."""
+    return {argument(user, 1): user for user in node.users if user.users}
+
+
+def size(beside: fx.Node, node: fx.Node, dim: int) -> int | fx.Node:
+    """A size of `node`, as another node's argument."""
+    length = value(node).size(dim)
+    return length if isinstance(length, int) else emit(beside, aten.sym_size.int, node, dim)

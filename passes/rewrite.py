@@ -1,0 +1,146 @@
+"""mm(a, b) -> scaled_mm(quantize(a), quantize(b.T)), for each matmul that has a recipe.
+
+Where the recipe keeps one operand in high precision: mm(a, dequantize(quantize(b.T)).T).
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8_compile import _torch, ops
+from fp8_compile.passes.match import Site, addend, operands
+from fp8_compile.passes.nodes import CAST, emit, is_one_matrix, size, value
+from fp8_compile.passes.operands import (
+    Quantizer,
+    follow_checkpoint,
+    never_save,
+    never_save_copies_of,
+    transpose,
+)
+from fp8_compile.passes.select import Choice
+from fp8_compile.recipes import Matmul, Operand
+
+aten = torch.ops.aten
+
+# The longest sums that may use fast accumulation by default. It drops low bits, which biases a long
+# sum of products of one sign, and grad_weight's sum over tokens is the likeliest to be one.
+FAST_TERMS = {"output": 16384, "grad_input": 16384, "grad_weight": 4096}
+
+
+def rewrite_linears(graph: fx.Graph, choices: Sequence[Choice]) -> None:
+    planned = {site.node: (site, matmul) for choice in choices for site, matmul in choice.matmuls()}
+    for choice in choices:
+        if choice.recipe is not None:
+            forward = choice.linear.sites[0]
+            never_save_copies_of(operands(forward.node)[forward.right])
+    quantizer = Quantizer()
+    for node in [node for node in graph.nodes if node in planned]:
+        with graph.inserting_before(node):
+            node.replace_all_uses_with(_Rewrite(*planned[node], quantizer).result())
+        graph.erase_node(node)
+    if planned:
+        graph.eliminate_dead_code()
+
+
+class _Rewrite:
+    """The nodes that replace one mm, addmm, bmm or baddbmm."""
+
+    def __init__(self, site: Site, matmul: Matmul, quantizer: Quantizer) -> None:
+        self.site, self.matmul, self.quantizer = site, matmul, quantizer
+        self.node = site.node
+        self.alpha, self.beta = (self.node.kwargs.get(name, 1) for name in ("alpha", "beta"))
+
+    def emit(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        return follow_checkpoint(emit(self.node, target, *args, **kwargs), self.node)
+
+    def result(self) -> fx.Node:
+        left, right = operands(self.node)
+        added = addend(self.node) if self.beta != 0 else None
+        if value(self.node).dim() == 3:
+            product = self.batched(left, right)
+        elif added is not None and self.is_bias(added):
+            return self.product(left, transpose(self.node, right), self.site.right, added)
+        else:
+            product = self.product(left, transpose(self.node, right), self.site.right)
+        if self.alpha != 1:
+            product = self.emit(aten.mul.Tensor, product, self.alpha)
+        if added is not None:
+            product = self.emit(aten.add.Tensor, product, added, alpha=self.beta)
+        return product
+
+    def is_bias(self, added: fx.Node) -> bool:
+        return (
+            self.alpha == self.beta == 1
+            and value(added).dim() == 1
+            and value(added).dtype == value(self.node).dtype
+            and _torch.statically_known_true(value(added).size(0) == value(self.node).size(1))
+        )
+
+    def batched(self, left: fx.Node, right: fx.Node) -> fx.Node:
+        """A bmm with the same matrix on one side throughout: the other side's batch is folded."""
+        right = self.emit(aten.permute.default, right, [0, 2, 1])
+        swap = not is_one_matrix(right)
+        stack, matrix = (right, left) if swap else (left, right)
+        batch, lines, terms = (size(self.node, stack, dim) for dim in range(3))
+        if _torch.statically_known_true(value(stack).size(0) == 1):
+            folded = self.emit(aten.select.int, stack, 0, 0)
+        else:
+            stack = self.emit(aten.clone.default, stack, memory_format=torch.contiguous_format)
+            folded = self.emit(aten.view.default, stack, [-1, terms])
+        matrix = self.emit(aten.select.int, matrix, 0, 0)
+        product = self.product(folded, matrix, self.site.right ^ swap)
+        product = self.emit(aten.view.default, product, [batch, lines, size(self.node, matrix, 0)])
+        if not swap:
+            return product
+        product = self.emit(aten.permute.default, product, [0, 2, 1])
+        return self.emit(aten.clone.default, product, memory_format=torch.contiguous_format)
+
+    def product(self, a: fx.Node, b: fx.Node, right: int, bias: fx.Node | None = None) -> fx.Node:
+        """a @ b.T + bias. `right` is 0 where `a` is the recipe's right operand, and 1 for `b`."""
+        recipe = [self.matmul.left, self.matmul.right]
+        a_recipe, b_recipe = recipe if right else reversed(recipe)
+        has_weight = self.site.role != "grad_weight"
+        a_is_weight, b_is_weight = has_weight and not right, has_weight and bool(right)
+        dtype = value(self.node).dtype
+        if a_recipe is not None and b_recipe is not None:
+            product = emit(
+                self.node,
+                ops.scaled_mm,
+                *self.quantizer.quantize(self.node, a, a_recipe, a_is_weight),
+                *self.quantizer.quantize(self.node, b, b_recipe, b_is_weight),
+                bias,
+                dtype,
+                self.fast_accum(value(a).size(1)),
+            )
+        else:
+            a = self.rounded(a, a_recipe, a_is_weight, dtype)
+            b = transpose(self.node, self.rounded(b, b_recipe, b_is_weight, dtype))
+            if bias is None:
+                product = emit(self.node, aten.mm.default, a, b)
+            else:
+                product = emit(self.node, aten.addmm.default, bias, a, b)
+        for key in ("recompute", "ac_graph_id"):
+            if key in self.node.meta:
+                product.meta[key] = self.node.meta[key]
+        return product
+
+    def fast_accum(self, terms: int | torch.SymInt) -> bool:
+        if self.matmul.fast_accum is not None:
+            return self.matmul.fast_accum
+        return _torch.statically_known_true(terms <= FAST_TERMS[self.site.role])
+
+    def rounded(
+        self, lines: fx.Node, operand: Operand | None, is_weight: bool, dtype: torch.dtype
+    ) -> fx.Node:
+        """An operand of a high-precision matmul, with the values that it would have in FP8."""
+        if operand is None:
+            same = value(lines).dtype == dtype
+            return lines if same else self.emit(CAST, lines, dtype)
+        data_and_scale = self.quantizer.quantize(self.node, lines, operand, is_weight)
+        padded = self.emit(ops.dequantize, *data_and_scale, dtype)
+        result = self.emit(aten.slice.Tensor, padded, 1, 0, size(self.node, lines, 1))
+        if is_weight:
+            never_save(padded, result)
+        return result

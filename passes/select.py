@@ -1,0 +1,173 @@
+"""Choose a recipe for each linear, or say why it stays in high precision."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from fp8_compile import _torch, devices
+from fp8_compile.names import Names, covers, names_exactly
+from fp8_compile.options import Options
+from fp8_compile.passes.match import Linear, Site
+from fp8_compile.recipes import ROLES, Matmul, Recipe
+from fp8_compile.report import Op
+
+# Quantizing costs time in proportion to the operands' sizes, and FP8 saves it in proportion to the
+# product of all three dimensions. Below these, the saving does not cover the cost.
+MIN_TOKENS = 1024
+MIN_FEATURES = 512
+MIN_WEIGHT_ELEMENTS = 1024 * 1024
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A linear with its recipe, or with the reason that it has none."""
+
+    linear: Linear
+    recipe: Recipe | None = None
+    reason: str | None = None
+
+    def matmuls(self) -> list[tuple[Site, Matmul]]:
+        pairs = ((site, getattr(self.recipe, site.role, None)) for site in self.linear.sites)
+        return [(site, matmul) for site, matmul in pairs if matmul is not None]
+
+    def entry(self) -> Op:
+        linear, hint = self.linear, _torch.size_hint
+        roles = {site.role for site, _ in self.matmuls()}
+        return Op(
+            fqn=linear.fqn,
+            kind="linear",
+            rewritten=self.recipe is not None,
+            reason=self.reason,
+            input_shape=(hint(linear.tokens), hint(linear.in_features)),
+            weight_shape=(hint(linear.out_features), hint(linear.in_features)),
+            recipe=self.recipe,
+            matmuls=tuple(role for role in ROLES if role in roles),
+        )
+
+
+def choose(linear: Linear, options: Options) -> Choice:
+    override = _override(linear.fqn, options)
+    recipe = options.recipe if override is None else dict(options.overrides)[override]
+    reason = (
+        _not_selected(linear.fqn, options)
+        or _no_recipe(recipe, override)
+        or _sensitive(linear, options, override)
+        or _impossible(linear)
+        or (None if options.force else _not_worthwhile(linear))
+    )
+    if reason:
+        return Choice(linear, reason=reason)
+    if not Choice(linear, recipe).matmuls():
+        return Choice(linear, reason="its recipe quantizes none of the matmuls in this graph")
+    stray = "a batched backward matmul stays in high precision" if linear.strays else None
+    return Choice(linear, recipe, stray)
+
+
+def _override(fqn: str, options: Options) -> str | None:
+    return next((glob for glob, _ in options.overrides if covers(glob, fqn)), None)
+
+
+def _not_selected(fqn: str, options: Options) -> str | None:
+    for glob in options.exclude:
+        if covers(glob, fqn):
+            return f"excluded by {glob!r}"
+    if options.include is not None and not any(covers(glob, fqn) for glob in options.include):
+        return "no pattern in include covers it"
+    return None
+
+
+def _no_recipe(recipe: Recipe | None, override: str | None) -> str | None:
+    if recipe is not None:
+        return None
+    return "the recipe is None" if override is None else f"the override {override!r} is None"
+
+
+def _is_named_as_head(fqn: str) -> bool:
+    # An adapter library wraps the head, which puts its matmuls one level down.
+    return fqn == "output" or "lm_head" in fqn.split(".")
+
+
+def _sensitive(linear: Linear, options: Options, override: str | None) -> str | None:
+    if linear.reads_embedding or _is_named_as_head(linear.fqn):
+        return None if options.quantize_head else "it is the vocabulary head; see quantize_head"
+    if linear.picks_top_k and not (override is not None and names_exactly(override, linear.fqn)):
+        return "it is a router: its result picks a top-k; name it in overrides to rewrite it"
+    return None
+
+
+def _impossible(linear: Linear) -> str | None:
+    if linear.obstacle:
+        return linear.obstacle
+    if linear.dtype not in _DTYPES:
+        return f"its dtype is {linear.dtype}; bfloat16, float16 and float32 can be rewritten"
+    sizes = (linear.tokens, linear.in_features, linear.out_features)
+    if any(_torch.statically_known_true(size == 0) for size in sizes):
+        return "an operand is empty, so there is nothing to multiply"
+    return None
+
+
+def _not_worthwhile(linear: Linear) -> str | None:
+    device = devices.facts(linear.device)
+    if device is devices.CPU:
+        return None
+    if not device.native:
+        return f"there are no FP8 matmuls for {device.name}; force emulates them"
+    tokens = _torch.size_hint(linear.tokens)
+    n, k = _torch.size_hint(linear.out_features), _torch.size_hint(linear.in_features)
+    if n and k and (min(n, k) < MIN_FEATURES or n * k < MIN_WEIGHT_ELEMENTS):
+        return f"a {n} x {k} weight is too small for FP8 to be faster; see force"
+    if tokens is not None and tokens < MIN_TOKENS:
+        return f"{tokens} tokens are too few for FP8 to be faster; see force"
+    return None
+
+
+def device_caveat(device: devices.Device, options: Options) -> str | None:
+    if device.native:
+        return None
+    if device is devices.CPU:
+        return (
+            "FP8 is emulated on the CPU: the same FP8 values go through a float32 matmul. "
+            "That shows the accuracy of FP8, not its speed."
+        )
+    if options.force:
+        return f"There are no FP8 matmuls for {device.name}, so they are emulated, which is slow."
+    return (
+        f"There are no FP8 matmuls for {device.name}, so linears stay in high precision. "
+        "The option force=True emulates them, for checking accuracy."
+    )
+
+
+def idle_patterns(options: Options, names: Names) -> Iterator[str]:
+    """A message for each pattern that can change nothing among the modules that a frame sees."""
+    patterns = [
+        *(("include", glob) for glob in options.include or ()),
+        *(("exclude", glob) for glob in options.exclude),
+        *(("overrides", glob) for glob, _ in options.overrides),
+    ]
+    for key, glob in patterns:
+        if why := _why_idle(key, glob, options, names):
+            yield f"The {key} pattern {glob!r} has no effect: {why}"
+
+
+def _why_idle(key: str, glob: str, options: Options, names: Names) -> str | None:
+    covered = [fqn for fqn in names.holders if covers(glob, fqn)]
+    if not covered:
+        seen = " or ".join(sorted({type(root).__name__ for root in names.roots})) or "this function"
+        return (
+            f"it names no module with a weight matrix in {seen}, whose names are like "
+            f"{names.holders[:4]}. Where Dynamo compiles a block on its own, as it does after some "
+            "graph breaks, names are relative to that block."
+        )
+    if key == "exclude":
+        return None
+    covered = [fqn for fqn in covered if not _not_selected(fqn, options)]
+    if not covered:
+        return "include and exclude leave out all that it names."
+    if not options.quantize_head and all(map(_is_named_as_head, covered)):
+        return "it names only the vocabulary head, which also needs quantize_head=True."
+    if key == "overrides" and all(_override(fqn, options) != glob for fqn in covered):
+        return "earlier overrides cover all that it names, and the first match wins."
+    return None

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -14,10 +15,7 @@ from torch._dynamo import eval_frame, register_backend, reset_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as functorch_config
 from torch._guards import detect_fake_mode
-from torch._higher_order_ops.triton_kernel_wrap import (
-    kernel_side_table,
-    triton_kernel_wrapper_mutation,
-)
+from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import config as inductor_config
 from torch._inductor import ir, list_mode_options
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -241,6 +239,10 @@ def contiguous(x: TensorBox) -> Any:
     return ir.ExternKernel.realize_input(stored)
 
 
+def rows_of(x: TensorBox, start: Any, count: Any) -> TensorBox:
+    return TensorBox(ir.SliceView.create(x.data, 0, start, start + count, clamp=False))
+
+
 def transposed(x: Any) -> Any:
     return ir.PermuteView.create(x, [1, 0])
 
@@ -256,13 +258,33 @@ def fastest(name: str, choices: list[Any], inputs: list[Any], layout: Any) -> Te
 
 def launch(kernel: Any, programs: Any, warps: int, **arguments: Any) -> None:
     """Add a launch of a hand-written Triton kernel to the code that Inductor is generating."""
-    lowerings[triton_kernel_wrapper_mutation](
-        kernel_idx=kernel_side_table.add_kernel(_with_warps(kernel, warps)),
-        constant_args_idx=kernel_side_table.add_constant_args({}),
-        grid=[(programs, 1, 1)],
-        tma_descriptor_metadata={},
-        kwargs=arguments,
-    )
+    table = triton_kernel_wrap.kernel_side_table
+    with mock.patch.object(triton_kernel_wrap, _ANALYSIS, _analyze_once):
+        lowerings[triton_kernel_wrap.triton_kernel_wrapper_mutation](
+            kernel_idx=table.add_kernel(_with_warps(kernel, warps)),
+            constant_args_idx=table.add_constant_args({}),
+            grid=[(programs, 1, 1)],
+            tma_descriptor_metadata={},
+            kwargs=arguments,
+        )
+
+
+# To learn which arguments a kernel writes, Inductor runs Triton's front end for every launch, which
+# took a quarter of the compile time. For our kernels it depends only on which pointers are None.
+_ANALYSIS = next(
+    name
+    for name in ("identify_accessed_tensors", "identify_mutated_tensors")
+    if hasattr(triton_kernel_wrap, name)
+)
+_analyze = getattr(triton_kernel_wrap, _ANALYSIS)
+_analyses: dict[Hashable, Any] = {}
+
+
+def _analyze_once(kernel: Any, arguments: dict[str, Any], *rest: Any) -> Any:
+    key = kernel.fn, frozenset(name for name, value in arguments.items() if value is None)
+    if key not in _analyses:
+        _analyses[key] = _analyze(kernel, arguments, *rest)
+    return _analyses[key]
 
 
 @functools.cache

@@ -30,7 +30,7 @@ def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
 
 @_define("(Tensor x, str[] over) -> Tensor[]")
 def amax(x: Tensor, over: Sequence[str]) -> list[Tensor]:
-    shapes = {"rows": (x.size(0), 1), "columns": (x.size(1), 1), "tensor": ()}
+    shapes = {"rows": (x.size(0), 1), "columns": (x.size(1), 1), "tensor": (1,)}
     return [x.new_empty(shapes[extent], dtype=torch.float32) for extent in over]
 
 

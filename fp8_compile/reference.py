@@ -2,7 +2,7 @@
 
 A quantized matrix is `data` and `scale`, with value = data * scale. Each line of `data` runs along
 a matmul's contraction dimension and is zero-padded to a multiple of 16. `scale` is float32, of
-shape `[lines, 1]`, or `[]` where one covers the tensor.
+shape `[lines, 1]`, or `[1]` where one covers the tensor.
 """
 
 import struct
@@ -39,7 +39,7 @@ def amax(x: Tensor, over: Sequence[str]) -> list[Tensor]:
         return lines.amax(1).float().view(-1, 1)
 
     return [
-        reduce(magnitudes.reshape(1, x.numel())).view(())
+        reduce(magnitudes.reshape(1, x.numel())).view(1)
         if extent == "tensor"
         else reduce(magnitudes if extent == "rows" else magnitudes.T)
         for extent in over

@@ -9,6 +9,7 @@ import torch
 
 from fp8_compile import _torch, devices
 from fp8_compile._torch import TensorBox
+from fp8_compile.lowerings.pointwise import is_rowwise
 from fp8_compile.reference import ALIGNMENT
 
 
@@ -26,7 +27,7 @@ def scaled_mm(
     # Both kernels take the arguments of torch._scaled_mm, whose right operand is [K, N].
     inputs = [_torch.contiguous(x) for x in (left, right, left_scale, right_scale)]
     inputs[1] = _torch.transposed(inputs[1])
-    if right_scale.get_size():
+    if is_rowwise(right_scale):
         inputs[3] = _torch.transposed(inputs[3])
     if bias is not None:
         inputs.append(_torch.contiguous(bias))
@@ -52,9 +53,9 @@ def _vendor_takes(inputs: list[Any], dtype: torch.dtype) -> bool:
     columns = right.get_size()[1]
     if not _torch.known(sympy.Eq(columns % ALIGNMENT, 0)):
         return False
-    if len(left_scale.get_size()) != len(right_scale.get_size()):
+    if is_rowwise(left_scale) != is_rowwise(right_scale):
         return False
-    if left_scale.get_size():
+    if is_rowwise(left_scale):
         # Some builds refuse another result type for row scales, and some write bfloat16 into it.
         return dtype == torch.bfloat16 and left.get_dtype() == right.get_dtype() == e4m3
     return e4m3 in (left.get_dtype(), right.get_dtype()) and not (bias and dtype == torch.float32)
@@ -77,8 +78,8 @@ def _template_choice(inputs: list[Any], layout: Any, fast_accum: bool) -> Any:
         FLATTEN=facts.tma and _torch.known(inputs[0].get_size()[1] > 0),
         PROGRAMS=devices.processor_count(layout.device) if facts.tma else 2**31 - 1,
         FAST_ACCUM=fast_accum,
-        LEFT_ROWWISE=bool(inputs[2].get_size()),
-        RIGHT_ROWWISE=bool(inputs[3].get_size()),
+        LEFT_ROWWISE=is_rowwise(inputs[2]),
+        RIGHT_ROWWISE=is_rowwise(inputs[3]),
         HAS_BIAS=len(inputs) == 5,
     )
 

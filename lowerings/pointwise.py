@@ -18,13 +18,17 @@ def padded(size: Any) -> Any:
     return _torch.ceil_div(size, reference.ALIGNMENT) * reference.ALIGNMENT
 
 
+def is_rowwise(scale: Any) -> bool:
+    return len(scale.get_size()) == 2
+
+
 def row_amax(x: TensorBox) -> TensorBox:
     return _floats(_row_bits(x))
 
 
 def tensor_amax(x: TensorBox) -> TensorBox:
     # By rows first, which is the loop that a norm in front of it has.
-    return _floats(_torch.lowerings[aten.amax](_row_bits(x), [0, 1], False))
+    return _floats(_torch.lowerings[aten.amax](_row_bits(x), [0], False))
 
 
 def quantize(
@@ -81,8 +85,8 @@ def _stored_values(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
 
 def _per_line(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
     """Load the amax or the scale that covers an index."""
-    load, is_tensorwise = x.make_loader(), not x.get_size()
-    return lambda index: load([] if is_tensorwise else [index[0], sympy.S.Zero])
+    load, zero = x.make_loader(), sympy.S.Zero
+    return lambda index: load([index[0], zero] if is_rowwise(x) else [zero])
 
 
 def _row_bits(x: TensorBox) -> TensorBox:

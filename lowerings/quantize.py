@@ -13,7 +13,7 @@ import torch
 from fp8_compile import _torch, devices, ops
 from fp8_compile._torch import TensorBox
 from fp8_compile.lowerings import pointwise
-from fp8_compile.lowerings.pointwise import padded
+from fp8_compile.lowerings.pointwise import is_rowwise, padded
 
 aten = torch.ops.aten
 
@@ -100,9 +100,15 @@ def _tiled_amax(x: TensorBox, with_rows: bool) -> dict[str, TensorBox]:
     n_rows, n_columns = x.get_size()
     device = x.get_device_or_error()
     matrix = _matrix(x)
-    found = {"columns": _zeros(n_columns, device)}
     if with_rows:
-        found["rows"] = _zeros(n_rows, device)
+        # One buffer, so that one launch clears both.
+        zeros, start = _zeros(padded(n_columns) + n_rows, device), padded(n_columns)
+        found = {
+            "columns": _torch.rows_of(zeros, 0, n_columns),
+            "rows": _torch.rows_of(zeros, start, n_rows),
+        }
+    else:
+        found = {"columns": _zeros(n_columns, device)}
     _launch_tiles(
         _kernels().fp8_amax,
         devices.facts(device).amax_tile,
@@ -138,7 +144,7 @@ def _tiled_cast(
         **pointers,
         FP8_MAX=torch.finfo(dtype).max,
         POWER_OF_TWO=power_of_two,
-        TENSORWISE=not results[1].get_size(),
+        TENSORWISE=not is_rowwise(results[1]),
     )
     return results
 

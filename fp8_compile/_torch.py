@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
 from typing import Any
@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import fx, nn
 from torch._dynamo import config as dynamo_config
-from torch._dynamo import eval_frame, register_backend, reset_code
+from torch._dynamo import convert_frame, eval_frame, register_backend, reset_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as functorch_config
 from torch._guards import detect_fake_mode
@@ -29,7 +29,6 @@ from torch._inductor.select_algorithm import (
     TritonTemplate,
     autotune_select_algorithm,
 )
-from torch._inductor.utils import use_aten_gemm_kernels
 from torch._inductor.virtualized import V
 from torch._inductor.virtualized import ops as scalar_ops
 from torch._ops import HigherOrderOperator, OpOverload
@@ -59,7 +58,6 @@ __all__ = [
     "statically_known_true",
     "tree_leaves",
     "tree_map_only",
-    "use_aten_gemm_kernels",
     "vendor_scaled_mm",
 ]
 
@@ -93,10 +91,6 @@ def frame_modules() -> list[nn.Module]:
     return list(found.values())
 
 
-def frame_code() -> CodeType:
-    return InstructionTranslator.current_tx().output.root_tx.f_code
-
-
 def compile_call_state() -> dict[str, Any]:
     """A dict that all the graphs of one `torch.compile` call share."""
     backend = InstructionTranslator.current_tx().output.compiler_fn
@@ -122,23 +116,24 @@ def _copy_containers(value: Any) -> Any:
 
 
 @contextmanager
-def throwaway_compiles() -> Iterator[Callable[[], None]]:
+def throwaway_compiles() -> Iterator[None]:
     """Compile without spending the few recompiles that Dynamo allows each function.
 
-    The backend calls the yielded function. Code that had never been compiled is then forgotten.
+    Functions that had no compiled code before the block have none after it.
     """
-    fresh: list[CodeType] = []
-
-    def note_frame() -> None:
-        if not eval_frame._debug_get_cache_entry_list(frame_code()):
-            fresh.append(frame_code())
-
+    before = _compiled_functions()
     try:
         with dynamo_config.patch(recompile_limit=dynamo_config.accumulated_recompile_limit):
-            yield note_frame
+            yield
     finally:
-        for code in fresh:
-            reset_code(code)
+        for key, code in _compiled_functions().items():
+            if key not in before:
+                reset_code(code)
+
+
+def _compiled_functions() -> dict[int, CodeType]:
+    seen = filter(None, (reference() for reference in convert_frame.input_codes.seen))
+    return {id(code): code for code in seen if eval_frame._debug_get_cache_entry_list(code)}
 
 
 def reset_cuda_graphs() -> None:

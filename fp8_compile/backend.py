@@ -125,9 +125,7 @@ def _cache_key(
     """All that decides the generated code and that torch's own cache keys leave out."""
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     callers = [names.caller(_torch.module_ids(node)) for graph in graphs for node in graph.nodes]
-    sizes_first_seen = [
-        _torch.size_hint(size) for size in inputs if isinstance(size, torch.SymInt)
-    ]
+    sizes_first_seen = [_torch.size_hint(size) for size in inputs if isinstance(size, torch.SymInt)]
     facts = (
         _source_hash(),
         options,
@@ -135,6 +133,8 @@ def _cache_key(
         names.weights,
         sorted(names.activations),
         _devices(inputs),
+        # torch 2.11 hashes whether autocast is on, but not its dtype.
+        [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")],
         None if options.force else sizes_first_seen,
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()
@@ -160,7 +160,7 @@ def _caveats(inputs: Sequence[Any], options: Options, names: Names) -> Iterator[
         for device in _devices(weights or inputs):
             if caveat := select.device_caveat(device, options):
                 yield caveat
-    if names.holders or not names.roots and _devices(weights):
+    if names.holders or (not names.roots and _devices(weights)):
         yield from select.idle_patterns(options, names)
 
 

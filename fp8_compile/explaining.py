@@ -36,19 +36,17 @@ def explain(
         )
     report = Report()
 
+    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return compile_graph(module, inputs, parsed, [report, *open_reports()])
+
     def run(*args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)
 
     with (
-        _torch.throwaway_compiles() as note_frame,
+        _torch.throwaway_compiles(),
         _state_kept(getattr(model, "__self__", model)),
         torch.set_grad_enabled(backward),
     ):
-
-        def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            note_frame()
-            return compile_graph(module, inputs, parsed, [report, *open_reports()])
-
         args, kwargs = _copies((args, dict(kwargs or {})))
         outputs = torch.compile(run, backend=backend, dynamic=False)(*args, **kwargs)
         if backward:

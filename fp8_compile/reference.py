@@ -7,7 +7,6 @@ shape `[lines, 1]`, or `[1]` where one covers the tensor.
 
 import struct
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -22,11 +21,9 @@ SMALLEST_NORMAL = 0x00800000
 INFINITY = 0x7F800000
 NAN = 0x7FC00000
 
-Size = TypeVar("Size")
 
-
-def padded(size: Size) -> Size:
-    return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT  # type: ignore[operator]
+def padded(size: int) -> int:
+    return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
 def amax(x: Tensor, over: Sequence[str]) -> list[Tensor]:

@@ -34,12 +34,14 @@ def scaled_mm(
 
     # The vendor's kernel is the faster one on large shapes, so only autotuning tries both.
     config = _torch.inductor_config
+    is_tuning = config.max_autotune or config.max_autotune_gemm
+    allowed = config.max_autotune_gemm_backends.upper() if is_tuning else "ATEN"
     choices = []
-    if _vendor_takes(inputs, dtype) and _torch.use_aten_gemm_kernels():
+    if "ATEN" in allowed and _vendor_takes(inputs, dtype):
         choices.append(
             _torch.vendor_scaled_mm.bind(inputs, layout, out_dtype=dtype, use_fast_accum=fast_accum)
         )
-    if not choices or config.max_autotune or config.max_autotune_gemm:
+    if "TRITON" in allowed or not choices:
         choices.append(_template_choice(inputs, layout, fast_accum))
     if len(choices) == 1:
         return choices[0].output_node()

@@ -28,7 +28,10 @@ def _mv(matrix: Tensor, vector: Tensor) -> Tensor:
 
 def unfuse_attention(module: fx.GraphModule) -> None:
     """Spell out the single ops that torch's attention and encoder layers become in inference."""
-    spelled_out = {_torch.FUSED_ATTENTION: _attention, _torch.FUSED_ENCODER_LAYER: _encoder_layer}
+    spelled_out: dict[Any, Any] = {
+        _torch.FUSED_ATTENTION: _attention,
+        _torch.FUSED_ENCODER_LAYER: _encoder_layer,
+    }
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             for fused, replacement in spelled_out.items():

@@ -224,7 +224,7 @@ def _assign_backward(linears: list[Linear], matmuls: list[fx.Node]) -> None:
 
 
 def _backward_site(linear: Linear, node: fx.Node) -> Site | None:
-    """The matmul that reads the weight gives grad_input; the one that reads the input, the other."""
+    """A matmul that reads the weight is grad_input, and one that reads the input grad_weight."""
     forward = linear.sites[0]
     weight, input = operands(forward.node)[forward.right], operands(forward.node)[1 - forward.right]
     for role, known in (("grad_input", weight), ("grad_weight", input)):

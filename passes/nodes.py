@@ -26,6 +26,11 @@ def argument(node: fx.Node, index: int) -> Any:
     return node.args[index]
 
 
+def is_always(claim: Any) -> bool:
+    """Whether a claim about sizes holds for all of their values. It adds no guard."""
+    return _torch.statically_known_true(claim)
+
+
 def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(argument(node, 0))
@@ -47,8 +52,7 @@ def origin(node: fx.Node) -> fx.Node:
 def is_one_matrix(node: fx.Node) -> bool:
     """Whether a matmul's operand is a matrix, or a batch that repeats one."""
     x = value(node)
-    known = _torch.statically_known_true
-    return x.dim() == 2 or known(x.size(0) == 1) or known(x.stride(0) == 0)
+    return x.dim() == 2 or is_always(x.size(0) == 1) or is_always(x.stride(0) == 0)
 
 
 def matrix_key(node: fx.Node) -> tuple[Hashable, bool]:
@@ -60,9 +64,9 @@ def matrix_key(node: fx.Node) -> tuple[Hashable, bool]:
     storage, offset, dimensions = _elements(node)
     x = value(node)
     rows, columns = (_torch.size_hint(stride) for stride in x.stride()[-2:])
-    if _torch.statically_known_true(x.size(-2) == 1):
+    if is_always(x.size(-2) == 1):
         transposed = False
-    elif _torch.statically_known_true(x.size(-1) == 1):
+    elif is_always(x.size(-1) == 1):
         transposed = True
     else:
         transposed = rows is not None and (columns is None or rows < columns)

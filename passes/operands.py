@@ -55,7 +55,9 @@ class Quantizer:
         key, transposed = matrix_key(lines)
         if key not in self._sources:
             matrix = transpose(matmul, lines) if transposed else lines
-            self._sources[key] = _Source(_uncast(matrix) if is_weight else matrix, is_weight, matmul)
+            self._sources[key] = _Source(
+                _uncast(matrix) if is_weight else matrix, is_weight, matmul
+            )
         source = self._sources[key]
         if (operand, transposed) not in source.copies:
             source.copies[operand, transposed] = _copy(source, operand, transposed)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp8_compile import _torch, ops
+from fp8_compile import ops
 from fp8_compile.passes.match import Site, addend, operands
-from fp8_compile.passes.nodes import CAST, emit, is_one_matrix, size, value
+from fp8_compile.passes.nodes import CAST, emit, is_always, is_one_matrix, size, value
 from fp8_compile.passes.operands import (
     Quantizer,
     follow_checkpoint,
@@ -75,7 +75,7 @@ class _Rewrite:
             self.alpha == self.beta == 1
             and value(added).dim() == 1
             and value(added).dtype == value(self.node).dtype
-            and _torch.statically_known_true(value(added).size(0) == value(self.node).size(1))
+            and is_always(value(added).size(0) == value(self.node).size(1))
         )
 
     def batched(self, left: fx.Node, right: fx.Node) -> fx.Node:
@@ -84,7 +84,7 @@ class _Rewrite:
         swap = not is_one_matrix(right)
         stack, matrix = (right, left) if swap else (left, right)
         batch, lines, terms = (size(self.node, stack, dim) for dim in range(3))
-        if _torch.statically_known_true(value(stack).size(0) == 1):
+        if is_always(value(stack).size(0) == 1):
             folded = self.emit(aten.select.int, stack, 0, 0)
         else:
             stack = self.emit(aten.clone.default, stack, memory_format=torch.contiguous_format)
@@ -129,7 +129,7 @@ class _Rewrite:
     def fast_accum(self, terms: int | torch.SymInt) -> bool:
         if self.matmul.fast_accum is not None:
             return self.matmul.fast_accum
-        return _torch.statically_known_true(terms <= FAST_TERMS[self.site.role])
+        return is_always(terms <= FAST_TERMS[self.site.role])
 
     def rounded(
         self, lines: fx.Node, operand: Operand | None, is_weight: bool, dtype: torch.dtype

@@ -9,6 +9,7 @@ from fp8_compile import _torch, devices
 from fp8_compile.names import Names, covers, names_exactly
 from fp8_compile.options import Options
 from fp8_compile.passes.match import Linear, Site
+from fp8_compile.passes.nodes import is_always
 from fp8_compile.recipes import ROLES, Matmul, Recipe
 from fp8_compile.report import Op
 
@@ -104,7 +105,7 @@ def _impossible(linear: Linear) -> str | None:
     if linear.dtype not in _DTYPES:
         return f"its dtype is {linear.dtype}; bfloat16, float16 and float32 can be rewritten"
     sizes = (linear.tokens, linear.in_features, linear.out_features)
-    if any(_torch.statically_known_true(size == 0) for size in sizes):
+    if any(is_always(size == 0) for size in sizes):
         return "an operand is empty, so there is nothing to multiply"
     return None
 

@@ -1,0 +1,61 @@
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+from torch._functorch.aot_autograd import make_boxed_func
+
+from fp8_compile import _torch, devices
+
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (
+        torch.cuda.is_available() and devices.facts(torch.device("cuda")).native
+    ):
+        pytest.skip("needs a GPU with FP8 matrix instructions")
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", GPU])
+def device(request):
+    """Runs a test once per real device."""
+    return request.param
+
+
+@pytest.fixture(params=["sm90", "gfx942", GPU])
+def kernel_device(request):
+    """A device on which ops run as Triton: the CPU playing a card, or a real GPU."""
+    if request.param == "cuda":
+        context = nullcontext()
+    else:
+        pytest.importorskip("triton")
+        from simulator import simulate
+
+        context = simulate(request.param)
+    with context:
+        yield "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def no_codegen():
+    """Runs the rewritten graphs op by op, which is quick, for tests of the passes alone."""
+    with (
+        mock.patch.object(
+            _torch, "compile_fx_inner", lambda graph, *_, **__: make_boxed_func(graph)
+        ),
+        _torch.rerun_joint_passes(),
+    ):
+        yield
+
+
+@pytest.fixture
+def pretend_to_be(monkeypatch, no_codegen):
+    """Gives the CPU another device's row in the table of facts."""
+    return lambda name: monkeypatch.setattr(devices, "_architecture", lambda _: name)

@@ -1,0 +1,91 @@
+"""The kernels that Inductor emits from our lowerings: how many, and that they fit each card."""
+
+import re
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Model, fp8, mlp, randn, results
+from torch import nn
+
+from benchmarks.models import Block, Size
+from fp8_compile import devices
+
+pytest.importorskip("triton")
+from simulator import simulate
+
+MATRIX_INSTRUCTION = {
+    "sm90": ("ptx", r"wgmma\.mma_async\S*\.f32\.e[45]m[32]\.e4m3"),
+    "gfx942": ("amdgcn", r"v_mfma_f32_\w+_[fb][pf]8_fp8"),
+}
+
+
+def launches(model, x, **options):
+    """The launches of forward and of backward, on sm90."""
+    with simulate("sm90", run=False) as gpu:
+        output = fp8(model.bfloat16(), **options)(x)
+        forward = gpu.names()
+        if output.requires_grad:
+            output.backward(output)
+    return forward, gpu.names()[len(forward) :]
+
+
+def ours(names):
+    return Counter(name for name in names if name not in ("pointwise", "reduction"))
+
+
+def block():
+    return Block(Size(width=128, hidden=256, heads=4, kv_heads=2, tokens=0))
+
+
+def test_a_rowwise_block():
+    forward, backward = launches(block(), randn(2, 32, 128))
+    # Four activations and seven weights.
+    assert ours(forward) == {"fp8_amax": 4 + 7, "fp8_cast": 4 + 7, "vendor": 7}
+    # Seven gradients. The weights, and attention's output, are cast again with their saved amax.
+    assert ours(backward) == {"fp8_amax": 7, "fp8_cast": 7 + 7 + 1, "vendor": 14}
+    assert len(forward) <= 45 and len(backward) <= 50
+
+
+def test_a_tensorwise_block():
+    forward, backward = launches(block(), randn(2, 32, 128), recipe="tensorwise")
+    assert ours(forward) == {"fp8_cast": 3, "vendor": 7}
+    assert ours(backward) == {"fp8_cast": 7 + 7 + 1, "vendor": 14}
+    assert len(forward) <= 44 and len(backward) <= 48
+
+
+def test_a_large_weight_is_read_once_in_each_pass():
+    forward, backward = launches(mlp(2048, 4096, bias=False), randn(16, 2048))
+    assert ours(forward) == {"fp8_amax": 1, "fp8_cast": 1, "fp8_quantize_rows": 1, "vendor": 1}
+    assert ours(backward) == {"fp8_amax": 1, "fp8_cast": 2, "vendor": 2}
+
+
+@pytest.mark.parametrize("producer", [lambda x: F.rms_norm(x, [256]), lambda x: F.silu(x) * x])
+def test_in_inference_a_quantize_is_part_of_its_producer(producer):
+    model = Model(lambda m, x: m.layer(producer(x)), layer=nn.Linear(256, 512))
+    with torch.no_grad():
+        forward, _ = launches(model, randn(64, 256))
+    assert forward == ["reduction", "reduction", "vendor"]
+
+
+def test_the_template_takes_scales_bias_and_an_activation_in_its_epilogue():
+    with torch.no_grad():
+        forward, _ = launches(nn.Sequential(nn.Linear(256, 500), nn.ReLU()), randn(64, 256))
+    assert forward == ["reduction", "reduction", "template"]
+
+
+@pytest.mark.parametrize("card", MATRIX_INSTRUCTION)
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+def test_every_kernel_compiles_for_the_card(card, recipe):
+    model = nn.Sequential(nn.RMSNorm(16384), nn.Linear(16384, 4096)).bfloat16()
+    options = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON", "recipe": recipe}
+    with simulate(card, run=False) as gpu:
+        results(fp8(model, dynamic=True, **options), randn(24, 16384))
+    assert {"fp8_cast", "template"} <= set(gpu.names())
+    assert recipe == "tensorwise" or {"fp8_amax", "fp8_quantize_rows"} <= set(gpu.names())
+    language, instruction = MATRIX_INSTRUCTION[card]
+    for kernel in gpu.kernels():
+        compiled = kernel.compile()
+        assert compiled.metadata.shared <= devices.DEVICES[card].shared_memory
+        assert kernel.name != "template" or re.search(instruction, compiled.asm[language])

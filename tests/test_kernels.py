@@ -1,0 +1,185 @@
+"""Each lowering against its reference: in Triton's interpreter, and on the GPU."""
+
+import math
+
+import pytest
+import torch
+from helpers import fp8, mlp, randn, results, sqnr
+
+from fp8_compile import devices, ops
+from fp8_compile.lowerings import quantize as quantize_lowerings
+
+# Smaller than a tile, across a tile's edge, whole tiles.
+SHAPES = [(1, 5), (133, 200), (128, 256)]
+
+
+def fp8_dtype(device, name):
+    return devices.facts(torch.device(device)).dtype(name)
+
+
+def hard_matrix(shape, dtype, device, finite=False):
+    """Rows of very different sizes, with zeros, the dtype's extremes, an infinity and a NaN."""
+    spread = 4 if dtype == torch.float16 else 25
+    x = (torch.randn(shape) * torch.logspace(-spread, spread, shape[0])[:, None]).to(dtype)
+    if shape[0] > 8:
+        x[1], x[:, 1], x[2] = 0, 0, torch.finfo(dtype).tiny
+        if not finite:
+            x[3, 3], x[4, 4], x[5, -1] = torch.finfo(dtype).max, -math.inf, math.nan
+    return x.to(device)
+
+
+def assert_same_bytes(function, *args, dynamic=False):
+    """Compiled, `function` gives the bytes that it gives eagerly, where its ops are references."""
+    expected = function(*(x.cpu() for x in args))
+    for got, want in zip(fp8(function, dynamic=dynamic)(*args), expected, strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        got, is_number = got.cpu(), ~want.float().isnan()
+        assert torch.equal(~got.float().isnan(), is_number)
+        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[want.itemsize]
+        assert torch.equal(got.view(bits)[is_number], want.view(bits)[is_number])
+
+
+def every_quantize(dtype, power_of_two, granularity):
+    """Each path through the lowerings. An input of its own keeps each from being merged."""
+
+    def amaxes(x):
+        if granularity == "tensorwise":
+            return ops.amax(x, ["tensor"]) * 2
+        return ops.amax(x, ["rows", "columns"])
+
+    def function(a, b, c):
+        (rows,) = ops.amax(a, ["tensor" if granularity == "tensorwise" else "rows"])
+        (columns,) = ops.amax(b, ["tensor" if granularity == "tensorwise" else "columns"])
+        both = amaxes(c)
+        return (
+            *both,
+            *ops.quantize(a, rows, dtype, power_of_two, False),
+            *ops.quantize(b, columns, dtype, power_of_two, True),
+            *ops.quantize_both(c, *both, dtype, power_of_two),
+        )
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "fp8_name", "power_of_two", "granularity"),
+    [
+        *((shape, torch.bfloat16, "e4m3", True, "rowwise") for shape in SHAPES),
+        (SHAPES[1], torch.float16, "e5m2", True, "rowwise"),
+        (SHAPES[1], torch.float32, "e4m3", False, "rowwise"),
+        (SHAPES[1], torch.bfloat16, "e5m2", False, "tensorwise"),
+        (SHAPES[2], torch.float32, "e4m3", True, "tensorwise"),
+    ],
+    ids=str,
+)
+def test_quantize(kernel_device, shape, dtype, fp8_name, power_of_two, granularity):
+    function = every_quantize(fp8_dtype(kernel_device, fp8_name), power_of_two, granularity)
+    for finite in (False, True):
+        inputs = [hard_matrix(shape, dtype, kernel_device, finite) for _ in range(3)]
+        assert_same_bytes(function, *inputs)
+
+
+def test_quantize_rounds_every_bfloat16_as_torch_does(kernel_device):
+    x = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(256, 256).to(kernel_device)
+    for name in ("e4m3", "e5m2"):
+        dtype = fp8_dtype(kernel_device, name)
+        largest = torch.finfo(dtype).max
+        within = x.where(x.abs() <= largest, 0)
+        assert_same_bytes(every_quantize(dtype, False, "tensorwise"), within, within + 0, -within)
+
+
+def test_quantize_with_any_strides_and_dynamic_sizes(kernel_device):
+    function = every_quantize(fp8_dtype(kernel_device, "e4m3"), True, "rowwise")
+    for rows in (9, 150):
+        x = hard_matrix((2 * rows, 2 * 70), torch.bfloat16, kernel_device)
+        inputs = x[:rows, 1:71], x[:rows, :70].T.contiguous().T, x.clone()[::2, ::2]
+        assert_same_bytes(function, *inputs, dynamic=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((140, 2050), torch.bfloat16), ((9, 16384), torch.float32), ((9, 40), torch.float16)],
+    ids=str,
+)
+def test_quantize_rows(kernel_device, monkeypatch, shape, dtype):
+    monkeypatch.setattr(quantize_lowerings, "ONE_READ_MIN_ROWS", 1)
+    e4m3 = fp8_dtype(kernel_device, "e4m3")
+    x = hard_matrix(shape, dtype, kernel_device)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        assert_same_bytes(lambda x: ops.quantize_rows(x, e4m3, dtype != torch.float32), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_dequantize(kernel_device, dtype):
+    e4m3 = fp8_dtype(kernel_device, "e4m3")
+
+    def function(x):
+        return [ops.dequantize(*ops.quantize(x, *ops.amax(x, ["rows"]), e4m3, True, False), dtype)]
+
+    assert_same_bytes(function, hard_matrix((33, 100), dtype, kernel_device))
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "extents", "names", "dtype", "has_bias", "fast_accum"),
+    [
+        (1, 3, 16, ("rows", "rows"), ("e4m3", "e4m3"), torch.bfloat16, True, True),
+        (130, 272, 144, ("rows", "rows"), ("e4m3", "e4m3"), torch.bfloat16, True, True),
+        (1200, 300, 32, ("rows", "rows"), ("e4m3", "e5m2"), torch.float32, True, False),
+        (40, 48, 400, ("tensor", "rows"), ("e5m2", "e4m3"), torch.float16, False, False),
+        (40, 48, 64, ("tensor", "tensor"), ("e5m2", "e5m2"), torch.float32, False, True),
+        (1, 48, 64, ("tensor", "tensor"), ("e4m3", "e5m2"), torch.float16, True, False),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("backends", ["ATEN", "TRITON"])
+def test_scaled_mm(kernel_device, m, n, k, extents, names, dtype, has_bias, fast_accum, backends):
+    args = []
+    for lines, extent, name in zip((m, n), extents, names, strict=True):
+        x = torch.randn(lines, k) * (1 + 9 * torch.rand(lines, 1))
+        args += ops.quantize(
+            x, *ops.amax(x, [extent]), fp8_dtype(kernel_device, name), False, False
+        )
+    args.append(100 * torch.randn(n).to(dtype) if has_bias else None)
+
+    def function(*args):
+        return ops.scaled_mm(*args, dtype, fast_accum).abs()
+
+    options = {"max_autotune_gemm_backends": backends, "max_autotune_gemm": True}
+    got = fp8(function, **options)(*(x if x is None else x.to(kernel_device) for x in args))
+    expected = function(*args)
+    tolerance = {"atol": 2e-3 * expected.max().item(), "rtol": 2**-7}
+    torch.testing.assert_close(got.cpu(), expected, **tolerance)
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+def test_a_training_step_with_dynamic_shapes(kernel_device, recipe):
+    model = mlp(100, 64, 3).bfloat16()
+    compiled = fp8(model.to(kernel_device), dynamic=True, recipe=recipe)
+    for tokens in (7, 140):
+        x = randn(tokens, 100, device=kernel_device)
+        got, exact = results(compiled, x), results(model, x)
+        assert all(sqnr(exact[name], got[name]) > 19 for name in exact)
+
+
+@pytest.mark.gpu
+def test_autotuning_tries_both_matmuls():
+    model, x = mlp(256, 512).cuda().bfloat16(), randn(200, 256, device="cuda")
+    expected, got = results(fp8(model), x), results(fp8(model, max_autotune_gemm=True), x)
+    assert all(sqnr(expected[name], got[name]) > 45 for name in expected)
+
+
+@pytest.mark.gpu
+def test_a_tensor_past_two_billion_elements():
+    def function(x):
+        both = ops.quantize_both(x, *ops.amax(x, ["rows", "columns"]), e4m3, True)
+        return both, ops.quantize_rows(x, e4m3, True)
+
+    e4m3 = fp8_dtype("cuda", "e4m3")
+    x = torch.randn(2**19 + 16, 4096, device="cuda", dtype=torch.bfloat16)
+    x[-1] = 9
+    (rows, _, columns, _), (again, _, column_amax) = fp8(function)(x)
+    (want_rows, _, want_columns, _), _ = function(x[-16:])
+    assert torch.equal(rows[-16:].view(torch.int8), want_rows.view(torch.int8))
+    assert torch.equal(again[-16:].view(torch.int8), want_rows.view(torch.int8))
+    assert torch.equal(columns[:, -16:].view(torch.int8), want_columns.view(torch.int8))
+    assert column_amax.eq(9).all()

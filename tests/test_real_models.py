@@ -1,0 +1,48 @@
+import math
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from helpers import reasons, rewritten
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fp8_compile
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_distilgpt2_keeps_its_perplexity():
+    name = "distilbert/distilgpt2"
+    model = AutoModelForCausalLM.from_pretrained(name).eval()
+    prose = " ".join(" ".join(topics[key] for key in ("objects", "execmodel", "import")).split())
+    ids = AutoTokenizer.from_pretrained(name)(prose, return_tensors="pt", verbose=False).input_ids
+    ids = ids[0, : 4 * 512].view(4, 512)
+
+    def perplexity(model):
+        with torch.no_grad():
+            return math.exp(model(input_ids=ids, labels=ids, use_cache=False).loss)
+
+    with fp8_compile.capture() as report:
+        ratio = perplexity(torch.compile(model, backend="fp8")) / perplexity(model)
+    parts = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
+    assert rewritten(report) == [f"transformer.h.{i}.{part}" for i in range(6) for part in parts]
+    assert list(reasons(report)) == ["lm_head"]
+    assert 1e-5 < abs(ratio - 1) < 0.03
+
+
+def test_the_example_trains_on_the_cpu():
+    output = subprocess.run(
+        [sys.executable, ROOT / "examples" / "train_llama.py", "--steps", "20"],
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)},
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    ).stdout
+    assert "14 of 15 ops run in FP8" in output
+    first, *_, held_out = map(float, re.search(r"^fp8 (.*) \S+$", output, re.MULTILINE)[1].split())
+    assert held_out < 0.8 * first
+    assert abs(float(re.search(r"held-out loss (\S+)%", output)[1])) < 1

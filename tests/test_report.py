@@ -1,0 +1,105 @@
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from helpers import Model, explain, fp8, mlp, nodes, rewritten
+from torch import nn
+
+import fp8_compile
+
+pytestmark = pytest.mark.usefixtures("no_codegen")
+
+
+def test_the_table():
+    report = explain(
+        mlp(16, 32, 48, 8),
+        torch.ones(2, 4, 16),
+        backward=True,
+        exclude="2",
+        overrides={"1": "rowwise_with_gw_hp"},
+    )
+    assert_expected_inline(
+        str(report),
+        """\
+name  kind    input   weight   result
+0     linear  8 x 16  32 x 16  rowwise: output, grad_weight
+1     linear  8 x 32  48 x 32  rowwise_with_gw_hp: output, grad_input
+2     linear  8 x 48  8 x 48   high precision: excluded by '2'
+2 of 3 ops run in FP8.""",
+    )
+
+
+def test_an_empty_report_says_why():
+    compiled = fp8(nn.ReLU())
+    with fp8_compile.capture() as first:
+        compiled(torch.ones(4))
+    with fp8_compile.capture() as second:
+        compiled(torch.ones(4))
+    assert "No linear" in str(first) and "first call" in str(second)
+
+
+def test_captures_nest_and_end():
+    with fp8_compile.capture() as outer:
+        with fp8_compile.capture() as inner:
+            fp8(mlp(16, 16))(torch.ones(4, 16))
+        fp8(mlp(16, 16, 16))(torch.ones(4, 16))
+    fp8(mlp(16, 16, 16, 16))(torch.ones(4, 16))
+    assert (len(inner.ops), len(outer.ops)) == (1, 3)
+
+
+def test_graphs_hold_backward_and_can_be_run():
+    model, x = nn.Linear(16, 32, bias=False), torch.randn(4, 16)
+    report = explain(model, x, backward=True)
+    assert [type(graph).__mro__[1] for graph in report.graphs] == [torch.fx.GraphModule] * 2
+    assert len(nodes(report, torch.ops.fp8.scaled_mm)) == 2
+    with torch.no_grad():
+        assert torch.equal(report.graphs[0](model.weight, x)[0], fp8(model)(x))
+
+
+def test_explain_leaves_everything_as_it_was():
+    def forward(m, ids, x):
+        m.calls += 1
+        m.total = m.total + 1
+        return {"out": m.layers(m.embed(ids) + x.mul_(2))}
+
+    layers = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Dropout())
+    model = Model(forward, embed=nn.Embedding(8, 16, max_norm=0.5), layers=layers, calls=0)
+    model.register_buffer("total", torch.zeros(()))
+    layers[0].bias.grad = torch.ones(16)
+    x = torch.ones(8, 16, requires_grad=True)
+    state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    generator = torch.get_rng_state()
+
+    report = fp8_compile.explain(model, (torch.arange(8),), {"x": x}, backward=True)
+
+    assert rewritten(report) == ["layers.0"]
+    torch.testing.assert_close(dict(model.state_dict()), state, atol=0, rtol=0)
+    assert model.calls == 0 and x.eq(1).all() and x.grad is None
+    assert layers[0].weight.grad is None and layers[0].bias.grad.eq(1).all()
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_explain_spends_none_of_the_models_recompiles():
+    def forward(m, x):
+        x = m.layers[0](x)
+        torch._dynamo.graph_break()
+        return m.layers[1](x)
+
+    model = Model(forward, layers=mlp(16, 16, 16))
+    for _ in range(10):
+        assert len(explain(model, torch.ones(4, 16)).ops) == 2
+    with fp8_compile.capture() as report:
+        fp8(model)(torch.ones(4, 16))
+    assert len(report.ops) == 2
+
+
+def test_explain_takes_a_compiled_model():
+    compiled = fp8(mlp(16, 16, 16))
+    compiled(torch.ones(4, 16))
+    assert rewritten(explain(compiled, torch.ones(4, 16), exclude="0")) == ["1"]
+
+
+def test_explain_says_what_is_wrong():
+    with pytest.raises(ValueError, match="args must be a tuple"):
+        fp8_compile.explain(mlp(16, 16), {"input": torch.ones(4, 16)})
+    with pytest.raises(ValueError, match="no tensor that the model returned has a gradient"):
+        explain(mlp(16, 16).requires_grad_(False), torch.ones(4, 16), backward=True)

@@ -45,7 +45,6 @@ __all__ = [
     "TensorBox",
     "TritonTemplate",
     "compile_fx",
-    "compile_fx_inner",
     "detect_fake_mode",
     "fallback_handler",
     "inductor_config",
@@ -191,6 +190,12 @@ def size_key(size: int | torch.SymInt) -> Hashable:
 
 
 # Inductor's IR.
+
+
+def generate_code(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+    # torch 2.14 passes our decompositions on, cannot hash them, and would then cache nothing.
+    kwargs.pop("get_decomp_fn", None)
+    return compile_fx_inner(graph, inputs, **kwargs)
 
 
 def current_node() -> fx.Node:

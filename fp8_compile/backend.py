@@ -62,9 +62,13 @@ def compile_graph(
         for report in reports:
             report.graphs.append(fx.GraphModule(part, copy.deepcopy(part.graph)))
         fuse.fuse_quantizes(part)
-        return _torch.compile_fx_inner(part, *args, **kwargs)
+        return _torch.generate_code(part, *args, **kwargs)
 
-    with _torch.inductor_config.patch(dict(options.inductor)):
+    # Where Inductor skips a bfloat16 rounding depends on what it fuses, and FP8 turns a change in
+    # the last bit into a whole step. A checkpointed block would be recomputed with other values.
+    settings = {"emulate_precision_casts": True} if options.quantizes() else {}
+    settings.update(options.inductor)
+    with _torch.inductor_config.patch(settings):
         if not _torch.inductor_config.use_joint_graph_passes:
             raise ValueError(
                 "The fp8 backend rewrites the joint graph, and Inductor's use_joint_graph_passes "
@@ -79,7 +83,7 @@ def compile_graph(
             module,
             inputs,
             inner_compile=compile_part,
-            config_patches={**options.inductor, "joint_custom_pre_pass": ours},
+            config_patches={**settings, "joint_custom_pre_pass": ours},
             decompositions=decompositions,
         )
 
@@ -156,7 +160,7 @@ def _devices(inputs: Sequence[Any]) -> list[devices.Device]:
 def _caveats(inputs: Sequence[Any], options: Options, names: Names) -> Iterator[str]:
     """What to warn of. It is worked out apart from the passes, which a cache hit skips."""
     weights = [inputs[index] for index in names.weights]
-    if options.recipe is not None or options.overrides:
+    if options.quantizes():
         for device in _devices(weights or inputs):
             if caveat := select.device_caveat(device, options):
                 yield caveat

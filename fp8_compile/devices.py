@@ -49,7 +49,7 @@ _SM90 = Device(
     native=True,
     tma=True,
     shared_memory=227 * 1024,
-    fast_matmul_tile=MatmulTile(128, 256, 128, 8, 3),
+    fast_matmul_tile=MatmulTile(128, 256, 128, 8, 4),
     precise_matmul_tile=MatmulTile(128, 128, 128, 8, 4),
 )
 _GFX950 = Device(

@@ -22,6 +22,9 @@ class Options:
     # Left out of the repr, which goes into our cache key: Inductor hashes its own settings.
     inductor: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
+    def quantizes(self) -> bool:
+        return self.recipe is not None or any(recipe for _, recipe in self.overrides)
+
 
 def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
     if options is None:

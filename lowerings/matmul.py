@@ -76,8 +76,7 @@ def _template_choice(inputs: list[Any], layout: Any, fast_accum: bool) -> Any:
         BLOCK_K=tile.k,
         GROUP_M=8,
         TMA=facts.tma,
-        # Flattening needs an inner loop that is sure to run.
-        FLATTEN=facts.tma and _torch.known(inputs[0].get_size()[1] > 0),
+        RESULT_TYPE=str(layout.dtype).replace("torch.", "tl."),
         PROGRAMS=devices.processor_count(layout.device) if facts.tma else 2**31 - 1,
         FAST_ACCUM=fast_accum,
         LEFT_ROWWISE=is_rowwise(inputs[2]),

@@ -71,7 +71,7 @@ class _Rewrite:
         return product
 
     def is_bias(self, added: fx.Node) -> bool:
-        return (
+        return bool(
             self.alpha == self.beta == 1
             and value(added).dim() == 1
             and value(added).dtype == value(self.node).dtype

@@ -47,9 +47,7 @@ def kernel_device(request):
 def no_codegen():
     """Runs the rewritten graphs op by op, which is quick, for tests of the passes alone."""
     with (
-        mock.patch.object(
-            _torch, "compile_fx_inner", lambda graph, *_, **__: make_boxed_func(graph)
-        ),
+        mock.patch.object(_torch, "generate_code", lambda graph, *_, **__: make_boxed_func(graph)),
         _torch.rerun_joint_passes(),
     ):
         yield

@@ -17,7 +17,7 @@ from simulator import simulate
 
 MATRIX_INSTRUCTION = {
     "sm90": ("ptx", r"wgmma\.mma_async\S*\.f32\.e[45]m[32]\.e4m3"),
-    "gfx942": ("amdgcn", r"v_mfma_f32_\w+_[fb][pf]8_fp8"),
+    "gfx942": ("amdgcn", r"v_mfma_f32_\w+_(fp8_fp8|fp8_bf8|bf8_fp8)"),
 }
 
 
@@ -84,6 +84,27 @@ def test_every_kernel_compiles_for_the_card(card, recipe):
         results(fp8(model, dynamic=True, **options), randn(24, 16384))
     assert {"fp8_cast", "template"} <= set(gpu.names())
     assert recipe == "tensorwise" or {"fp8_amax", "fp8_quantize_rows"} <= set(gpu.names())
+    assert_kernels_fit(gpu)
+
+
+@pytest.mark.parametrize("card", MATRIX_INSTRUCTION)
+@pytest.mark.parametrize("fast_accum", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_template_fits_the_card_with_any_epilogue(card, fast_accum, dtype):
+    def forward(m, x, residual):
+        y = m.layer(x).to(dtype) + residual
+        return y, y * 2, y > 0
+
+    recipe = {"base": "rowwise", "output": {"fast_accum": fast_accum}}
+    model = Model(forward, layer=nn.Linear(1024, 512))
+    with simulate(card, run=False) as gpu, torch.no_grad():
+        fp8(model, recipe=recipe)(torch.ones(256, 1024), torch.ones(256, 512, dtype=dtype))
+    assert "template" in gpu.names()
+    assert_kernels_fit(gpu)
+
+
+def assert_kernels_fit(gpu):
+    card = gpu.name
     language, instruction = MATRIX_INSTRUCTION[card]
     for kernel in gpu.kernels():
         compiled = kernel.compile()

@@ -292,7 +292,7 @@ def test_checkpointing_gives_the_same_gradients_and_saves_memory(device, x, reen
     plain = blocks(lambda block, x: block(x))
     checkpointed = blocks(lambda block, x: checkpoint(block, x, use_reentrant=reentrant))
     expected, got = results(plain, x), results(checkpointed, x)
-    assert all(sqnr(expected[name], got[name]) > 35 for name in expected)
+    torch.testing.assert_close(got, expected)
     kept = [sum(t.nbytes for t in saved_activations(m, x)) for m in (plain, checkpointed)]
     assert kept[1] < kept[0] / 2
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
@@ -62,6 +63,7 @@ __all__ = [
 
 FUSED_ATTENTION = torch._native_multi_head_attention
 FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+GROUPED_MM = torch.ops.aten._grouped_mm.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
@@ -88,6 +90,20 @@ def frame_modules() -> list[nn.Module]:
                 found[id(module)] = module
                 break
     return list(found.values())
+
+
+def running_modules() -> list[nn.Module]:
+    """The modules of this `torch.compile` call that graph breaks have left on the stack."""
+    modules = []
+    frame = inspect.currentframe()
+    while frame and (frame.f_code.co_name, frame.f_code.co_filename) != _COMPILE_CALL:
+        if frame.f_code is nn.Module._call_impl.__code__:
+            modules.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return modules[::-1] if frame else []
+
+
+_COMPILE_CALL = "compile_wrapper", eval_frame.__file__
 
 
 def compile_call_state() -> dict[str, Any]:
@@ -151,9 +167,25 @@ def rerun_joint_passes() -> AbstractContextManager[Any]:
 
 def input_index(placeholder: fx.Node) -> int | None:
     """Which of Dynamo's inputs a placeholder is, or is the local part of."""
-    description = placeholder.meta.get("desc")
+    return _index(placeholder.meta.get("desc"))
+
+
+def written_inputs(graph: fx.Graph) -> set[fx.Node]:
+    """The placeholders that the traced code changes in place."""
+    writes = (torch.ops.aten.copy_.default, torch.ops.aten.set_.source_Tensor)
+    results = graph.output_node().meta.get("desc") or ()
+    returned = {_index(x.mutated_input) for x in results if hasattr(x, "mutated_input")}
+    return {
+        node
+        for node in graph.find_nodes(op="placeholder")
+        if input_index(node) in returned - {None}
+        or any(user.target in writes and user.args[0] is node for user in node.users)
+    }
+
+
+def _index(description: Any) -> int | None:
     while hasattr(description, "base"):
-        description = description.base  # type: ignore[union-attr]
+        description = description.base
     return getattr(description, "idx", None)
 
 

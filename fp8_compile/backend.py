@@ -50,9 +50,14 @@ def register() -> None:
 
 
 def compile_graph(
-    module: fx.GraphModule, inputs: Sequence[Any], options: Options, reports: Sequence[Report]
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    reports: Sequence[Report],
+    inspect: Callable[[fx.Graph], None] | None = None,
 ) -> Callable[..., Any]:
-    names = Names(_torch.frame_modules(), inputs)
+    """`inspect` is shown the joint graph before it is rewritten."""
+    names = Names(_torch.frame_modules(), _torch.running_modules(), inputs)
     _warn_once(_caveats(inputs, options, names))
     lowerings.register()
     expose.unfuse_attention(module)
@@ -76,7 +81,8 @@ def compile_graph(
             )
         theirs = list(_torch.custom_passes(_torch.inductor_config.joint_custom_pre_pass))
         decompositions = expose.keep_matmuls(_torch.select_decomp_table())
-    ours = _JointPass(options, names, reports, theirs, _cache_key(module, inputs, options, names))
+    key = _cache_key(module, inputs, options, names)
+    ours = _JointPass(options, names, reports, theirs, key, inspect)
     # A hit in the cache of whole compiles would skip the pass that writes the report.
     with _torch.rerun_joint_passes() if reports else nullcontext():
         return _torch.compile_fx(  # type: ignore[return-value]
@@ -98,15 +104,18 @@ class _JointPass(_torch.CustomGraphPass):
         reports: Sequence[Report],
         theirs: Sequence[Any],
         key: str,
+        inspect: Callable[[fx.Graph], None] | None,
     ) -> None:
         self.options, self.names, self.reports = options, names, reports
-        self.theirs, self.key = theirs, key
+        self.theirs, self.key, self.inspect = theirs, key, inspect
 
     def __call__(self, graph: fx.Graph) -> None:
         for their_pass in self.theirs:
             their_pass(graph)
         if _torch.is_subgraph(graph):
             return
+        if self.inspect:
+            self.inspect(graph)
         linears = match.find_linears(graph, self.names)
         choices = [select.choose(linear, self.options) for linear in linears]
         for report in self.reports:
@@ -136,6 +145,7 @@ def _cache_key(
         callers,
         names.weights,
         sorted(names.activations),
+        sorted(names.computed),
         _devices(inputs),
         # torch 2.11 hashes whether autocast is on, but not its dtype.
         [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")],

@@ -1,7 +1,9 @@
 """`explain`: compile and run a model once, for the report alone."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -23,8 +25,8 @@ def explain(
 ) -> Report:
     """Run `model(*args, **kwargs)` once under the fp8 backend, and say what was rewritten.
 
-    It runs without gradients unless `backward` is set. The model's state and gradients, the tensors
-    among the arguments and the random generators are left as they were.
+    It runs without gradients unless `backward` is set. The model's state and gradients, the
+    arguments and the random generators are left as they were.
     """
     parsed = parse_options(options)
     if isinstance(args, Tensor):
@@ -34,41 +36,61 @@ def explain(
             f"args must be a tuple of the model's arguments, not a {type(args).__name__}. "
             "Keyword arguments go in kwargs."
         )
-    report = Report()
+    report, undo = Report(), ExitStack()
+    owner = getattr(model, "__self__", model)
+    modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
+    parameters = {p for module in modules for p in module.parameters(recurse=False)}
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return compile_graph(module, inputs, parsed, [report, *open_reports()])
+        def keep_written(joint: fx.Graph) -> None:
+            written.extend(map(_torch.input_index, _torch.written_inputs(joint)))
+
+        written: list[Any] = []
+        compiled = compile_graph(module, inputs, parsed, [report, *open_reports()], keep_written)
+        parameters.update(x for x in inputs if isinstance(x, nn.Parameter))
+        undo.enter_context(_values_kept([inputs[i] for i in written if inputs[i] in parameters]))
+        return compiled
 
     def run(*args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)
 
-    with (
-        _torch.throwaway_compiles(),
-        _state_kept(getattr(model, "__self__", model)),
-        torch.set_grad_enabled(backward),
-    ):
-        args, kwargs = _copies((args, dict(kwargs or {})))
+    with _torch.throwaway_compiles(), _state_kept(modules), undo, torch.set_grad_enabled(backward):
+        args, kwargs = _copies((args, dict(kwargs or {})), shared=[*modules, *parameters])
         outputs = torch.compile(run, backend=backend, dynamic=False)(*args, **kwargs)
         if backward:
-            _run_backward(outputs)
+            _run_backward(outputs, parameters)
     return report
 
 
-def _copies(arguments: Any) -> Any:
-    """The arguments with their tensors copied. One that is passed twice stays one."""
-    copies: dict[int, Tensor] = {}
+def _copies(arguments: Any, shared: Sequence[object]) -> Any:
+    """The arguments with their tensors and caches copied. One that is passed twice stays one."""
+    copies: dict[int, Any] = {id(x): x for x in shared}
 
-    def copy(x: Tensor) -> Tensor:
-        if id(x) not in copies and not isinstance(x, nn.Parameter):
+    def copied(x: Any) -> Any:
+        if id(x) in copies or isinstance(x, nn.Parameter) or callable(x):
+            return copies.get(id(x), x)
+        if isinstance(x, Tensor):
             copies[id(x)] = x.detach().requires_grad_(x.requires_grad).clone()
+        elif hasattr(x, "__dict__"):
+            # An object that cannot be copied, such as one with a lock, is passed as it is.
+            with suppress(TypeError, RuntimeError):
+                copies[id(x)] = copy.deepcopy(x, dict(copies))
         return copies.get(id(x), x)
 
-    return _torch.tree_map_only(Tensor, copy, arguments)
+    return _torch.tree_map_only(object, copied, arguments)
 
 
-def _run_backward(outputs: Any) -> None:
-    """Backward to every leaf, with nothing written to `.grad`."""
-    ends = [x for x in _torch.tree_leaves(outputs) if isinstance(x, Tensor) and x.grad_fn]
+def _tensors(outputs: Any) -> Iterator[Tensor]:
+    for leaf in _torch.tree_leaves(outputs):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif is_dataclass(leaf):
+            yield from _tensors([getattr(leaf, field.name) for field in fields(leaf)])
+
+
+def _run_backward(outputs: Any, parameters: set[nn.Parameter]) -> None:
+    """Backward to every leaf, with each `.grad` left as it was."""
+    ends = [x for x in _tensors(outputs) if x.grad_fn]
     if not ends:
         raise ValueError(
             "backward=True, but no tensor that the model returned has a gradient. Unfreeze a "
@@ -83,26 +105,44 @@ def _run_backward(outputs: Any) -> None:
         earlier = {before for before, _ in function.next_functions if before} - seen
         seen |= earlier
         pending += earlier
-    torch.autograd.grad(ends, leaves, [torch.ones_like(x) for x in ends], allow_unused=True)
+    ones = [torch.ones_like(x) for x in ends]
+    if not any(function.name() == "CheckpointFunctionBackward" for function in seen):
+        torch.autograd.grad(ends, leaves, ones, allow_unused=True)
+        return
+    # A reentrant checkpoint works only with a backward that writes `.grad`.
+    gradients = {leaf: leaf.grad for leaf in (*leaves, *parameters)}
+    try:
+        for leaf in gradients:
+            leaf.grad = None
+        torch.autograd.backward(ends, ones)
+    finally:
+        for leaf, gradient in gradients.items():
+            leaf.grad = gradient
 
 
 @contextmanager
-def _state_kept(model: object) -> Iterator[None]:
+def _values_kept(tensors: Sequence[Tensor]) -> Iterator[None]:
+    values = [tensor.detach().clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, value in zip(tensors, values, strict=True):
+            tensor.data.copy_(value)
+
+
+@contextmanager
+def _state_kept(modules: Sequence[nn.Module]) -> Iterator[None]:
     """Undo what a forward call does to modules' attributes and buffers, and to the generators."""
-    modules = list(model.modules()) if isinstance(model, nn.Module) else []
     attributes = [dict(vars(module)) for module in modules]
     buffers = [dict(module.named_buffers(recurse=False)) for module in modules]
     # An embedding with max_norm is the one layer of torch's that writes to its own weight.
     written: list[Any] = [module.weight for module in modules if getattr(module, "max_norm", None)]
     written += [buffer for own in buffers for buffer in own.values()]
-    values = [tensor.detach().clone() for tensor in written]
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
-        with torch.random.fork_rng(devices=gpus):
+        with torch.random.fork_rng(devices=gpus), _values_kept(written):
             yield
     finally:
-        for tensor, value in zip(written, values, strict=True):
-            tensor.data.copy_(value)
         for module, before, own in zip(modules, attributes, buffers, strict=True):
             vars(module).clear()
             vars(module).update(before)

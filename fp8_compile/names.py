@@ -4,10 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor, nn
 
 _PARAMETRIZATION = re.compile(r"(^|\.)parametrizations\.[^.]+$")
+
+_VIEW_STEPS = ("ToCopyBackward", "TBackward", "TransposeBackward", "PermuteBackward")
 
 
 @dataclass(frozen=True)
@@ -19,9 +22,15 @@ class Weight:
 
 
 class Names:
-    """Names under the outermost of `modules`, the ones that a frame can see."""
+    """Names under the outermost of `modules`, the ones that a frame can see.
 
-    def __init__(self, modules: Sequence[nn.Module], inputs: Sequence[object]) -> None:
+    `running` are the modules around the frame, outermost first.
+    """
+
+    def __init__(
+        self, modules: Sequence[nn.Module], running: Sequence[nn.Module], inputs: Sequence[object]
+    ) -> None:
+        modules = list({id(m): m for m in (_widest(m, running) for m in modules)}.values())
         inner = {id(part) for module in modules for part in list(module.modules())[1:]}
         self.roots = [module for module in modules if id(module) not in inner]
         self.modules: dict[int, str] = {}
@@ -42,7 +51,8 @@ class Names:
                     self.holders.append(owner)
         self.weights = {
             index: Weight(tuple(owners.get(id(value), ())), id(value) in embeddings)
-            for index, value in enumerate(inputs)
+            for index, given in enumerate(inputs)
+            for value in [_before_break(given)]
             if isinstance(value, nn.Parameter) or id(value) in owners
         }
         buffers = {id(buffer) for root in self.roots for buffer in root.buffers()}
@@ -50,6 +60,10 @@ class Names:
             index
             for index, value in enumerate(inputs)
             if isinstance(value, Tensor) and index not in self.weights and id(value) not in buffers
+        )
+        # Results of an earlier graph, which are no weights even where F.linear takes them as such.
+        self.computed = frozenset(
+            i for i in self.activations if getattr(inputs[i], "grad_fn", None)
         )
 
     def caller(self, module_ids: Sequence[int]) -> str:
@@ -65,6 +79,34 @@ class Names:
         owners = {owner for weight in weights for owner in weight.owners}
         inside = [owner for owner in owners if caller in _lineage(owner)]
         return inside[0] if len(inside) == 1 else caller
+
+
+def _widest(module: nn.Module, running: Sequence[nn.Module]) -> nn.Module:
+    """The outermost running module in which `module` is the only one of its class.
+
+    Dynamo shares a frame's code among the modules of a class, so their names must be relative.
+    """
+    for outer in running:
+        if [id(part) for part in outer.modules() if type(part) is type(module)] == [id(module)]:
+            return outer
+    return module
+
+
+def _before_break(value: object) -> object:
+    """The parameter that `value` was cast or transposed from before a graph break, or `value`.
+
+    Autograd shows an earlier graph as one step, so the parameter is known by its sizes.
+    """
+    if not isinstance(value, Tensor) or value.dim() != 2:
+        return value
+    step: Any = value.grad_fn
+    while step is not None:
+        earlier = [before for before, _ in step.next_functions]
+        for leaf in (getattr(before, "variable", None) for before in earlier):
+            if isinstance(leaf, nn.Parameter) and sorted(leaf.shape) == sorted(value.shape):
+                return leaf
+        step = earlier[0] if step.name().startswith(_VIEW_STEPS) else None
+    return value
 
 
 def names_exactly(glob: str, fqn: str) -> bool:

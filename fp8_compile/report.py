@@ -38,7 +38,11 @@ class Report:
         if not self.ops:
             if self.graphs:
                 return "No linear was found in the compiled graphs."
-            return "Nothing was compiled. A model compiles at its first call, and not again."
+            return (
+                "Nothing was compiled. A model compiles at its first call, and not again. One of "
+                "torch's own classes, such as nn.Sequential, needs torch.compile(model): Dynamo "
+                "skips it under model.compile()."
+            )
         rows = [("name", "kind", "input", "weight", "result"), *map(_row, self.ops)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

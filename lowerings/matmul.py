@@ -82,6 +82,7 @@ def _template_choice(inputs: list[Any], layout: Any, fast_accum: bool) -> Any:
         LEFT_ROWWISE=is_rowwise(inputs[2]),
         RIGHT_ROWWISE=is_rowwise(inputs[3]),
         HAS_BIAS=len(inputs) == 5,
+        ONE_RESULT=all(size == 1 for size in layout.size),
     )
 
 

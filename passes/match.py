@@ -11,12 +11,22 @@ from torch import fx, nn
 
 from fp8_compile import _torch
 from fp8_compile.names import Names, Weight
-from fp8_compile.passes.nodes import argument, is_one_matrix, matrix_key, origin, value
+from fp8_compile.passes.nodes import (
+    argument,
+    is_derivative,
+    is_matmul,
+    is_one_matrix,
+    matrix_key,
+    operands,
+    origin,
+    value,
+)
+from fp8_compile.passes.routers import find_routers
 
 aten = torch.ops.aten
 
-# The position of each matmul op's left operand. The right one follows it.
-_LEFT = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1}
+# Ops whose result is still a weight where one argument is, as in a pruned or a sampled one.
+_PICKS = (aten.mul, aten.where, aten.masked_fill, aten.index, aten.index_select)
 
 
 @dataclass(frozen=True)
@@ -59,19 +69,6 @@ class _Kind(IntEnum):
     GRADIENT = 4
 
 
-def is_matmul(node: fx.Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) in _LEFT
-
-
-def operands(node: fx.Node) -> tuple[fx.Node, fx.Node]:
-    first = _LEFT[node.target.overloadpacket]  # type: ignore[union-attr]
-    return argument(node, first), argument(node, first + 1)
-
-
-def addend(node: fx.Node) -> fx.Node | None:
-    return argument(node, 0) if _LEFT[node.target.overloadpacket] else None  # type: ignore[union-attr]
-
-
 def find_linears(graph: fx.Graph, names: Names) -> list[Linear]:
     kinds, weights = {}, {}
     for node in graph.find_nodes(op="placeholder"):
@@ -101,6 +98,7 @@ class _Matcher:
             if node not in kinds:
                 kinds[node] = self._kind(node)
         lookups = graph.find_nodes(op="call_function", target=aten.embedding.default)
+        self.written = _torch.written_inputs(graph)
         self.tables = {origin(argument(node, 0)) for node in lookups}
 
     def _kind(self, node: fx.Node) -> _Kind:
@@ -110,19 +108,20 @@ class _Matcher:
         return _Kind.PRODUCT_OF_WEIGHTS if kind is _Kind.WEIGHT and is_matmul(node) else kind
 
     def _is_backward(self, node: fx.Node) -> bool:
-        return self.kinds[node] is _Kind.GRADIENT or _is_derivative(node)
+        return self.kinds[node] is _Kind.GRADIENT or is_derivative(node)
 
     def linears(self) -> list[Linear]:
         linears, backward = [], []
         for node in self.graph.nodes:
             if self._is_backward(node):
                 backward += [node] if is_matmul(node) else []
-            elif is_matmul(node) and (side := self._weight_side(node)) is not None:
-                linears.append(self._linear(node, side))
+            elif is_matmul(node) or node.target is _torch.GROUPED_MM:
+                side = self._weight_side(node)
+                linears += [] if side is None else [self._linear(node, side)]
             elif isinstance(node.target, _torch.HigherOrderOperator):
                 linears += self._nested_linears(node)
         _assign_backward(linears, backward)
-        routers = _routers(self.graph)
+        routers = find_routers(self.graph)
         for linear in linears:
             linear.picks_top_k = linear.sites[0].node in routers
         return linears
@@ -130,24 +129,33 @@ class _Matcher:
     def _weight_side(self, node: fx.Node) -> int | None:
         """Which operand of a forward matmul is a weight, if one is."""
         kinds = [self.kinds[operand] for operand in operands(node)]
-        if _is_written_as_linear(node):
-            # Here the user has said which one is the weight, so it need not be a parameter.
-            passed_in = origin(operands(node)[1]).op == "placeholder"
-            if kinds[1] < _Kind.ACTIVATION or passed_in:
-                return 1
+        # With F.linear the user has said which one is the weight, so it need not be a parameter.
+        if _is_written_as_linear(node) and (
+            kinds[1] < _Kind.ACTIVATION or self._may_be_weight(origin(operands(node)[1]))
+        ):
+            return 1
         return next((side for side in (1, 0) if kinds[side] is _Kind.WEIGHT), None)
+
+    def _may_be_weight(self, node: fx.Node) -> bool:
+        if node.op == "placeholder":
+            return _torch.input_index(node) not in self.names.computed
+        return getattr(node.target, "overloadpacket", None) in _PICKS and any(
+            self.kinds[x] is _Kind.WEIGHT and value(x).dim() >= 2 for x in node.all_input_nodes
+        )
 
     def _linear(self, node: fx.Node, side: int) -> Linear:
         weight, input = operands(node)[side], operands(node)[1 - side]
         *batch, rows, columns = value(node).shape
         tokens, out_features = (rows, columns) if side else (columns, rows)
         parameters = list(self._parameters(weight))
-        obstacle = None
+        table, obstacle = origin(weight), None
         if self.kinds[input] < _Kind.ACTIVATION and not _is_written_as_linear(node):
             obstacle = "it multiplies weights, with no activation as an operand"
-        elif not is_one_matrix(weight):
+        elif node.target is _torch.GROUPED_MM or not is_one_matrix(weight):
             obstacle = "it is a batched matmul against a stack of weights"
-        table = origin(weight)
+        elif table in self.written:
+            # Backward would quantize it again, and get the changed values.
+            obstacle = "the same call changes its weight in place"
         return Linear(
             fqn=self.names.linear(_torch.module_ids(node), parameters),
             tokens=tokens * batch[0] if batch else tokens,
@@ -162,13 +170,14 @@ class _Matcher:
 
     def _parameters(self, node: fx.Node) -> Iterator[Weight]:
         """The parameters that a weight is computed from."""
-        pending, seen = [node], {node}
+        pending, seen, table = [node], {node}, origin(node)
         while pending:
             node = pending.pop()
             if node in self.weights:
                 yield self.weights[node]
             for source in node.all_input_nodes:
-                if source not in seen and _Kind.CONSTANT < self.kinds[source] < _Kind.ACTIVATION:
+                is_weight = _Kind.CONSTANT < self.kinds[source] < _Kind.ACTIVATION
+                if source not in seen and (is_weight or source is table):
                     seen.add(source)
                     pending.append(source)
 
@@ -199,12 +208,9 @@ class _Matcher:
 
 def _is_written_as_linear(node: fx.Node) -> bool:
     written = _torch.written_as(node)
-    return written is F.linear or written is nn.Linear
-
-
-def _is_derivative(node: fx.Node) -> bool:
-    """Whether autograd made this node. It then has the `seq_nr` of the op that it derives."""
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+    # The matrix-vector products in a hook of nn.Linear, such as spectral_norm's, carry its name.
+    with_vector = getattr(node.meta.get("original_aten"), "overloadpacket", None) is aten.mv
+    return written is F.linear or (written is nn.Linear and not with_vector)
 
 
 def _assign_backward(linears: list[Linear], matmuls: list[fx.Node]) -> None:
@@ -213,13 +219,13 @@ def _assign_backward(linears: list[Linear], matmuls: list[fx.Node]) -> None:
         by_sequence[linear.sites[0].node.meta.get("seq_nr")].append(linear)
     for node in matmuls:
         # The hand-written backward of an autograd.Function is known by its operands alone.
-        candidates = by_sequence[node.meta.get("seq_nr")] if _is_derivative(node) else linears
+        candidates = by_sequence[node.meta.get("seq_nr")] if is_derivative(node) else linears
         for linear in candidates:
             if site := _backward_site(linear, node):
                 linear.sites.append(site)
                 break
         else:
-            if _is_derivative(node) and candidates:
+            if is_derivative(node) and candidates:
                 candidates[0].strays.append(node)
 
 
@@ -236,17 +242,3 @@ def _backward_site(linear: Linear, node: fx.Node) -> Site | None:
             ):
                 return Site(role, node, side)
     return None
-
-
-def _routers(graph: fx.Graph) -> set[fx.Node]:
-    """The matmuls whose result reaches a top-k with no other matmul between."""
-    calls = graph.find_nodes(op="call_function", target=aten.topk.default)
-    pending = [argument(node, 0) for node in calls]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if not is_matmul(node) and not isinstance(node.meta.get("val"), torch.SymInt):
-            earlier = set(node.all_input_nodes) - seen
-            seen |= earlier
-            pending += earlier
-    return set(filter(is_matmul, seen))

@@ -14,6 +14,9 @@ aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
 _COPIES = (CAST, aten.clone.default)
 
+# The position of each matmul op's left operand. The right one follows it.
+_LEFT = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1}
+
 # Where a node came from, which profiles and the partitioner read.
 _ORIGIN = ("stack_trace", "nn_module_stack", "seq_nr", "partitioner_tag", "custom", "from_node")
 
@@ -29,6 +32,24 @@ def argument(node: fx.Node, index: int) -> Any:
 def is_always(claim: Any) -> bool:
     """Whether a claim about sizes holds for all of their values. It adds no guard."""
     return _torch.statically_known_true(claim)
+
+
+def is_matmul(node: fx.Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _LEFT
+
+
+def operands(node: fx.Node) -> tuple[fx.Node, fx.Node]:
+    first = _LEFT.get(node.target.overloadpacket, 0)  # type: ignore[union-attr]
+    return argument(node, first), argument(node, first + 1)
+
+
+def addend(node: fx.Node) -> fx.Node | None:
+    return argument(node, 0) if _LEFT[node.target.overloadpacket] else None  # type: ignore[union-attr]
+
+
+def is_derivative(node: fx.Node) -> bool:
+    """Whether autograd made this node. It then has the `seq_nr` of the op that it derives."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
 def is_view(node: fx.Node) -> bool:

@@ -10,8 +10,17 @@ import torch
 from torch import fx
 
 from fp8_compile import ops
-from fp8_compile.passes.match import Site, addend, operands
-from fp8_compile.passes.nodes import CAST, emit, is_always, is_one_matrix, size, value
+from fp8_compile.passes.match import Site
+from fp8_compile.passes.nodes import (
+    CAST,
+    addend,
+    emit,
+    is_always,
+    is_one_matrix,
+    operands,
+    size,
+    value,
+)
 from fp8_compile.passes.operands import (
     Quantizer,
     follow_checkpoint,

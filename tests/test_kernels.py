@@ -122,6 +122,7 @@ def test_dequantize(kernel_device, dtype):
 @pytest.mark.parametrize(
     ("m", "n", "k", "extents", "names", "dtype", "has_bias", "fast_accum"),
     [
+        (1, 1, 32, ("rows", "rows"), ("e4m3", "e4m3"), torch.float32, False, True),
         (1, 3, 16, ("rows", "rows"), ("e4m3", "e4m3"), torch.bfloat16, True, True),
         (130, 272, 144, ("rows", "rows"), ("e4m3", "e4m3"), torch.bfloat16, True, True),
         (1200, 300, 32, ("rows", "rows"), ("e4m3", "e5m2"), torch.float32, True, False),

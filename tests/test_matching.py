@@ -247,3 +247,51 @@ def test_linears_in_a_nested_region_are_all_accounted_for(backward):
     report = explain(model, torch.randn(4, 16, requires_grad=True), backward=backward)
     assert [op.fqn for op in report.ops] == ["a", "b"]
     assert all(op.rewritten or "invoke_subgraph" in op.reason for op in report.ops)
+
+
+def test_grouped_experts_are_reported():
+    model = Model(
+        lambda m, x: F.grouped_mm(x, m.w.mT, offs=torch.tensor([8, 16], dtype=torch.int32)),
+        w=torch.randn(2, 48, 32).bfloat16(),
+    )
+    (op,) = explain(model, torch.randn(16, 32).bfloat16()).ops
+    assert "stack of weights" in op.reason and op.weight_shape == (48, 32)
+
+
+@pytest.mark.parametrize(
+    "pick", [lambda w, keep: w * keep[:, None], lambda w, keep: w[keep.long()]]
+)
+def test_a_masked_or_sampled_weight(pick):
+    inner = Model(lambda m, x, keep: F.linear(x, pick(m.w, keep)), w=torch.randn(32, 16))
+    model = Model(lambda m, *args: m.inner(*args), inner=inner)
+    assert rewritten(explain(model, torch.randn(4, 16), torch.ones(32))) == ["inner"]
+
+
+def test_weights_and_activations_are_told_apart_across_a_graph_break():
+    def forward(m, x):
+        weight, keys = m.k.weight.bfloat16().T, m.k(x)
+        torch._dynamo.graph_break()
+        return F.linear(x, keys), x.bfloat16() @ weight
+
+    model = Model(forward, k=nn.Linear(16, 16))
+    report = explain(model, torch.randn(8, 16), backward=True)
+    assert len(report.ops) == len(rewritten(report)) == 2
+    assert report.graphs[1].graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_the_power_iteration_of_a_spectral_norm_stays_exact(norm):
+    report = explain(nn.Sequential(norm(nn.Linear(16, 32))), torch.randn(4, 16), backward=True)
+    assert [op.input_shape for op in report.ops if op.rewritten] == [(4, 16)]
+
+
+def test_a_weight_that_the_call_overwrites_keeps_its_gradient():
+    def forward(m, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = m.layer(x)
+        with torch.no_grad():
+            m.layer.weight.mul_(-3)
+        return y
+
+    model, x = Model(forward, layer=nn.Linear(16, 16)), torch.randn(4, 16, requires_grad=True)
+    assert "in place" in reasons(explain(model, x, backward=True))["layer"]

@@ -1,8 +1,11 @@
+from dataclasses import dataclass
+
 import pytest
 import torch
 from expecttest import assert_expected_inline
 from helpers import Model, explain, fp8, mlp, nodes, rewritten
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fp8_compile
 
@@ -103,3 +106,30 @@ def test_explain_says_what_is_wrong():
         fp8_compile.explain(mlp(16, 16), {"input": torch.ones(4, 16)})
     with pytest.raises(ValueError, match="no tensor that the model returned has a gradient"):
         explain(mlp(16, 16).requires_grad_(False), torch.ones(4, 16), backward=True)
+
+
+def test_explain_undoes_writes_to_parameters_and_to_a_cache():
+    @dataclass
+    class Box:
+        value: torch.Tensor
+
+    def forward(m, x, cache):
+        with torch.no_grad():
+            m.layer.weight.mul_(2)
+        cache.value.add_(1)
+        return Box(m.layer(x))
+
+    model, cache = Model(forward, layer=nn.Linear(16, 16)), Box(torch.zeros(1))
+    weight = model.layer.weight.detach().clone()
+    assert len(explain(model, torch.ones(4, 16), cache, backward=True).ops) == 1
+    assert torch.equal(model.layer.weight, weight) and cache.value == 0
+
+
+def test_explain_runs_backward_through_a_reentrant_checkpoint():
+    def inner(m, x):
+        torch._dynamo.graph_break()
+        return m.layer(x)
+
+    model = Model(lambda m, x: checkpoint(inner, m, x * 2, use_reentrant=True), layer=mlp(16, 16))
+    report = explain(model, torch.ones(4, 16, requires_grad=True), backward=True)
+    assert report.graphs and all(p.grad is None for p in model.parameters())

@@ -182,3 +182,34 @@ def test_narrow_layers_are_skipped_on_the_gpu():
     assert rewritten(report) == ["0"] and "too small" in reasons(report)["1"]
     report = explain(narrow.cuda().bfloat16(), randn(8192, 128, device="cuda"), backward=True)
     assert list(reasons(report)) == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("pick", "is_router"),
+    [
+        (lambda scores, x: scores.argmax(-1), True),
+        (lambda scores, x: scores.softmax(-1).max(-1).indices, True),
+        (lambda scores, x: scores.argsort(-1)[:, :2], True),
+        (lambda scores, x: scores - scores.max(-1, keepdim=True).values, False),
+        (lambda scores, x: scores.max(0).indices, False),
+        (lambda scores, x: (x + scores).topk(2).indices, False),
+    ],
+)
+def test_what_counts_as_a_router(pick, is_router):
+    model = Model(lambda m, x: pick(m.gate(x), x), gate=nn.Linear(16, 16))
+    assert bool(reasons(explain(model, X))) == is_router
+
+
+def test_a_graph_break_in_a_submodule_keeps_the_outer_names():
+    class Body(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = mlp(16, 16, 16)
+
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return self.layers(x)
+
+    with fp8_compile.capture() as report:
+        fp8(Model(lambda m, x: m.body(x), body=Body()), exclude="body.layers.0")(X)
+    assert rewritten(report) == ["body.layers.1"]

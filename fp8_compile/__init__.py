@@ -2,9 +2,11 @@
 
 from fp8_compile import backend as _backend
 from fp8_compile.explaining import explain
+from fp8_compile.quantizing import quantize_
 from fp8_compile.recipes import Matmul, Operand, Recipe
 from fp8_compile.report import capture
+from fp8_compile.weight_cache import invalidate
 
-__all__ = ["Matmul", "Operand", "Recipe", "capture", "explain"]
+__all__ = ["Matmul", "Operand", "Recipe", "capture", "explain", "invalidate", "quantize_"]
 
 _backend.register()

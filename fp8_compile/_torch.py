@@ -3,14 +3,14 @@
 import copy
 import functools
 import inspect
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame, eval_frame, register_backend, reset_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -34,11 +34,14 @@ from torch._inductor.virtualized import V
 from torch._inductor.virtualized import ops as scalar_ops
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes as untraced
+from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.functions import FloorDiv, Max
 
 __all__ = [
     "CustomGraphPass",
+    "FloorDiv",
     "HigherOrderOperator",
     "OpOverload",
     "Pointwise",
@@ -53,11 +56,13 @@ __all__ = [
     "lowerings",
     "register_backend",
     "register_lowering",
+    "return_and_correct_aliasing",
     "scalar_ops",
     "select_decomp_table",
     "statically_known_true",
     "tree_leaves",
     "tree_map_only",
+    "untraced",
     "vendor_scaled_mm",
 ]
 
@@ -65,6 +70,53 @@ FUSED_ATTENTION = torch._native_multi_head_attention
 FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+TO_COPY = torch.ops.aten._to_copy.default
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+call_vendor_scaled_mm = torch._scaled_mm
+
+
+# Tensors and modules.
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the writes that autograd has seen. An inference tensor keeps none."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
+    written = (x for x in op._schema.arguments if x.alias_info and x.alias_info.is_write)
+    return tree_leaves([given.get(x.name) for x in written])
+
+
+class hidden_from_module_conversion:
+    """Decorates a subclass's `__tensor_flatten__`, so that `Module.to` assigns to `.data`.
+
+    It would otherwise swap the tensors, which fails halfway through the model while any result
+    with a gradient is alive.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
+
+    def __get__(self, tensor: Any, kind: type) -> Any:
+        frame: Any = inspect.currentframe()
+        for _ in range(3):
+            frame = frame and frame.f_back
+            if frame and frame.f_code is nn.Module._apply.__code__:
+                raise AttributeError(self.method.__name__)
+        return self.method.__get__(tensor, kind)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP gathers this module's weights for each call, and frees them after it."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def in_autograd_function() -> bool:
+    """Whether gradients are off only because this is the forward of an `autograd.Function`."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 # Dynamo. The functions that read the current frame work only while a backend is being called.
@@ -170,6 +222,11 @@ def input_index(placeholder: fx.Node) -> int | None:
     return _index(placeholder.meta.get("desc"))
 
 
+def input_part(placeholder: fx.Node) -> str | None:
+    """Which attribute of a tensor subclass a placeholder is, if it is one."""
+    return getattr(placeholder.meta.get("desc"), "attr", None)
+
+
 def written_inputs(graph: fx.Graph) -> set[fx.Node]:
     """The placeholders that the traced code changes in place."""
     writes = (torch.ops.aten.copy_.default, torch.ops.aten.set_.source_Tensor)
@@ -228,6 +285,12 @@ def generate_code(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -
     # torch 2.14 passes our decompositions on, cannot hash them, and would then cache nothing.
     kwargs.pop("get_decomp_fn", None)
     return compile_fx_inner(graph, inputs, **kwargs)
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Any:
+    """Mark a compiled graph as taking one list of inputs, which it may empty."""
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
 
 
 def current_node() -> fx.Node:

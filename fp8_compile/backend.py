@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp8_compile import _torch, devices, lowerings
+from fp8_compile import _torch, devices, lowerings, weight_cache
 from fp8_compile.names import Names
 from fp8_compile.options import Options, parse_options
-from fp8_compile.passes import expose, fuse, match, rewrite, select
+from fp8_compile.passes import expose, few_tokens, fuse, hoist, match, rewrite, select, weights
 from fp8_compile.report import Report, open_reports
 
 
@@ -62,12 +62,7 @@ def compile_graph(
     lowerings.register()
     expose.unfuse_attention(module)
 
-    def compile_part(part: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        """Compile a forward, backward or inference graph."""
-        for report in reports:
-            report.graphs.append(fx.GraphModule(part, copy.deepcopy(part.graph)))
-        fuse.fuse_quantizes(part)
-        return _torch.generate_code(part, *args, **kwargs)
+    compile_part = _PartCompiler(reports)
 
     # Where Inductor skips a bfloat16 rounding depends on what it fuses, and FP8 turns a change in
     # the last bit into a whole step. A checkpointed block would be recomputed with other values.
@@ -85,13 +80,53 @@ def compile_graph(
     ours = _JointPass(options, names, reports, theirs, key, inspect)
     # A hit in the cache of whole compiles would skip the pass that writes the report.
     with _torch.rerun_joint_passes() if reports else nullcontext():
-        return _torch.compile_fx(  # type: ignore[return-value]
+        compiled: Any = _torch.compile_fx(
             module,
             inputs,
             inner_compile=compile_part,
             config_patches={**settings, "joint_custom_pre_pass": ours},
             decompositions=decompositions,
         )
+    has_gradients = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in inputs)
+    if has_gradients and names.lasting and not compile_part.reads_cache:
+        return _dropping_copies(compiled, sorted(names.lasting))
+    return compiled
+
+
+def _dropping_copies(compiled: Callable[..., Any], positions: Sequence[int]) -> Callable[..., Any]:
+    """A training step, which first frees the FP8 copies that an evaluation has left."""
+
+    @functools.wraps(compiled)
+    def step(*inputs: Any) -> Any:
+        weight_cache.drop(inputs[position] for position in positions)
+        return compiled(*inputs)
+
+    return step
+
+
+class _PartCompiler:
+    """Compiles a forward, backward or inference graph."""
+
+    def __init__(self, reports: Sequence[Report]) -> None:
+        self.reports, self.reads_cache = reports, False
+
+    def __call__(self, part: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        is_inference = kwargs.get("is_inference", False)
+        groups = hoist.hoist_weights(part, merge=is_inference)
+        for report in self.reports:
+            report.graphs.append(fx.GraphModule(part, copy.deepcopy(part.graph)))
+        few_tokens.choose_matmuls(part, is_inference)
+        fuse.fuse_quantizes(part)
+        if not groups:
+            return _torch.generate_code(part, inputs, **kwargs)
+        self.reads_cache = True
+        added = [x.meta["val"] for x in part.graph.find_nodes(op="placeholder")[len(inputs) :]]
+        # CUDA graphs read static inputs in place.
+        static = range(len(inputs), len(inputs) + len(added))
+        kwargs["static_input_idxs"] = [*kwargs["static_input_idxs"], *static]
+        compiled = _torch.generate_code(part, [*inputs, *added], **kwargs)
+        # AOTAutograd's cache stores only Inductor's own results, so no later hit can skip this.
+        return _torch.boxed(weight_cache.CachedWeights(compiled, groups))
 
 
 class _JointPass(_torch.CustomGraphPass):
@@ -108,6 +143,7 @@ class _JointPass(_torch.CustomGraphPass):
     ) -> None:
         self.options, self.names, self.reports = options, names, reports
         self.theirs, self.key, self.inspect = theirs, key, inspect
+        self.in_function = _torch.in_autograd_function()
 
     def __call__(self, graph: fx.Graph) -> None:
         for their_pass in self.theirs:
@@ -116,11 +152,17 @@ class _JointPass(_torch.CustomGraphPass):
             return
         if self.inspect:
             self.inspect(graph)
-        linears = match.find_linears(graph, self.names)
-        choices = [select.choose(linear, self.options) for linear in linears]
+        names, options = self.names, self.options
+        # A reentrant checkpoint runs forward without gradients, and is training all the same.
+        serving = not (self.in_function or any(map(_torch.is_tangent, graph.nodes)))
+        keeps = serving if options.cache_weights == "auto" else options.cache_weights
+        cached = weights.cacheable_inputs(graph, names) if keeps else set()
+        weights.share_dequantizes(graph)
+        linears = match.find_linears(graph, names, cached, serving)
+        choices = [select.choose(linear, options, names.is_stored) for linear in linears]
         for report in self.reports:
             report.ops.extend(choice.entry() for choice in choices)
-        rewrite.rewrite_linears(graph, choices)
+        rewrite.rewrite_linears(graph, choices, cached)
 
     def uuid(self) -> Any:
         """None turns the caches off, as a pass of the user's with no uuid would by itself."""
@@ -146,6 +188,9 @@ def _cache_key(
         names.weights,
         sorted(names.activations),
         sorted(names.computed),
+        sorted(names.lasting),
+        names.is_stored,
+        _torch.in_autograd_function(),
         _devices(inputs),
         # torch 2.11 hashes whether autocast is on, but not its dtype.
         [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")],
@@ -169,12 +214,12 @@ def _devices(inputs: Sequence[Any]) -> list[devices.Device]:
 
 def _caveats(inputs: Sequence[Any], options: Options, names: Names) -> Iterator[str]:
     """What to warn of. It is worked out apart from the passes, which a cache hit skips."""
-    weights = [inputs[index] for index in names.weights]
+    matrices = [inputs[index] for index in names.weights]
     if options.quantizes():
-        for device in _devices(weights or inputs):
+        for device in _devices(matrices or inputs):
             if caveat := select.device_caveat(device, options):
                 yield caveat
-    if names.holders or (not names.roots and _devices(weights)):
+    if names.holders or (not names.roots and _devices(matrices)):
         yield from select.idle_patterns(options, names)
 
 

@@ -8,6 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fp8_compile import _torch
+from fp8_compile.schemes import Scheme
+from fp8_compile.stored import QuantizedWeight
+
 _PARAMETRIZATION = re.compile(r"(^|\.)parametrizations\.[^.]+$")
 
 _VIEW_STEPS = ("ToCopyBackward", "TBackward", "TransposeBackward", "PermuteBackward")
@@ -19,6 +23,8 @@ class Weight:
 
     owners: tuple[str, ...]  # More than one where it is tied.
     is_embedding: bool
+    # How it is stored, if in FP8.
+    scheme: Scheme | None = None
 
 
 class Names:
@@ -37,7 +43,9 @@ class Names:
         # Modules with a matrix of their own, which is all that a pattern can take effect on.
         self.holders: list[str] = []
         owners: dict[int, list[str]] = {}
-        embeddings = set()
+        embeddings, sharded = set(), set()
+        # Whether any weight under the roots is stored in FP8.
+        self.is_stored = False
         for root in self.roots:
             for fqn, module in root.named_modules():
                 self.modules.setdefault(id(module), fqn)
@@ -47,19 +55,30 @@ class Names:
                     if isinstance(module, nn.Embedding):
                         embeddings.add(id(parameter))
                 tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+                self.is_stored |= any(isinstance(tensor, QuantizedWeight) for tensor in tensors)
+                if _torch.is_sharded(module):
+                    sharded.update(map(id, tensors))
                 if any(tensor.dim() >= 2 for tensor in tensors):
                     self.holders.append(owner)
         self.weights = {
-            index: Weight(tuple(owners.get(id(value), ())), id(value) in embeddings)
+            index: Weight(tuple(owners.get(id(value), ())), id(value) in embeddings, _scheme(given))
             for index, given in enumerate(inputs)
             for value in [_before_break(given)]
-            if isinstance(value, nn.Parameter) or id(value) in owners
+            if isinstance(value, nn.Parameter | QuantizedWeight) or id(value) in owners
         }
         buffers = {id(buffer) for root in self.roots for buffer in root.buffers()}
         self.activations = frozenset(
             index
             for index, value in enumerate(inputs)
             if isinstance(value, Tensor) and index not in self.weights and id(value) not in buffers
+        )
+        # Tensors that are the same from call to call, so that an FP8 copy of them can be kept.
+        self.lasting = frozenset(
+            index
+            for index, value in enumerate(inputs)
+            if (isinstance(value, nn.Parameter) or id(value) in buffers)
+            and type(value) in (Tensor, nn.Parameter)
+            and id(value) not in sharded
         )
         # Results of an earlier graph, which are no weights even where F.linear takes them as such.
         self.computed = frozenset(
@@ -79,6 +98,10 @@ class Names:
         owners = {owner for weight in weights for owner in weight.owners}
         inside = [owner for owner in owners if caller in _lineage(owner)]
         return inside[0] if len(inside) == 1 else caller
+
+
+def _scheme(value: object) -> Scheme | None:
+    return value.scheme if isinstance(value, QuantizedWeight) else None
 
 
 def _widest(module: nn.Module, running: Sequence[nn.Module]) -> nn.Module:

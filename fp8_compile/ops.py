@@ -1,7 +1,7 @@
 """The graph nodes `torch.ops.fp8.*`: their schemas and result shapes.
 
-Each op runs as its namesake in `reference` unless a lowering replaces it. They are inserted after
-autograd has been traced, so none has a derivative.
+Each op runs as its namesake in `reference` unless a lowering replaces it. They are inserted below
+autograd, so none has a derivative.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,17 +15,16 @@ from fp8_compile import reference
 _LIBRARY = torch.library.Library("fp8", "DEF")
 
 
+def define(name: str, schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+    _LIBRARY.define(name + schema, tags=(torch.Tag.flexible_layout,))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fp8::{name}", shapes, lib=_LIBRARY)
+    return getattr(torch.ops.fp8, name).default
+
+
 def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
     """Define an op from its schema and the decorated function, which gives its result shapes."""
-
-    def define(shapes: Callable[..., Any]) -> Any:
-        name = shapes.__name__
-        _LIBRARY.define(name + schema, tags=(torch.Tag.flexible_layout,))
-        _LIBRARY.impl(name, getattr(reference, name), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"fp8::{name}", shapes, lib=_LIBRARY)
-        return getattr(torch.ops.fp8, name).default
-
-    return define
+    return lambda f: define(f.__name__, schema, getattr(reference, f.__name__), f)
 
 
 @_define("(Tensor x, str[] over) -> Tensor[]")
@@ -60,25 +59,73 @@ def quantize_rows(x: Tensor, dtype: torch.dtype, power_of_two: bool) -> tuple[Te
     return (*_quantized(x, row_amax, dtype), column_amax)
 
 
+@_define(
+    "(Tensor weight, int[] size, int[] stride, int offset, ScalarType read_as, ScalarType dtype,"
+    " bool rowwise, bool power_of_two) -> (Tensor, Tensor)"
+)
+def quantize_weight(
+    weight: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+    read_as: torch.dtype,
+    dtype: torch.dtype,
+    rowwise: bool,
+    power_of_two: bool,
+) -> tuple[Tensor, Tensor]:
+    scale = weight.new_empty((size[0], 1) if rowwise else (1,), dtype=torch.float32)
+    return _quantized(weight.new_empty(size), scale, dtype)
+
+
+@_define("(Tensor data, Tensor scale, int columns, int[]? block, ScalarType dtype) -> Tensor")
+def dequantize_weight(
+    data: Tensor, scale: Tensor, columns: int, block: Sequence[int] | None, dtype: torch.dtype
+) -> Tensor:
+    return data.new_empty(data.size(0), columns, dtype=dtype)
+
+
 @_define("(Tensor data, Tensor scale, ScalarType dtype) -> Tensor")
 def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return data.new_empty(data.shape, dtype=dtype)
 
 
 @_define(
-    "(Tensor left, Tensor left_scale, Tensor right, Tensor right_scale, Tensor? bias,"
-    " ScalarType dtype, bool fast_accum) -> Tensor"
+    "(Tensor left, Tensor? left_scale, Tensor right, Tensor right_scale, Tensor? bias,"
+    " ScalarType dtype, bool fast_accum, int[]? block=None) -> Tensor"
 )
 def scaled_mm(
     left: Tensor,
-    left_scale: Tensor,
+    left_scale: Tensor | None,
     right: Tensor,
     right_scale: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
     fast_accum: bool,
+    block: Sequence[int] | None = None,
 ) -> Tensor:
     return left.new_empty(left.size(0), right.size(0), dtype=dtype)
+
+
+SERVING_SCHEMA = (
+    "(Tensor left, Tensor? left_scale, Tensor[] rights, Tensor[] right_scales, Tensor?[] biases,"
+    " ScalarType dtype, bool fast_accum, int[]? block) -> Tensor[]"
+)
+
+
+def serving_shapes(
+    left: Tensor,
+    left_scale: Tensor | None,
+    rights: Sequence[Tensor],
+    right_scales: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    dtype: torch.dtype,
+    fast_accum: bool,
+    block: Sequence[int] | None,
+) -> list[Tensor]:
+    return [left.new_empty(left.size(0), right.size(0), dtype=dtype) for right in rights]
+
+
+serving_mm = define("serving_mm", SERVING_SCHEMA, reference.serving_mm, serving_shapes)
 
 
 def _quantized(lines: Tensor, amax: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -2,23 +2,35 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from fp8_compile import _torch
 from fp8_compile.errors import check_bool, nearest, unknown
 from fp8_compile.recipes import RECIPES, Recipe, parse_recipe
 
-KEYS = ("recipe", "include", "exclude", "overrides", "quantize_head", "force", "mode")
+KEYS = (
+    "recipe",
+    "include",
+    "exclude",
+    "overrides",
+    "quantize_head",
+    "force",
+    "cache_weights",
+    "mode",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     recipe: Recipe | None = RECIPES["rowwise"]
+    # Without one, a model with stored FP8 weights follows their scheme.
+    has_recipe: bool = False
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
     overrides: tuple[tuple[str, Recipe | None], ...] = ()
     quantize_head: bool = False
     force: bool = False
+    cache_weights: bool | Literal["auto"] = "auto"
     # Left out of the repr, which goes into our cache key: Inductor hashes its own settings.
     inductor: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
@@ -35,13 +47,25 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
     inductor.update(_inductor_setting(*item) for item in options.items() if item[0] not in KEYS)
     return Options(
         recipe=parse_recipe(options.get("recipe", "rowwise")),
+        has_recipe="recipe" in options,
         include=_globs("include", options.get("include")),
         exclude=_globs("exclude", options.get("exclude")) or (),
         overrides=_overrides(options.get("overrides")),
         quantize_head=check_bool("quantize_head", options.get("quantize_head", False)),
         force=check_bool("force", options.get("force", False)),
+        cache_weights=_cache_weights(options.get("cache_weights", "auto")),
         inductor=inductor,
     )
+
+
+def _cache_weights(given: object) -> bool | Literal["auto"]:
+    if isinstance(given, bool):
+        return given
+    if given != "auto":
+        raise ValueError(
+            f"cache_weights must be 'auto', True or False, not {given!r}.{nearest(given, ['auto'])}"
+        )
+    return "auto"
 
 
 def _globs(key: str, given: object) -> tuple[str, ...] | None:

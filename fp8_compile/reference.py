@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 ALIGNMENT = 16
+# How much of a weight is held in float32 at a time.
+PIECE_ELEMENTS = 2**22
 
 # float32 bit patterns.
 MAGNITUDE_MASK = 0x7FFFFFFF
@@ -89,28 +91,103 @@ def quantize_rows(
     return (*quantize(x, row_amax, dtype, power_of_two, transpose=False), column_amax)
 
 
+def quantize_matrix(
+    x: Tensor, dtype: torch.dtype, rowwise: bool, power_of_two: bool
+) -> tuple[Tensor, Tensor]:
+    """`quantize` of `x` with its own amax, a few rows at a time so that little memory is needed."""
+    pieces = _pieces(x)
+    amaxes = torch.cat([amax(x[rows], ["rows"])[0] for rows in pieces])
+    if not rowwise:
+        (amaxes,) = amax(amaxes, ["tensor"])
+    data = x.new_empty(x.size(0), padded(x.size(1)), dtype=dtype)
+    for rows in pieces:
+        own = amaxes[rows] if rowwise else amaxes
+        data[rows] = quantize(x[rows], own, dtype, power_of_two, transpose=False)[0]
+    return data, scale_of(amaxes, dtype, power_of_two)
+
+
+def quantize_weight(
+    weight: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+    read_as: torch.dtype,
+    dtype: torch.dtype,
+    rowwise: bool,
+    power_of_two: bool,
+) -> tuple[Tensor, Tensor]:
+    """`quantize_matrix` of a view of `weight` that starts `offset` elements after it."""
+    lines = weight.as_strided(size, stride, weight.storage_offset() + offset)
+    return quantize_matrix(lines.to(read_as), dtype, rowwise, power_of_two)
+
+
+def _pieces(matrix: Tensor) -> list[slice]:
+    step = max(1, PIECE_ELEMENTS // max(1, matrix.size(1)))
+    return [slice(start, start + step) for start in range(0, max(1, matrix.size(0)), step)]
+
+
 def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """data * scale, padding included. A value that was rounded up past `dtype` stays finite."""
     largest = torch.finfo(dtype).max
     return (data.float() * scale).clamp_(-largest, largest).to(dtype)
 
 
+def dequantize_weight(
+    data: Tensor, scale: Tensor, columns: int, block: Sequence[int] | None, dtype: torch.dtype
+) -> Tensor:
+    """`dequantize`, less the padding. With `block`, a scale covers so many rows and columns."""
+    result = data.new_empty(data.size(0), columns, dtype=dtype)
+    if block:
+        scale = scale.repeat_interleave(block[0], 0)[: data.size(0)]
+    for rows in _pieces(data):
+        own = scale[rows] if scale.dim() == 2 else scale
+        if block:
+            own = own.repeat_interleave(block[1], 1)[:, :columns]
+        result[rows] = dequantize(data[rows, :columns], own, dtype)
+    return result
+
+
 def scaled_mm(
     left: Tensor,
-    left_scale: Tensor,
+    left_scale: Tensor | None,
     right: Tensor,
     right_scale: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
     fast_accum: bool,
+    block: Sequence[int] | None = None,
 ) -> Tensor:
-    """(left * left_scale) @ (right * right_scale).T + bias, summed in float32 and rounded once."""
+    """(left * left_scale) @ (right * right_scale).T + bias, summed in float32 and rounded once.
+
+    With no `left_scale`, `left` is in high precision and unpadded, and `right` may have blocks.
+    """
     with torch.autocast(left.device.type, enabled=False):
-        product = left.float() @ right.float().T
-    product *= left_scale * right_scale.view(1, -1)
+        if left_scale is None:
+            right = dequantize_weight(right, right_scale, left.size(1), block, torch.float32)
+            product = left.float() @ right.T
+        else:
+            product = left.float() @ right.float().T
+            product *= left_scale * right_scale.view(1, -1)
     if bias is not None:
         product += bias
     return product.to(dtype)
+
+
+def serving_mm(
+    left: Tensor,
+    left_scale: Tensor | None,
+    rights: Sequence[Tensor],
+    right_scales: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    dtype: torch.dtype,
+    fast_accum: bool,
+    block: Sequence[int] | None,
+) -> list[Tensor]:
+    """`scaled_mm` of one input with each of several weights."""
+    return [
+        scaled_mm(left, left_scale, *weight, dtype, fast_accum, block)
+        for weight in zip(rights, right_scales, biases, strict=True)
+    ]
 
 
 def float_bits(value: float) -> int:

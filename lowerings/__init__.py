@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fp8_compile import _torch, devices, ops
-from fp8_compile.lowerings import matmul, pointwise, quantize
+from fp8_compile.lowerings import matmul, pointwise, quantize, serving
 
 
 @functools.cache
@@ -16,7 +16,9 @@ def register() -> None:
         (ops.quantize_both, quantize.quantize_both),
         (ops.quantize_rows, quantize.quantize_rows),
         (ops.dequantize, pointwise.dequantize),
+        (ops.dequantize_weight, pointwise.dequantize_weight),
         (ops.scaled_mm, matmul.scaled_mm),
+        (ops.serving_mm, serving.serving_mm),
     ):
         _register(op, lowering)
 

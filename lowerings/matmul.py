@@ -4,8 +4,8 @@ import functools
 from pathlib import Path
 from typing import Any
 
-import sympy
 import torch
+from torch import Tensor
 
 from fp8_compile import _torch, devices
 from fp8_compile._torch import TensorBox
@@ -24,6 +24,9 @@ def scaled_mm(
 ) -> TensorBox:
     device = left.get_device_or_error()
     layout = _torch.contiguous_layout([left.get_size()[0], right.get_size()[0]], dtype, device)
+    vendor = vendor_scales(left, left_scale, right, right_scale, bias, dtype)
+    if vendor == "rowwise":
+        left_scale, right_scale = _per_row(left_scale, left), _per_row(right_scale, right)
     # Both kernels take the arguments of torch._scaled_mm, whose right operand is [K, N].
     inputs = [_torch.contiguous(x) for x in (left, right, left_scale, right_scale)]
     inputs[1] = _torch.transposed(inputs[1])
@@ -37,7 +40,7 @@ def scaled_mm(
     is_tuning = config.max_autotune or config.max_autotune_gemm
     allowed = config.max_autotune_gemm_backends.upper() if is_tuning else "ATEN"
     choices = []
-    if "ATEN" in allowed and _vendor_takes(inputs, dtype):
+    if "ATEN" in allowed and vendor:
         choices.append(
             _torch.vendor_scaled_mm.bind(inputs, layout, out_dtype=dtype, use_fast_accum=fast_accum)
         )
@@ -48,19 +51,26 @@ def scaled_mm(
     return _torch.fastest("scaled_mm", choices, inputs, layout)
 
 
-def _vendor_takes(inputs: list[Any], dtype: torch.dtype) -> bool:
-    """Whether torch._scaled_mm is right for these arguments, on every card that has FP8."""
-    left, right, left_scale, right_scale, *bias = inputs
-    e4m3 = devices.facts(left.get_device()).e4m3
-    columns = right.get_size()[1]
-    if not _torch.known(sympy.Eq(columns % ALIGNMENT, 0)):
-        return False
-    if is_rowwise(left_scale) != is_rowwise(right_scale):
-        return False
-    if is_rowwise(left_scale):
+def vendor_scales(
+    left: Any, left_scale: Any, right: Any, right_scale: Any, bias: Any, dtype: torch.dtype
+) -> str | None:
+    """The kind of scales to give torch._scaled_mm, or None where some card's build is not right.
+
+    It takes tensors or Inductor's buffers. A tensor's scale beside row scales must be repeated.
+    """
+    e4m3 = devices.facts(left.device if isinstance(left, Tensor) else left.get_device()).e4m3
+    columns = right.shape[0]
+    if columns % ALIGNMENT != 0:  # Also where it is symbolic, and may be anything.
+        return None
+    if is_rowwise(left_scale) or is_rowwise(right_scale):
         # Some builds refuse another result type for row scales, and some write bfloat16 into it.
-        return dtype == torch.bfloat16 and left.get_dtype() == right.get_dtype() == e4m3
-    return e4m3 in (left.get_dtype(), right.get_dtype()) and not (bias and dtype == torch.float32)
+        return "rowwise" if dtype == torch.bfloat16 and left.dtype == right.dtype == e4m3 else None
+    has_float32_bias = bias is not None and dtype == torch.float32
+    return "tensorwise" if e4m3 in (left.dtype, right.dtype) and not has_float32_bias else None
+
+
+def _per_row(scale: TensorBox, matrix: TensorBox) -> TensorBox:
+    return _torch.lowerings[torch.ops.aten.expand](scale, [matrix.get_size()[0], 1])
 
 
 def _template_choice(inputs: list[Any], layout: Any, fast_accum: bool) -> Any:

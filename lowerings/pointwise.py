@@ -12,6 +12,8 @@ from fp8_compile._torch import scalar_ops as op
 
 aten = torch.ops.aten
 
+_LONGEST_UNSPLIT_ROW = 32768
+
 
 def padded(size: Any) -> Any:
     """`reference.padded`, for Inductor's sizes."""
@@ -19,7 +21,7 @@ def padded(size: Any) -> Any:
 
 
 def is_rowwise(scale: Any) -> bool:
-    return len(scale.get_size()) == 2
+    return len(scale.shape) == 2
 
 
 def row_amax(x: TensorBox) -> TensorBox:
@@ -51,16 +53,25 @@ def quantize(
 
 
 def dequantize(data: TensorBox, scale: TensorBox, dtype: torch.dtype) -> TensorBox:
+    return dequantize_weight(data, scale, data.get_size()[1], None, dtype)
+
+
+def dequantize_weight(
+    data: TensorBox, scale: TensorBox, columns: Any, block: Sequence[int] | None, dtype: torch.dtype
+) -> TensorBox:
     # Fused with the cast that makes it, `data` would be read before it has been rounded.
     data.realize()
-    load, load_scale, largest = data.make_loader(), _per_line(scale), torch.finfo(dtype).max
+    load, largest = data.make_loader(), torch.finfo(dtype).max
+    load_scale = _per_block(scale, block) if block else _per_line(scale)
 
     def value(index: Sequence[Any]) -> Any:
         x = op.to_dtype(load(index), torch.float32, src_dtype=data.get_dtype())
         x = op.minimum(op.mul(x, load_scale(index)), op.constant(largest, torch.float32))
         return op.to_dtype(op.maximum(x, op.constant(-largest, torch.float32)), dtype)
 
-    return _pointwise(data, dtype, value)
+    return _torch.Pointwise.create(
+        device=data.get_device(), dtype=dtype, inner_fn=value, ranges=[data.get_size()[0], columns]
+    )
 
 
 def _pointwise(like: TensorBox, dtype: torch.dtype, element: Callable[..., Any]) -> Any:
@@ -89,11 +100,19 @@ def _per_line(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
     return lambda index: load([index[0], zero] if is_rowwise(x) else [zero])
 
 
+def _per_block(x: TensorBox, block: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
+    load = x.make_loader()
+    return lambda index: load([_torch.FloorDiv(*pair) for pair in zip(index, block, strict=True)])
+
+
 def _row_bits(x: TensorBox) -> TensorBox:
     """Each row's amax, as bits. Their order as integers puts NaN above infinity."""
     load = _stored_values(x)
     bits = _pointwise(x, torch.int32, lambda index: _magnitude_bits(load(index)))
-    return _torch.lowerings[aten.amax](bits, [1], True)
+    # Inductor would split a few long rows over two launches, and the cast would be a third.
+    is_short = _torch.known(x.get_size()[1] <= _LONGEST_UNSPLIT_ROW)
+    with _torch.inductor_config.patch({"split_reductions": False} if is_short else {}):
+        return _torch.lowerings[aten.amax](bits, [1], True)
 
 
 def _floats(bits: TensorBox) -> TensorBox:

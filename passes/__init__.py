@@ -4,5 +4,7 @@ expose   Dynamo's graph        keep every linear visible as a matmul
 match    the joint graph       find each linear's three matmuls
 select                         choose a recipe for each, or give a reason
 rewrite                        insert amax, quantize, scaled_mm and dequantize
-fuse     forward and backward  merge the quantize work on one tensor
+hoist    forward and backward  take cached weights as inputs, and merge projections
+few_tokens                     choose each served matmul's kernel
+fuse                           merge the quantize work on one tensor
 """

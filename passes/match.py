@@ -22,6 +22,7 @@ from fp8_compile.passes.nodes import (
     value,
 )
 from fp8_compile.passes.routers import find_routers
+from fp8_compile.passes.weights import Stored, as_view, find_stored
 
 aten = torch.ops.aten
 
@@ -53,6 +54,9 @@ class Linear:
     sites: list[Site]
     reads_embedding: bool
     picks_top_k: bool = False
+    stored: Stored | None = None
+    # Whether it runs without gradients, on a weight that is quantized ahead of the call.
+    is_served: bool = False
     # Why the whole op cannot be rewritten, whatever the options.
     obstacle: str | None = None
     # Backward matmuls that fit no formula.
@@ -69,7 +73,10 @@ class _Kind(IntEnum):
     GRADIENT = 4
 
 
-def find_linears(graph: fx.Graph, names: Names) -> list[Linear]:
+def find_linears(
+    graph: fx.Graph, names: Names, cached: set[fx.Node], serving: bool
+) -> list[Linear]:
+    """`cached` are the inputs whose FP8 copies are kept between calls."""
     kinds, weights = {}, {}
     for node in graph.find_nodes(op="placeholder"):
         index = _torch.input_index(node)
@@ -82,7 +89,16 @@ def find_linears(graph: fx.Graph, names: Names) -> list[Linear]:
         else:
             is_buffer = index is not None and index not in names.activations
             kinds[node] = _Kind.CONSTANT if is_buffer else _Kind.ACTIVATION
-    return _Matcher(graph, names, kinds, weights).linears()
+    linears = _Matcher(graph, names, kinds, weights).linears()
+    for linear in linears:
+        if not linear.obstacle:
+            site = linear.sites[0]
+            weight = operands(site.node)[site.right]
+            linear.stored, view = find_stored(weight, site.right, names), as_view(weight)
+            linear.is_served = serving and bool(linear.stored or (view and view.base in cached))
+            if linear.stored and linear.stored.rows is None:
+                linear.obstacle = "its weight is stored in FP8, and is not read by whole rows"
+    return linears
 
 
 class _Matcher:

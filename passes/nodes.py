@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fp8_compile import _torch
 
@@ -124,6 +125,13 @@ def emit(beside: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any)
     return node
 
 
+def never_save(*nodes: fx.Node) -> None:
+    for node in nodes:
+        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        # With it, a weight that two checkpointed blocks share would be saved between them.
+        node.meta.pop("ac_graph_id", None)
+
+
 def evaluate(node: fx.Node) -> None:
     """Work out a node's shape, strides and dtype from its arguments'."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), value)
@@ -138,6 +146,12 @@ def unpack(node: fx.Node) -> list[fx.Node]:
 def results(node: fx.Node) -> dict[int, fx.Node]:
     """Those results of an op with several that something reads, by position."""
     return {argument(user, 1): user for user in node.users if user.users}
+
+
+def rows_of(beside: fx.Node, matrix: fx.Node, start: int, stop: int) -> fx.Node:
+    if (start, stop) == (0, value(matrix).size(0)):
+        return matrix
+    return emit(beside, aten.slice.Tensor, matrix, 0, start, stop)
 
 
 def size(beside: fx.Node, node: fx.Node, dim: int) -> int | fx.Node:

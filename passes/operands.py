@@ -1,8 +1,9 @@
 """Quantized copies of matmul operands, each made once however many matmuls read it."""
 
 import operator
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import fx
@@ -16,9 +17,13 @@ from fp8_compile.passes.nodes import (
     emit,
     evaluate,
     matrix_key,
+    never_save,
+    origin,
+    rows_of,
     unpack,
     value,
 )
+from fp8_compile.passes.weights import Stored, View, as_view
 from fp8_compile.recipes import Operand
 
 aten = torch.ops.aten
@@ -43,15 +48,36 @@ class Quantizer:
     A matrix gets one `amax` node for all its scales, so that forward takes them in one read and
     backward is left with only a cast. It gets one `quantize` node per FP8 copy, so that the
     partitioner can save or recompute each copy on its own.
+
+    A view of one of the `cached` inputs gets a `quantize_weight` node instead, for `hoist` to take.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, cached: set[fx.Node]) -> None:
+        self._cached = cached
         self._sources: dict[Hashable, _Source] = {}
+        self._made: dict[Hashable, list[fx.Node]] = {}
+
+    def quantize_input(
+        self, matmul: fx.Node, lines: fx.Node, operand: Operand, stored: Stored
+    ) -> list[fx.Node]:
+        """`quantize`, within the static scale or the bound that a checkpoint may give."""
+        if stored.input_scale is None and stored.scheme.input_bound is None:
+            return self.quantize(matmul, lines, operand, is_weight=False)
+        key = matrix_key(lines), operand, stored.input_scale, stored.scheme.input_bound
+        if key not in self._made:
+            self._made[key] = _clipped_copy(matmul, lines, operand, stored)
+        return self._made[key]
 
     def quantize(
         self, matmul: fx.Node, lines: fx.Node, operand: Operand, is_weight: bool
     ) -> list[fx.Node]:
         """`data` and `scale` of a matrix whose rows run along the contraction dimension."""
+        view = as_view(lines) if is_weight else None
+        if view is not None and view.base in self._cached:
+            made = view, value(lines).dtype, operand
+            if made not in self._made:
+                self._made[made] = _kept_copy(matmul, *made)
+            return self._made[made]
         key, transposed = matrix_key(lines)
         if key not in self._sources:
             matrix = transpose(matmul, lines) if transposed else lines
@@ -79,15 +105,63 @@ def follow_checkpoint(node: fx.Node, matmul: fx.Node) -> fx.Node:
     return node
 
 
-def never_save(*nodes: fx.Node) -> None:
-    for node in nodes:
-        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-        # With it, a weight that two checkpointed blocks share would be saved between them.
-        node.meta.pop("ac_graph_id", None)
-
-
 def never_save_copies_of(weight: fx.Node) -> None:
     never_save(*list(chain(weight))[:-1])
+
+
+def stored_copy(matmul: fx.Node, stored: Stored) -> list[fx.Node]:
+    """`data` and `scale` of the rows of a stored weight that a matmul reads."""
+    assert stored.rows is not None
+    start, stop = stored.rows.start, stored.rows.stop
+    height = stored.scheme.block[0] if stored.scheme.block else 1
+    scale = stored.scale
+    if value(scale).dim() == 2:
+        scale = rows_of(matmul, scale, start // height, -(-stop // height))
+    return [rows_of(matmul, stored.data, start, stop), scale]
+
+
+def _kept_copy(
+    matmul: fx.Node, view: View, read_as: torch.dtype, operand: Operand
+) -> list[fx.Node]:
+    weight = value(view.base)
+    if (weight.dtype, read_as) == (torch.float32, torch.bfloat16):
+        read_as = weight.dtype  # As in `_uncast`.
+    dtype = devices.facts(weight.device).dtype(operand.dtype)
+    is_rowwise = operand.granularity == "rowwise"
+    node = emit(
+        matmul, ops.quantize_weight, *view, read_as, dtype, is_rowwise, operand.power_of_two
+    )
+    data_and_scale = unpack(node)
+    never_save(node, *data_and_scale)
+    return data_and_scale
+
+
+def _clipped_copy(
+    matmul: fx.Node, lines: fx.Node, operand: Operand, stored: Stored
+) -> list[fx.Node]:
+    def op(target: Callable[..., Any], *args: Any) -> fx.Node:
+        return follow_checkpoint(emit(matmul, target, *args), matmul)
+
+    x = lines if value(lines).dtype == torch.float32 else op(CAST, lines, torch.float32)
+    if stored.input_scale is not None:
+        # A checkpoint's scale is for e4m3fn, whatever the device's own type.
+        amax = op(aten.mul.Tensor, stored.input_scale, torch.finfo(torch.float8_e4m3fn).max)
+        clipped = op(
+            aten.maximum.default, op(aten.minimum.default, x, amax), op(aten.neg.default, amax)
+        )
+    else:
+        bound: Any = stored.scheme.input_bound
+        clipped = op(aten.clamp_max.default, op(aten.clamp_min.default, x, -bound), bound)
+    # An infinity must not be clipped out of sight, and x - x is NaN there.
+    is_infinite = op(aten.isinf.default, x)
+    clipped = op(aten.where.self, is_infinite, op(aten.sub.Tensor, x, x), clipped)
+    if stored.input_scale is None:
+        extent = "rows" if operand.granularity == "rowwise" else "tensor"
+        amax = op(operator.getitem, op(ops.amax, clipped, [extent]), 0)
+    dtype = devices.facts(value(x).device).dtype(operand.dtype)
+    is_rounded = operand.power_of_two and stored.input_scale is None
+    node = op(ops.quantize, clipped, amax, dtype, is_rounded, False)
+    return [follow_checkpoint(part, matmul) for part in unpack(node)]
 
 
 def _uncast(weight: fx.Node) -> fx.Node:
@@ -135,5 +209,8 @@ def _amax(source: _Source, extent: str) -> fx.Node:
     if not source.is_weight:
         follow_checkpoint(source.amax, source.reader)
         follow_checkpoint(amax, source.reader)
+    elif origin(source.matrix).target is ops.dequantize_weight:
+        # Forward would have to dequantize the weight for nothing else.
+        never_save(source.amax, amax)
     source.amaxes[extent] = amax
     return amax

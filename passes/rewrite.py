@@ -1,6 +1,7 @@
 """mm(a, b) -> scaled_mm(quantize(a), quantize(b.T)), for each matmul that has a recipe.
 
-Where the recipe keeps one operand in high precision: mm(a, dequantize(quantize(b.T)).T).
+Where only the weight of `output` is quantized: scaled_mm(a, quantize(b.T)). In any other matmul
+with one operand in high precision: mm(a, dequantize(quantize(b.T)).T).
 """
 
 from collections.abc import Callable, Sequence
@@ -10,13 +11,14 @@ import torch
 from torch import fx
 
 from fp8_compile import ops
-from fp8_compile.passes.match import Site
+from fp8_compile.passes.match import Linear, Site
 from fp8_compile.passes.nodes import (
     CAST,
     addend,
     emit,
     is_always,
     is_one_matrix,
+    never_save,
     operands,
     size,
     value,
@@ -24,8 +26,8 @@ from fp8_compile.passes.nodes import (
 from fp8_compile.passes.operands import (
     Quantizer,
     follow_checkpoint,
-    never_save,
     never_save_copies_of,
+    stored_copy,
     transpose,
 )
 from fp8_compile.passes.select import Choice
@@ -38,13 +40,17 @@ aten = torch.ops.aten
 FAST_TERMS = {"output": 16384, "grad_input": 16384, "grad_weight": 4096}
 
 
-def rewrite_linears(graph: fx.Graph, choices: Sequence[Choice]) -> None:
-    planned = {site.node: (site, matmul) for choice in choices for site, matmul in choice.matmuls()}
+def rewrite_linears(graph: fx.Graph, choices: Sequence[Choice], cached: set[fx.Node]) -> None:
+    planned = {
+        site.node: (choice.linear, site, matmul)
+        for choice in choices
+        for site, matmul in choice.matmuls()
+    }
     for choice in choices:
         if choice.recipe is not None:
             forward = choice.linear.sites[0]
             never_save_copies_of(operands(forward.node)[forward.right])
-    quantizer = Quantizer()
+    quantizer = Quantizer(cached)
     for node in [node for node in graph.nodes if node in planned]:
         with graph.inserting_before(node):
             node.replace_all_uses_with(_Rewrite(*planned[node], quantizer).result())
@@ -56,8 +62,16 @@ def rewrite_linears(graph: fx.Graph, choices: Sequence[Choice]) -> None:
 class _Rewrite:
     """The nodes that replace one mm, addmm, bmm or baddbmm."""
 
-    def __init__(self, site: Site, matmul: Matmul, quantizer: Quantizer) -> None:
+    def __init__(self, linear: Linear, site: Site, matmul: Matmul, quantizer: Quantizer) -> None:
         self.site, self.matmul, self.quantizer = site, matmul, quantizer
+        is_output = site.role == "output"
+        self.stored = linear.stored if is_output else None
+        is_static = isinstance(linear.in_features, int) and isinstance(linear.out_features, int)
+        self.is_weight_only = is_output and is_static and matmul.left is None
+        # The kernels for these take the weight on the right.
+        self.needs_weight_right = is_output and bool(
+            linear.is_served or self.stored or self.is_weight_only
+        )
         self.node = site.node
         self.alpha, self.beta = (self.node.kwargs.get(name, 1) for name in ("alpha", "beta"))
 
@@ -82,6 +96,7 @@ class _Rewrite:
     def is_bias(self, added: fx.Node) -> bool:
         return bool(
             self.alpha == self.beta == 1
+            and (self.site.right or not self.needs_weight_right)
             and value(added).dim() == 1
             and value(added).dtype == value(self.node).dtype
             and is_always(value(added).size(0) == value(self.node).size(1))
@@ -108,20 +123,30 @@ class _Rewrite:
 
     def product(self, a: fx.Node, b: fx.Node, right: int, bias: fx.Node | None = None) -> fx.Node:
         """a @ b.T + bias. `right` is 0 where `a` is the recipe's right operand, and 1 for `b`."""
+        if self.needs_weight_right and not right:
+            product = transpose(self.node, self.product(b, a, 1))
+            return self.emit(aten.clone.default, product, memory_format=torch.contiguous_format)
         recipe = [self.matmul.left, self.matmul.right]
         a_recipe, b_recipe = recipe if right else reversed(recipe)
         has_weight = self.site.role != "grad_weight"
         a_is_weight, b_is_weight = has_weight and not right, has_weight and bool(right)
         dtype = value(self.node).dtype
-        if a_recipe is not None and b_recipe is not None:
+        if b_recipe is not None and (a_recipe is not None or self.is_weight_only):
+            first: Sequence[fx.Node | None]
+            if a_recipe is None:
+                first = [self.rounded(a, None, False, dtype), None]
+            elif self.stored:
+                first = self.quantizer.quantize_input(self.node, a, a_recipe, self.stored)
+            else:
+                first = self.quantizer.quantize(self.node, a, a_recipe, a_is_weight)
+            if self.stored:
+                second = stored_copy(self.node, self.stored)
+            else:
+                second = self.quantizer.quantize(self.node, b, b_recipe, b_is_weight)
+            fast_accum = self.fast_accum(value(a).size(1))
+            block = [self.stored.scheme.block] if self.stored and self.stored.scheme.block else []
             product = emit(
-                self.node,
-                ops.scaled_mm,
-                *self.quantizer.quantize(self.node, a, a_recipe, a_is_weight),
-                *self.quantizer.quantize(self.node, b, b_recipe, b_is_weight),
-                bias,
-                dtype,
-                self.fast_accum(value(a).size(1)),
+                self.node, ops.scaled_mm, *first, *second, bias, dtype, fast_accum, *block
             )
         else:
             a = self.rounded(a, a_recipe, a_is_weight, dtype)

@@ -1,7 +1,7 @@
 """Choose a recipe for each linear, or say why it stays in high precision."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,6 +12,7 @@ from fp8_compile.passes.match import Linear, Site
 from fp8_compile.passes.nodes import is_always
 from fp8_compile.recipes import ROLES, Matmul, Recipe
 from fp8_compile.report import Op
+from fp8_compile.schemes import Scheme
 
 # Quantizing costs time in proportion to the operands' sizes, and FP8 saves it in proportion to the
 # product of all three dimensions. Below these, the saving does not cover the cost.
@@ -19,7 +20,7 @@ MIN_TOKENS = 1024
 MIN_FEATURES = 512
 MIN_WEIGHT_ELEMENTS = 1024 * 1024
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -49,25 +50,56 @@ class Choice:
         )
 
 
-def choose(linear: Linear, options: Options) -> Choice:
-    override = _override(linear.fqn, options)
-    recipe = options.recipe if override is None else dict(options.overrides)[override]
-    reason = (
-        _not_selected(linear.fqn, options)
-        or _no_recipe(recipe, override)
-        or _sensitive(linear, options, override)
-        or _impossible(linear)
-        or (None if options.force else _not_worthwhile(linear))
-    )
+def choose(linear: Linear, options: Options, model_is_stored: bool) -> Choice:
+    """`model_is_stored` says whether any weight of the model is stored in FP8."""
+    scheme, fqn = linear.stored.scheme if linear.stored else None, linear.fqn
+    is_asked = options.has_recipe or override_for(fqn, options) is not None
+    if scheme is None:
+        recipe, reason = wanted(fqn, options, linear.reads_embedding, linear.picks_top_k)
+        if model_is_stored and not is_asked and not _is_head(fqn, linear.reads_embedding):
+            reason = reason or "it was left out when the model was stored in FP8; see recipe"
+    else:
+        # Whoever stored a head or a router has asked for it.
+        recipe, reason = wanted(fqn, replace(options, quantize_head=True), False, False)
+        if recipe is not None and is_asked:
+            check_stored(fqn, scheme, recipe)
+        recipe = recipe if is_asked else scheme.recipe
+    reason = reason or _impossible(linear) or _not_worthwhile(linear, options)
     if reason:
         return Choice(linear, reason=reason)
     if not Choice(linear, recipe).matmuls():
         return Choice(linear, reason="its recipe quantizes none of the matmuls in this graph")
-    stray = "a batched backward matmul stays in high precision" if linear.strays else None
-    return Choice(linear, recipe, stray)
+    if linear.strays:
+        return Choice(linear, recipe, "a batched backward matmul stays in high precision")
+    if scheme is not None and scheme.block_inputs:
+        return Choice(linear, recipe, "the inputs of a block-scaled weight stay in high precision")
+    return Choice(linear, recipe)
 
 
-def _override(fqn: str, options: Options) -> str | None:
+def wanted(
+    fqn: str, options: Options, reads_embedding: bool, is_router: bool
+) -> tuple[Recipe | None, str | None]:
+    """The recipe that the options give a linear, or the reason that they give it none."""
+    override = override_for(fqn, options)
+    recipe = options.recipe if override is None else dict(options.overrides)[override]
+    reason = _not_selected(fqn, options) or _no_recipe(recipe, override)
+    if not reason and _is_head(fqn, reads_embedding):
+        reason = None if options.quantize_head else "it is the vocabulary head; see quantize_head"
+    elif not reason and is_router and not (override is not None and names_exactly(override, fqn)):
+        reason = "it is a router: its result picks a top-k; name it in overrides to rewrite it"
+    return (None, reason) if reason else (recipe, None)
+
+
+def check_stored(fqn: str, scheme: Scheme, recipe: Recipe) -> None:
+    if not scheme.agrees_with(recipe):
+        raise ValueError(
+            f"The weight of {fqn or 'the model'} is stored in FP8 for {scheme}, which conflicts "
+            f"with the recipe {recipe}. Leave the recipe out to follow the stored one, or start "
+            "again from the float weights."
+        )
+
+
+def override_for(fqn: str, options: Options) -> str | None:
     return next((glob for glob, _ in options.overrides if covers(glob, fqn)), None)
 
 
@@ -91,18 +123,14 @@ def _is_named_as_head(fqn: str) -> bool:
     return fqn == "output" or "lm_head" in fqn.split(".")
 
 
-def _sensitive(linear: Linear, options: Options, override: str | None) -> str | None:
-    if linear.reads_embedding or _is_named_as_head(linear.fqn):
-        return None if options.quantize_head else "it is the vocabulary head; see quantize_head"
-    if linear.picks_top_k and not (override is not None and names_exactly(override, linear.fqn)):
-        return "it is a router: its result picks a top-k; name it in overrides to rewrite it"
-    return None
+def _is_head(fqn: str, reads_embedding: bool) -> bool:
+    return reads_embedding or _is_named_as_head(fqn)
 
 
 def _impossible(linear: Linear) -> str | None:
     if linear.obstacle:
         return linear.obstacle
-    if linear.dtype not in _DTYPES:
+    if linear.dtype not in DTYPES:
         return f"its dtype is {linear.dtype}; bfloat16, float16 and float32 can be rewritten"
     sizes = (linear.tokens, linear.in_features, linear.out_features)
     if any(is_always(size == 0) for size in sizes):
@@ -110,17 +138,19 @@ def _impossible(linear: Linear) -> str | None:
     return None
 
 
-def _not_worthwhile(linear: Linear) -> str | None:
+def _not_worthwhile(linear: Linear, options: Options) -> str | None:
     device = devices.facts(linear.device)
-    if device is devices.CPU:
+    if options.force or device is devices.CPU:
         return None
     if not device.native:
         return f"there are no FP8 matmuls for {device.name}; force emulates them"
+    if linear.stored is not None:
+        return None
     tokens = _torch.size_hint(linear.tokens)
     n, k = _torch.size_hint(linear.out_features), _torch.size_hint(linear.in_features)
     if n and k and (min(n, k) < MIN_FEATURES or n * k < MIN_WEIGHT_ELEMENTS):
         return f"a {n} x {k} weight is too small for FP8 to be faster; see force"
-    if tokens is not None and tokens < MIN_TOKENS:
+    if tokens is not None and tokens < MIN_TOKENS and not linear.is_served:
         return f"{tokens} tokens are too few for FP8 to be faster; see force"
     return None
 
@@ -169,6 +199,6 @@ def _why_idle(key: str, glob: str, options: Options, names: Names) -> str | None
         return "include and exclude leave out all that it names."
     if not options.quantize_head and all(map(_is_named_as_head, covered)):
         return "it names only the vocabulary head, which also needs quantize_head=True."
-    if key == "overrides" and all(_override(fqn, options) != glob for fqn in covered):
+    if key == "overrides" and all(override_for(fqn, options) != glob for fqn in covered):
         return "earlier overrides cover all that it names, and the first match wins."
     return None

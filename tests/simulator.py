@@ -27,8 +27,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
+from triton.runtime.jit import mangle_type
 
-from fp8_compile import devices
+from fp8_compile import _torch, devices
 
 TARGETS = {"sm90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
 
@@ -98,6 +99,29 @@ class Kernel:
         return triton.compile(source, target=TARGETS[self.gpu.name], options=self.options)
 
 
+class DirectLaunch(Kernel):
+    """A kernel that is launched from Python, and not by generated code."""
+
+    def __init__(self, gpu, function, values, options):
+        self.gpu, self.function, self.name, self.options = gpu, function, function.__name__, options
+        fixed = {p.name for p in function.params if p.is_constexpr or values[p.name] is None}
+        self.constants = {name: values[name] for name in fixed}
+        signature = {
+            n: "constexpr" if n in fixed else mangle_type(values[n]) for n in function.arg_names
+        }
+        pointers = [i for i, kind in enumerate(signature.values()) if kind.startswith("*")]
+        aligned = {(i,): [["tt.divisibility", 16]] for i in pointers}
+        self.triton_meta = {"signature": signature, "configs": [aligned]}
+
+
+def _launch_directly(gpu, function, *args, grid, warmup, num_warps=4, **kwargs):
+    values = dict(zip(function.arg_names, args, strict=False)) | kwargs
+    gpu.launches.append(DirectLaunch(gpu, function, values, {"num_warps": num_warps}))
+    if gpu.run:
+        with _interpreting(), np.errstate(all="ignore"):
+            _interpreted(function.fn)[grid](**values)
+
+
 @functools.cache
 def _interpreted(function):
     return interpreter.InterpretedFunction(function)
@@ -165,7 +189,9 @@ def _interpreting():
         yield
 
 
-def _vendor_scaled_mm(gpu, a, b, a_scale, b_scale, bias=None, *, out_dtype, use_fast_accum, out):
+def _vendor_scaled_mm(
+    gpu, a, b, a_scale, b_scale, bias=None, *, out_dtype, use_fast_accum, out=None
+):
     """torch._scaled_mm, which here refuses all that some card's build of it refuses."""
     gpu.launches.append("vendor")
     e4m3 = devices.DEVICES[gpu.name].e4m3
@@ -179,9 +205,12 @@ def _vendor_scaled_mm(gpu, a, b, a_scale, b_scale, bias=None, *, out_dtype, use_
     if bias is not None:
         assert bias.dtype == out_dtype != torch.float32
         assert bias.is_contiguous() and bias.data_ptr() % 16 == 0
+    if out is None:
+        out = torch.empty(a.size(0), b.size(1), dtype=out_dtype)
     if gpu.run:
         product = (a.float() @ b.float()) * (a_scale * b_scale)
         out.copy_(product if bias is None else product + bias)
+    return out
 
 
 @contextmanager
@@ -234,6 +263,8 @@ def simulate(name, run=True):
                 "_scaled_mm",
                 functools.partial(_vendor_scaled_mm, gpu),
             ),
+            (_torch, "call_vendor_scaled_mm", functools.partial(_vendor_scaled_mm, gpu)),
+            (triton.JITFunction, "run", lambda *args, **kw: _launch_directly(gpu, *args, **kw)),
             *((triton_heuristics, kind, heuristic(kind)) for kind in kinds),
         ),
     ):

@@ -1,0 +1,40 @@
+"""How a weight is stored in FP8, and how the inputs of its linear are to be quantized."""
+
+from dataclasses import dataclass
+
+from fp8_compile.recipes import RECIPES, Operand, Recipe, recipe_name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    """`recipe.output.right` describes the stored scales, unless `block` does."""
+
+    recipe: Recipe
+    # The rows and columns that one scale covers. Such a weight runs weight-only.
+    block: tuple[int, int] | None = None
+    # Whether its checkpoint quantizes inputs too, in groups as wide as a block.
+    block_inputs: bool = False
+    # Inputs are clipped to this magnitude before their scales are found.
+    input_bound: float | None = None
+
+    @property
+    def weight(self) -> Operand:
+        assert self.recipe.output is not None and self.recipe.output.right is not None
+        return self.recipe.output.right
+
+    def agrees_with(self, recipe: Recipe) -> bool:
+        """Whether `recipe` asks for the same kinds of operands in `output`."""
+        return _forward(recipe) == _forward(self.recipe)
+
+    def __str__(self) -> str:
+        if self.block:
+            return f"blocks of {self.block[0]} x {self.block[1]}, which run as 'weight_only'"
+        name = recipe_name(self.recipe) or next(
+            (name for name, named in RECIPES.items() if self.agrees_with(named)), None
+        )
+        return repr(name or self.recipe.output)
+
+
+def _forward(recipe: Recipe) -> list[tuple[str, str] | None]:
+    operands = (recipe.output.left, recipe.output.right) if recipe.output else ()
+    return [operand and (operand.dtype, operand.granularity) for operand in operands]

@@ -1,0 +1,245 @@
+"""FP8 copies of weights, kept between calls: one per weight, shared by all compiled graphs.
+
+A copy belongs to its weight's storage and is freed with it. It is refreshed in place, so that CUDA
+graphs keep their addresses.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8_compile import _torch, devices, reference
+from fp8_compile.layers import unwrapped
+from fp8_compile.lowerings import refresh
+from fp8_compile.passes.hoist import Part
+
+
+@dataclass(eq=False)
+class _Copy:
+    """One matrix's rows in a buffer."""
+
+    key: Hashable
+    storage: int
+    start: int
+    target: refresh.Target
+    version: int
+
+
+@dataclass(eq=False)
+class _Buffer:
+    """The copies of projections that run as one matmul, or a single one."""
+
+    data: Tensor
+    scale: Tensor
+    copies: list[_Copy]
+    # What a user's CUDA graph has captured. It must stay until the weights themselves go.
+    captured: list["_Plan"] = field(default_factory=list)
+
+    def find(self, keys: Sequence[Hashable]) -> list[_Copy] | None:
+        runs = (self.copies[i : i + len(keys)] for i in range(len(self.copies)))
+        return next((run for run in runs if [copy.key for copy in run] == list(keys)), None)
+
+
+@dataclass(eq=False)
+class _Plan:
+    """What one graph needs, for one set of weights."""
+
+    inputs: list[Tensor] = field(default_factory=list)
+    buffers: set[_Buffer] = field(default_factory=set)
+    parts: dict[_Copy, Part] = field(default_factory=dict)
+    on_host: list[_Copy] = field(default_factory=list)
+    launches: list[Callable[[], None]] = field(default_factory=list)
+    versions: list[int] | None = None
+
+
+# By the `id` of a storage: its address, and the buffers that hold copies of it.
+_storages: dict[int, tuple[int, list[_Buffer]]] = {}
+_graphs: "weakref.WeakSet[CachedWeights]" = weakref.WeakSet()
+# By device: the stream that last requantized at the host's word, and an event after that.
+_last_write: dict[torch.device, tuple[Any, Any]] = {}
+_lock = threading.RLock()
+
+
+class CachedWeights:
+    """A compiled graph, called with the FP8 weights that `hoist` took out of it."""
+
+    def __init__(self, graph: Callable[[list[Any]], Any], groups: Sequence[Sequence[Part]]) -> None:
+        self.graph, self.groups = graph, groups
+        self.positions = sorted({part.input for group in groups for part in group})
+        self.plans: dict[tuple[int, ...], _Plan] = {}
+        _graphs.add(self)
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        with _lock:
+            inputs += self._fresh_copies(inputs)
+        return self.graph(inputs)
+
+    def _fresh_copies(self, inputs: Sequence[Any]) -> list[Tensor]:
+        weights = [inputs[position] for position in self.positions]
+        addresses = tuple(map(Tensor.data_ptr, weights))
+        is_capturing = weights[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        plan = self.plans.get(addresses)
+        if plan is None:
+            if is_capturing:
+                raise RuntimeError(
+                    "The FP8 weights cannot be made inside a CUDA graph capture. Call the model "
+                    "once before the capture, or compile it with cache_weights=False."
+                )
+            with torch.inference_mode(False), torch.no_grad():
+                plan = _plan(self.groups, inputs)
+            self.plans[addresses] = plan
+        if is_capturing:
+            for buffer in plan.buffers:
+                buffer.captured += [] if plan in buffer.captured else [plan]
+        elif plan.launches:
+            _wait_for_other_streams()
+
+        versions = list(map(_torch.version, weights))
+        has_changed = versions != plan.versions
+        if has_changed:
+            for copy, part in plan.parts.items():
+                if copy.version != (version := _torch.version(inputs[part.input])):
+                    refresh.mark_stale(copy.target.state)
+                    # What is captured has not run yet.
+                    copy.version = copy.version if is_capturing else version
+        for launch in plan.launches:
+            launch()
+        for copy in plan.on_host:
+            refresh.refresh_on_host(_matrix(inputs, plan.parts[copy]), copy.target)
+        if has_changed and not is_capturing:
+            plan.versions = versions
+            for device in {weight.device for weight in weights if weight.is_cuda}:
+                stream = torch.cuda.current_stream(device)
+                _last_write[device] = stream, stream.record_event()
+        return plan.inputs
+
+
+def invalidate(model: nn.Module) -> None:
+    """Have the model's weights quantized again at its next call.
+
+    That happens by itself after nearly any change. This is for a write that reaches only a few
+    elements and goes around autograd, as through `.data` or NumPy.
+    """
+    model = unwrapped(model, "invalidate")
+    tensors = [*model.parameters(), *model.buffers()]
+    with _lock:
+        drop(tensors)
+        for buffer in _buffers_of(tensors):
+            for copy in buffer.copies:
+                refresh.mark_stale(copy.target.state)
+
+
+def drop(tensors: Iterable[Any]) -> None:
+    """Free the copies of these weights, apart from those that a CUDA graph reads."""
+    if _storages:
+        with _lock:
+            _remove({buffer for buffer in _buffers_of(tensors) if not buffer.captured})
+
+
+def _buffers_of(tensors: Iterable[Any]) -> set[_Buffer]:
+    plain = (x for x in tensors if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided)
+    return {buffer for x in plain for buffer in _storages.get(id(x.untyped_storage()), (0, ()))[1]}
+
+
+def _remove(buffers: set[_Buffer]) -> None:
+    # The garbage collector may call this in the middle of any loop, so nothing is edited in place.
+    if not buffers:
+        return
+    for storage in {copy.storage for buffer in buffers for copy in buffer.copies}:
+        if entry := _storages.get(storage):
+            _storages[storage] = entry[0], [buffer for buffer in entry[1] if buffer not in buffers]
+    for graph in list(_graphs):
+        plans = list(graph.plans.items())
+        graph.plans = {key: plan for key, plan in plans if buffers.isdisjoint(plan.buffers)}
+    for buffer in buffers:
+        buffer.captured = []
+
+
+def _forget(storage: int) -> None:
+    with _lock:
+        _remove(set(_storages.pop(storage)[1]))
+
+
+def _watch(weight: Tensor) -> int:
+    """The `id` of a weight's storage, which from now on takes its copies with it."""
+    storage = weight.untyped_storage()
+    if id(storage) not in _storages:
+        weakref.finalize(storage, _forget, id(storage)).atexit = False
+        _storages[id(storage)] = storage.data_ptr(), []
+    address, buffers = _storages[id(storage)]
+    if address != storage.data_ptr():  # It was resized, or moved to shared memory.
+        _remove(set(buffers))
+        _storages[id(storage)] = storage.data_ptr(), []
+    return id(storage)
+
+
+def _matrix(inputs: Sequence[Any], part: Part) -> Tensor:
+    weight = inputs[part.input].detach()
+    return weight.as_strided(part.size, part.stride, weight.storage_offset() + part.offset)
+
+
+def _plan(groups: Sequence[Sequence[Part]], inputs: Sequence[Any]) -> _Plan:
+    plan = _Plan()
+    for group in groups:
+        buffer, copies = _find_or_make(group, inputs)
+        rows = slice(copies[0].start, copies[-1].start + group[-1].size[0])
+        has_one_scale = len(group) == 1 and not group[0].rowwise
+        scale = buffer.scale[rows.start] if has_one_scale else buffer.scale[rows]
+        plan.inputs += [buffer.data[rows], scale]
+        plan.buffers.add(buffer)
+        plan.parts.update(zip(copies, group, strict=True))
+    by_kernel = [copy for copy in plan.parts if devices.facts(copy.target.data.device).native]
+    plan.on_host = [copy for copy in plan.parts if copy not in by_kernel]
+    matrices = [_matrix(inputs, plan.parts[copy]) for copy in by_kernel]
+    plan.launches = refresh.launches(matrices, [copy.target for copy in by_kernel])
+    return plan
+
+
+def _find_or_make(group: Sequence[Part], inputs: Sequence[Any]) -> tuple[_Buffer, list[_Copy]]:
+    weights = [inputs[part.input] for part in group]
+    storages = list(map(_watch, weights))
+    keys = [
+        (
+            storage,
+            weight.dtype,
+            part._replace(input=0, offset=weight.storage_offset() + part.offset),
+        )
+        for storage, weight, part in zip(storages, weights, group, strict=True)
+    ]
+    for buffer in _storages[storages[0]][1]:
+        if copies := buffer.find(keys):
+            return buffer, copies
+
+    device, rows = weights[0].device, sum(part.size[0] for part in group)
+    data = torch.empty(
+        rows, reference.padded(group[0].size[1]), dtype=group[0].dtype, device=device
+    )
+    buffer = _Buffer(data, torch.empty(rows, 1, dtype=torch.float32, device=device), [])
+    start = 0
+    for key, storage, weight, part in zip(keys, storages, weights, group, strict=True):
+        own = slice(start, start + part.size[0])
+        arithmetic = part.read_as, part.rowwise, part.power_of_two
+        target = refresh.Target(
+            data[own], buffer.scale[own], refresh.new_state(device), *arithmetic
+        )
+        buffer.copies.append(_Copy(key, storage, start, target, _torch.version(weight)))
+        start = own.stop
+    # A graph that ran some of these projections apart will read them from here too.
+    older = (old for old in _buffers_of(weights) if not old.captured)
+    _remove({old for old in older if buffer.find([copy.key for copy in old.copies])})
+    for storage in set(storages):
+        _storages[storage][1].append(buffer)
+    return buffer, buffer.copies
+
+
+def _wait_for_other_streams() -> None:
+    for device, (stream, event) in list(_last_write.items()):
+        if event.query():
+            del _last_write[device]
+        elif (current := torch.cuda.current_stream(device)) != stream:
+            current.wait_event(event)

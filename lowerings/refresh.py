@@ -1,0 +1,128 @@
+"""Bring cached FP8 weights up to date: by kernels on a GPU, and in plain torch on the CPU.
+
+Fused optimizers and writes through `.data` leave no trace on the host. So each call compares some
+elements of every weight with those seen when it was last quantized.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8_compile import devices, reference
+from fp8_compile.lowerings.serving import on_device
+
+# Spread evenly over the rows. A write to one element in a hundred is missed once in 30,000.
+SAMPLES = 1024
+# A prime, so that the samples fall in different columns.
+_SAMPLE_STEP = 1_000_003
+# The programs that share a weight. They are launched on every call, to find nothing to do.
+_PROGRAMS = 32
+
+_TRITON_TYPES = {
+    torch.float8_e4m3fn: "float8e4nv",
+    torch.float8_e5m2: "float8e5",
+    torch.float8_e4m3fnuz: "float8e4b8",
+    torch.float8_e5m2fnuz: "float8e5b16",
+}
+
+
+class Target(NamedTuple):
+    """Where a matrix's FP8 copy goes. `scale` has a row per line, even if they are all the same."""
+
+    data: Tensor
+    scale: Tensor
+    state: Tensor
+    read_as: torch.dtype
+    rowwise: bool
+    power_of_two: bool
+
+
+def new_state(device: torch.device) -> Tensor:
+    """The state of a copy that is yet to be made."""
+    return torch.ones(SAMPLES + 2, dtype=torch.int32, device=device)
+
+
+def mark_stale(state: Tensor) -> None:
+    state[SAMPLES].fill_(1)
+
+
+def launches(matrices: Sequence[Tensor], targets: Sequence[Target]) -> list[Callable[[], None]]:
+    """What to call, in order, to refresh the targets. They hold addresses, and not the matrices."""
+    groups = defaultdict(list)
+    for x, target in zip(matrices, targets, strict=True):
+        addresses = [tensor.data_ptr() for tensor in (x, target.state, target.data, target.scale)]
+        entry = [*addresses[:2], *x.stride(), *x.shape, *addresses[2:]]
+        groups[x.device, x.dtype, _unit_stride(x), target.data.dtype, *target[3:]].append(entry)
+    return [
+        functools.partial(_launch, *_tables(rows, key[0]), *key) for key, rows in groups.items()
+    ]
+
+
+def refresh_on_host(x: Tensor, target: Target) -> None:
+    sample = torch.arange(SAMPLES, device=x.device)
+    now = x[sample * x.size(0) // SAMPLES, sample * _SAMPLE_STEP % x.size(1)]
+    bits = now.float().view(torch.int32)
+    if target.state[SAMPLES] or not torch.equal(bits, target.state[:SAMPLES]):
+        data, scale = reference.quantize_matrix(
+            x.to(target.read_as), target.data.dtype, target.rowwise, target.power_of_two
+        )
+        target.data.copy_(data)
+        target.scale.copy_(scale)
+        target.state[:SAMPLES], target.state[SAMPLES:] = bits, 0
+
+
+def _unit_stride(x: Tensor) -> int:
+    for dim in (1, 0):
+        others = x.data_ptr(), x.stride(1 - dim), *x.shape
+        if x.stride(dim) == 1 and all(number % 16 == 0 for number in others):
+            return dim
+    return -1
+
+
+def _tables(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    table = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    stale = torch.empty(len(rows), dtype=torch.int32, device=device)
+    return table.to(device, non_blocking=True), stale
+
+
+def _launch(
+    table: Tensor,
+    stale: Tensor,
+    device: torch.device,
+    dtype: torch.dtype,
+    unit_stride: int,
+    fp8_dtype: torch.dtype,
+    read_as: torch.dtype,
+    rowwise: bool,
+    power_of_two: bool,
+) -> None:
+    # Imported late, because the CPU path works where there is no Triton.
+    from fp8_compile.lowerings import refresh_kernels as kernels
+
+    def triton_type(dtype: torch.dtype) -> Any:
+        return getattr(kernels.tl, _TRITON_TYPES.get(dtype) or str(dtype).removeprefix("torch."))
+
+    count, fields = table.shape
+    tile = devices.facts(device).cast_tile
+    shared = {"WEIGHT": triton_type(dtype), "FIELDS": fields, "SAMPLES": SAMPLES}
+    with on_device(device):
+        kernels.fp8_check_weights[(count,)](table, stale, **shared, SAMPLE_STEP=_SAMPLE_STEP)
+        for step in ("rowwise",) if rowwise else ("amax", "tensorwise"):
+            kernels.fp8_refresh_weights[(count, _PROGRAMS)](
+                table,
+                stale,
+                **shared,
+                READ_AS=triton_type(read_as),
+                FP8=triton_type(fp8_dtype),
+                FP8_MAX=torch.finfo(fp8_dtype).max,
+                POWER_OF_TWO=power_of_two,
+                STEP=step,
+                UNIT_STRIDE=unit_stride,
+                LINES=tile.rows,
+                TERMS=tile.columns,
+                num_warps=tile.warps,
+            )

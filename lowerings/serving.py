@@ -1,0 +1,151 @@
+"""The lowering of serving_mm: our kernel for few tokens, or a choice made as the call runs."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import sympy
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8_compile import _torch, devices, ops
+from fp8_compile._torch import TensorBox
+from fp8_compile.lowerings.matmul import vendor_scales
+
+_PARTS = 3
+_DEQUANTIZE_BLOCK = 2048
+_ALL_ROWS = 2**30
+
+
+def serving_mm(left: TensorBox, left_scale: TensorBox | None, *args: Any) -> Sequence[TensorBox]:
+    tokens, device = left.get_size()[0], left.get_device_or_error()
+    if not sympy.sympify(tokens).is_number:
+        # A guard on the count would cost a recompile.
+        return _torch.fallback_handler(_by_token_count, add_to_fallback_set=False)(
+            left, left_scale, *args
+        )
+    *tensors, dtype, fast_accum, block = _torch.tree_map_only(
+        TensorBox, lambda x: _torch.in_memory(_torch.contiguous(x)), [left, left_scale, *args]
+    )
+    outs = [_torch.empty([tokens, right.get_size()[0]], dtype, device) for right in tensors[2]]
+    programs, warps, arguments = _plan(*tensors, outs, fast_accum, block, devices.facts(device))  # type: ignore[call-arg]
+    _torch.launch(_kernels().fp8_few_token_mm, programs, warps, **arguments)
+    return outs
+
+
+def _plan(
+    left: Any,
+    left_scale: Any,
+    rights: Sequence[Any],
+    scales: Sequence[Any],
+    biases: Sequence[Any],
+    outs: Sequence[Any],
+    fast_accum: bool,
+    block: Sequence[int] | None,
+    facts: devices.Device,
+) -> tuple[int, int, dict[str, Any]]:
+    """Programs, warps and arguments of a launch, on tensors or on Inductor's buffers."""
+    tokens, terms = map(int, left.shape)
+    widths = [int(right.shape[0]) for right in rights]
+    tiles = facts.tiles(weight_only=left_scale is None)
+    tile = next((tile for tile in tiles if tokens <= tile.m), tiles[-1])
+    # A float32 tile is multiplied outside the tensor cores, and all of it waits in registers.
+    step = min(tile.k, 64) if left.dtype == torch.float32 else tile.k
+    if block:
+        step = min(step, block[1] & -block[1])
+    arguments = {
+        "x_ptr": left,
+        "x_scale_ptr": left_scale,
+        "n_tokens": tokens,
+        "K": terms,
+        "X_ROWWISE": int(left_scale is not None and len(left_scale.shape) == 2),
+        **_coverage(scales[0], block),
+        "FAST_ACCUM": fast_accum,
+        "BLOCK_M": tile.m,
+        "BLOCK_N": tile.n,
+        "BLOCK_K": step,
+        "STAGES": tile.stages,
+    }
+    for index in range(_PARTS):
+        is_used = index < len(rights)
+        for name, parts in (("weight", rights), ("scale", scales), ("bias", biases), ("out", outs)):
+            arguments[f"{name}{index}_ptr"] = parts[index] if is_used else None
+        arguments[f"N{index}"] = widths[index] if is_used else 0
+    programs = -(-tokens // tile.m) * sum(-(-width // tile.n) for width in widths)
+    return programs, tile.warps, arguments
+
+
+def _coverage(scale: Any, block: Sequence[int] | None) -> dict[str, int]:
+    rows, columns = block or (1 if len(scale.shape) == 2 else _ALL_ROWS, 0)
+    return {"SCALE_ROWS": rows, "SCALE_COLUMNS": columns}
+
+
+def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> list[Tensor]:
+    left, left_scale, rights, scales, biases, dtype, fast_accum, block = _torch.tree_map_only(
+        Tensor, _aligned, [left, left_scale, *args]
+    )
+    facts, weights = devices.facts(left.device), list(zip(rights, scales, biases, strict=True))
+    with on_device(left.device), torch.autocast(left.device.type, enabled=False):
+        if left.size(0) > facts.few_tokens(weight_only=left_scale is None):
+            if left_scale is None:
+                return [F.linear(left, _dequantize(w, s, left, block), b) for w, s, b in weights]
+            kinds = [vendor_scales(left, left_scale, *weight, dtype) for weight in weights]
+            if all(kinds):
+                return [
+                    _vendor_mm(left, left_scale, *weight, dtype, fast_accum, kind)
+                    for weight, kind in zip(weights, kinds, strict=True)
+                ]
+        outs = [left.new_empty(left.size(0), right.size(0), dtype=dtype) for right in rights]
+        programs, warps, arguments = _plan(
+            left, left_scale, rights, scales, biases, outs, fast_accum, block, facts
+        )
+        if programs:
+            _kernels().fp8_few_token_mm[(programs,)](**arguments, num_warps=warps)
+    return outs
+
+
+_by_token_count = ops.define(
+    "mm_by_token_count", ops.SERVING_SCHEMA, _run_by_token_count, ops.serving_shapes
+)
+
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _aligned(x: Tensor) -> Tensor:
+    is_ready = x.is_contiguous() and x.data_ptr() % 16 == 0
+    return x if is_ready else x.clone(memory_format=torch.contiguous_format)
+
+
+def _vendor_mm(*args: Any) -> Tensor:
+    left, left_scale, right, right_scale, bias, dtype, fast_accum, kind = args
+    if kind == "rowwise":
+        left_scale = left_scale.expand(left.size(0), 1).contiguous()
+        right_scale = right_scale.expand(right.size(0), 1).contiguous().T
+    return _torch.call_vendor_scaled_mm(
+        left, right.T, left_scale, right_scale, bias, out_dtype=dtype, use_fast_accum=fast_accum
+    )
+
+
+def _dequantize(data: Tensor, scale: Tensor, x: Tensor, block: Sequence[int] | None) -> Tensor:
+    weight = x.new_empty(data.size(0), x.size(1))
+    _kernels().fp8_dequantize[(data.size(0) * -(-x.size(1) // _DEQUANTIZE_BLOCK),)](
+        data,
+        scale,
+        weight,
+        K=x.size(1),
+        **_coverage(scale, block),
+        LARGEST=torch.finfo(x.dtype).max,
+        BLOCK=_DEQUANTIZE_BLOCK,
+    )
+    return weight
+
+
+def _kernels() -> Any:
+    # Imported late, because the CPU path works where there is no Triton.
+    from fp8_compile.lowerings import serving_kernels
+
+    return serving_kernels

@@ -1,0 +1,164 @@
+"""Triton kernels for served weights. `reference.serving_mm` has the same arithmetic in torch.
+
+Inductor copies these functions' source into the code that it generates, so they can name only
+`tl` and each other.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _decode(w: tl.tensor, dtype: tl.constexpr):
+    """Exact. By way of float16, the only type that the hardware converts FP8 to."""
+    w = w.to(tl.float16)
+    if dtype != tl.float16:
+        w = w.to(tl.float32).to(dtype)
+    return w
+
+
+@triton.jit
+def _product(
+    tile: tl.tensor,
+    x_ptr: tl.tensor,
+    x_scale_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    n_tokens: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    X_ROWWISE: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    SCALE_COLUMNS: tl.constexpr,
+    FAST_ACCUM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    down = (n_tokens + BLOCK_M - 1) // BLOCK_M
+    tokens = (tile % down * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
+    lines = (tile // down * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
+    terms = tl.arange(0, BLOCK_K)
+    padded: tl.constexpr = (K + 15) // 16 * 16
+    weight_ptr += lines * padded + terms[None, :]
+    x_ptr += tokens * K + terms[:, None]
+
+    # The weight is the dot's left operand, whose least height suits it better than it does x.
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        w_mask, x_mask = lines < N, tokens < n_tokens
+        if K % BLOCK_K != 0:
+            w_mask &= first + terms[None, :] < padded
+            x_mask &= first + terms[:, None] < K
+        w = tl.load(weight_ptr + first, w_mask, 0.0)
+        x = tl.load(x_ptr + first, x_mask, 0.0)
+        if x_scale_ptr is not None:
+            if FAST_ACCUM:
+                acc = tl.dot(w, x, acc)
+            else:
+                acc = tl.dot(w, x, acc, max_num_imprecise_acc=BLOCK_K)
+        elif SCALE_COLUMNS == 0:
+            acc = tl.dot(_decode(w, x.dtype), x, acc, input_precision="ieee")
+        else:
+            across: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
+            block = lines // SCALE_ROWS * across + first // SCALE_COLUMNS
+            scale = tl.load(scale_ptr + block, lines < N, 0.0)
+            acc += tl.dot(_decode(w, x.dtype), x, input_precision="ieee") * scale
+
+    if SCALE_COLUMNS == 0:
+        scale = tl.load(scale_ptr + lines // SCALE_ROWS, lines < N, 0.0)
+        if x_scale_ptr is not None:
+            scale *= tl.load(x_scale_ptr + tokens * X_ROWWISE, tokens < n_tokens, 0.0)
+        acc *= scale
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + lines, lines < N, 0.0).to(tl.float32)
+    mask = (lines < N) & (tokens < n_tokens)
+    tl.store(out_ptr + tokens * N + lines, acc.to(out_ptr.dtype.element_ty), mask)
+
+
+@triton.jit
+def fp8_few_token_mm(
+    x_ptr: tl.tensor,
+    x_scale_ptr: tl.tensor,
+    weight0_ptr: tl.tensor,
+    scale0_ptr: tl.tensor,
+    bias0_ptr: tl.tensor,
+    out0_ptr: tl.tensor,
+    weight1_ptr: tl.tensor,
+    scale1_ptr: tl.tensor,
+    bias1_ptr: tl.tensor,
+    out1_ptr: tl.tensor,
+    weight2_ptr: tl.tensor,
+    scale2_ptr: tl.tensor,
+    bias2_ptr: tl.tensor,
+    out2_ptr: tl.tensor,
+    n_tokens: tl.tensor,
+    N0: tl.constexpr,
+    N1: tl.constexpr,
+    N2: tl.constexpr,
+    K: tl.constexpr,
+    X_ROWWISE: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    SCALE_COLUMNS: tl.constexpr,
+    FAST_ACCUM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """x [n_tokens, K] times each of up to three weights [N, K], all contiguous.
+
+    With no `x_scale_ptr`, x is in high precision and the weights are decoded to its type in
+    registers. A weight's scale covers SCALE_ROWS rows, and SCALE_COLUMNS columns or, at 0, all.
+    """
+    down = (n_tokens + BLOCK_M - 1) // BLOCK_M
+    tile = tl.program_id(0)
+    end0 = down * ((N0 + BLOCK_N - 1) // BLOCK_N)
+    end1 = end0 + down * ((N1 + BLOCK_N - 1) // BLOCK_N)
+    if tile < end0:
+        _product(
+            tile, x_ptr, x_scale_ptr, weight0_ptr, scale0_ptr, bias0_ptr, out0_ptr, n_tokens, N0, K,
+            X_ROWWISE, SCALE_ROWS, SCALE_COLUMNS, FAST_ACCUM, BLOCK_M, BLOCK_N, BLOCK_K, STAGES,
+        )  # fmt: skip
+    elif tile < end1:
+        if weight1_ptr is not None:
+            _product(
+                tile - end0, x_ptr, x_scale_ptr, weight1_ptr, scale1_ptr, bias1_ptr, out1_ptr,
+                n_tokens, N1, K, X_ROWWISE, SCALE_ROWS, SCALE_COLUMNS, FAST_ACCUM,
+                BLOCK_M, BLOCK_N, BLOCK_K, STAGES,
+            )  # fmt: skip
+    elif weight2_ptr is not None:
+        _product(
+            tile - end1, x_ptr, x_scale_ptr, weight2_ptr, scale2_ptr, bias2_ptr, out2_ptr,
+            n_tokens, N2, K, X_ROWWISE, SCALE_ROWS, SCALE_COLUMNS, FAST_ACCUM,
+            BLOCK_M, BLOCK_N, BLOCK_K, STAGES,
+        )  # fmt: skip
+
+
+@triton.jit
+def fp8_dequantize(
+    data_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    K: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    SCALE_COLUMNS: tl.constexpr,
+    LARGEST: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """`reference.dequantize_weight`, for a call whose token count is known only as it runs."""
+    steps: tl.constexpr = (K + BLOCK - 1) // BLOCK
+    line = (tl.program_id(0) // steps).to(tl.int64)
+    terms = tl.program_id(0) % steps * BLOCK + tl.arange(0, BLOCK)
+    if SCALE_COLUMNS == 0:
+        scale = tl.load(scale_ptr + line // SCALE_ROWS)
+    else:
+        across: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
+        scale = tl.load(scale_ptr + line // SCALE_ROWS * across + terms // SCALE_COLUMNS, terms < K)
+    data = tl.load(data_ptr + line * ((K + 15) // 16 * 16) + terms, terms < K, 0.0)
+    x = _decode(data, tl.float32) * scale
+    x = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
+    tl.store(out_ptr + line * K + terms, x.to(out_ptr.dtype.element_ty), terms < K)

@@ -1,0 +1,72 @@
+"""Send each matmul of a served weight to the kernel that suits its token count.
+
+few tokens, or a symbolic count    scaled_mm(x, q), scaled_mm(x, k) -> serving_mm(x, [q, k])
+many tokens, weight-only           scaled_mm(x, w) -> mm(x, dequantize_weight(w).T)
+"""
+
+from collections.abc import Hashable
+
+import torch
+from torch import fx
+
+from fp8_compile import devices, ops
+from fp8_compile.passes.nodes import argument, emit, unpack, value
+from fp8_compile.passes.projections import sharing_an_input
+
+aten = torch.ops.aten
+
+
+def choose_matmuls(module: fx.GraphModule, is_inference: bool) -> None:
+    graph = module.graph
+
+    def kind(node: fx.Node) -> Hashable | None:
+        if not _may_have_few_tokens(node) or not (is_inference or _is_weight_only(node)):
+            return None
+        return value(argument(node, 2)).dtype, value(argument(node, 3)).dim()
+
+    for group in list(sharing_an_input(graph, kind)):
+        first = group[0]
+        weights = ([node.args[index] for node in group] for index in (2, 3, 4))
+        with graph.inserting_before(first):
+            arguments = *first.args[:2], *weights, *first.args[5:7], _block(first)
+            products = unpack(emit(first, ops.serving_mm, *arguments))
+        for node, product in zip(group, products, strict=True):
+            node.replace_all_uses_with(product)
+            graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=ops.scaled_mm):
+        if _is_weight_only(node) and devices.facts(value(node).device).native:
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(_dequantized_product(node))
+            graph.erase_node(node)
+    graph.lint()
+    module.recompile()
+
+
+def _is_weight_only(matmul: fx.Node) -> bool:
+    return matmul.args[1] is None
+
+
+def _block(matmul: fx.Node) -> list[int] | None:
+    return argument(matmul, 7) if len(matmul.args) > 7 else None
+
+
+def _may_have_few_tokens(matmul: fx.Node) -> bool:
+    facts, block = devices.facts(value(matmul).device), _block(matmul)
+    tokens, weight = value(matmul).size(0), value(argument(matmul, 2))
+    if not facts.native or not all(isinstance(size, int) for size in weight.shape):
+        return False
+    # The kernel's steps along a row must not straddle blocks.
+    if block and block[1] % 32:
+        return False
+    return not isinstance(tokens, int) or tokens <= facts.few_tokens(_is_weight_only(matmul))
+
+
+def _dequantized_product(matmul: fx.Node) -> fx.Node:
+    x, _, data, scale, bias, dtype = (argument(matmul, index) for index in range(6))
+    weight = emit(
+        matmul, ops.dequantize_weight, data, scale, value(x).size(1), _block(matmul), dtype
+    )
+    weight = emit(matmul, aten.permute.default, weight, [1, 0])
+    if bias is None:
+        return emit(matmul, aten.mm.default, x, weight)
+    return emit(matmul, aten.addmm.default, bias, x, weight)

@@ -1,0 +1,131 @@
+"""quantize_weight(parameter) -> new inputs of the graph, which the weight cache supplies.
+
+Projections of one input get one FP8 buffer between them, and become one matmul:
+
+    scaled_mm(x, q), scaled_mm(x, k) -> slices of scaled_mm(x, [q; k])
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fp8_compile import _torch, ops
+from fp8_compile.passes.nodes import argument, emit, evaluate, is_view, results, value
+from fp8_compile.passes.projections import cached_weight, sharing_an_input, takes_any_strides
+from fp8_compile.reference import ALIGNMENT
+
+aten = torch.ops.aten
+
+
+class Part(NamedTuple):
+    """The arguments of one `quantize_weight`, with the weight as a position among the inputs."""
+
+    input: int
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    read_as: torch.dtype
+    dtype: torch.dtype
+    rowwise: bool
+    power_of_two: bool
+
+
+def hoist_weights(module: fx.GraphModule, merge: bool) -> list[tuple[Part, ...]]:
+    """Returns what the graph now takes after its old inputs: `data` and `scale` for each group."""
+    graph = module.graph
+    if not graph.find_nodes(op="call_function", target=ops.quantize_weight):
+        return []
+    inputs = _NewInputs(graph)
+    for group in list(sharing_an_input(graph, _kind)) if merge else ():
+        if len(group) > 1:
+            _merge(group, inputs)
+    for node in graph.find_nodes(op="call_function", target=ops.quantize_weight):
+        for index, result in results(node).items():
+            result.replace_all_uses_with(inputs.of([node])[index])
+    graph.eliminate_dead_code()
+    graph.lint()
+    module.recompile()
+    return list(inputs.groups)
+
+
+class _NewInputs:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self.old = {node: i for i, node in enumerate(graph.find_nodes(op="placeholder"))}
+        self.last = list(self.old)[-1]
+        self.groups: dict[tuple[Part, ...], list[fx.Node]] = {}
+
+    def of(self, quantizes: Sequence[fx.Node]) -> list[fx.Node]:
+        group = tuple(map(self._part, quantizes))
+        if group not in self.groups:
+            data, scale = value(quantizes[0])
+            rows = sum(part.size[0] for part in group)
+            with _torch.detect_fake_mode([data]):  # type: ignore[union-attr]
+                self.groups[group] = [
+                    self._add("weight", data.new_empty(rows, data.size(1))),
+                    self._add("scale", scale.new_empty((rows, 1) if group[1:] else scale.shape)),
+                ]
+        return self.groups[group]
+
+    def _part(self, node: fx.Node) -> Part:
+        weight, size, stride, *rest = (argument(node, index) for index in range(len(node.args)))
+        return Part(self.old[weight], tuple(size), tuple(stride), *rest)
+
+    def _add(self, name: str, example: torch.Tensor) -> fx.Node:
+        with self.graph.inserting_after(self.last):
+            self.last = self.graph.placeholder(f"fp8_{name}_{len(self.groups)}")
+        self.last.meta["val"] = example
+        return self.last
+
+
+def _kind(matmul: fx.Node) -> Hashable | None:
+    weight = argument(matmul, 2)
+    # Each part must start at an aligned address, in the buffer and in the result.
+    if cached_weight(weight) is None or value(weight).size(0) % ALIGNMENT:
+        return None
+    return value(weight).dtype
+
+
+def _merge(group: Sequence[fx.Node], inputs: _NewInputs) -> None:
+    first = group[0]
+    quantizes: list[Any] = [cached_weight(argument(node, 2)) for node in group]
+    if len(set(quantizes)) < len(quantizes):
+        return
+    with first.graph.inserting_before(first):
+        bias = _joined_bias(group)
+        weight = inputs.of(quantizes)
+        merged = emit(first, ops.scaled_mm, *first.args[:2], *weight, bias, *first.args[5:])
+    start = 0
+    for node in group:
+        stop = start + value(node).size(1)
+        with node.graph.inserting_before(node):
+            columns = emit(node, aten.slice.Tensor, merged, 1, start, stop)
+            node.replace_all_uses_with(columns)
+            if not takes_any_strides(columns):
+                copy = emit(
+                    node, aten.clone.default, columns, memory_format=torch.contiguous_format
+                )
+                columns.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+                _evaluate_views(copy)
+        node.graph.erase_node(node)
+        start = stop
+
+
+def _joined_bias(group: Sequence[fx.Node]) -> fx.Node | None:
+    if all(node.args[4] is None for node in group):
+        return None
+    like = {"dtype": value(group[0]).dtype, "device": value(group[0]).device}
+    with _torch.detect_fake_mode([value(group[0])]):  # type: ignore[union-attr]
+        biases = [
+            node.args[4] or emit(node, aten.full.default, [value(node).size(1)], 0, **like)
+            for node in group
+        ]
+    return emit(group[0], aten.cat.default, biases)
+
+
+def _evaluate_views(node: fx.Node) -> None:
+    for user in filter(is_view, node.users):
+        evaluate(user)
+        _evaluate_views(user)

@@ -1,0 +1,120 @@
+"""Weights that need no quantize in the graph: those stored in FP8, and those with a kept copy."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fp8_compile import _torch, devices, ops
+from fp8_compile.names import Names
+from fp8_compile.passes.nodes import CAST, argument, chain, is_view, never_save, origin, value
+from fp8_compile.schemes import Scheme
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The graph's inputs for a weight that is stored in FP8."""
+
+    scheme: Scheme
+    data: fx.Node
+    scale: fx.Node
+    input_scale: fx.Node | None
+    # Which of its rows a matmul reads. None where it reads something other than whole rows.
+    rows: range | None
+
+
+class View(NamedTuple):
+    """A matrix as a view of `base`, apart from casts."""
+
+    base: fx.Node
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+
+def share_dequantizes(graph: fx.Graph) -> None:
+    """One node per stored weight, whose result forward never keeps for backward."""
+    first: dict[Any, fx.Node] = {}
+    for node in graph.find_nodes(op="call_function", target=ops.dequantize_weight):
+        if (same := first.setdefault(node.args, node)) is not node:
+            node.replace_all_uses_with(same)
+            graph.erase_node(node)
+        elif _is_whole_weight(node):
+            copies = [x for part in node.all_input_nodes for x in list(chain(part))[:-1]]
+            never_save(node, *copies)
+
+
+def find_stored(weight: fx.Node, side: int, names: Names) -> Stored | None:
+    """`weight` is operand `side` of a forward matmul."""
+    node = origin(weight)
+    if node.target is not ops.dequantize_weight or not _is_whole_weight(node):
+        return None
+    data, scale = (origin(argument(node, index)) for index in (0, 1))
+    index = _torch.input_index(data)
+    scheme = names.weights[index].scheme if index in names.weights else None
+    if scheme is None or value(data).device != value(weight).device:
+        return None
+    parts = (x for x in node.graph.find_nodes(op="placeholder") if _torch.input_index(x) == index)
+    input_scale = next((x for x in parts if _torch.input_part(x) == "input_scale"), None)
+    return Stored(scheme, data, scale, input_scale, _rows(weight, side, scheme))
+
+
+def _is_whole_weight(dequantize: fx.Node) -> bool:
+    """False for the rows that an embedding has looked up."""
+    return origin(argument(dequantize, 0)).op == "placeholder"
+
+
+def _rows(weight: fx.Node, side: int, scheme: Scheme) -> range | None:
+    view = as_view(weight)
+    if view is None:
+        return None
+    step = -1 if side else 1
+    (count, columns), strides = view.size[-2:][::step], view.stride[-2:][::step]
+    start, inside = divmod(view.offset, columns)
+    if inside or columns != value(view.base).size(1):
+        return None
+    if (count > 1 and strides[0] != columns) or (columns > 1 and strides[1] != 1):
+        return None
+    return None if scheme.block and start % scheme.block[0] else range(start, start + count)
+
+
+def as_view(node: fx.Node) -> View | None:
+    """None where a size is symbolic, or a step on the way has changed the layout."""
+    *steps, base = chain(node)
+    offset = value(node).storage_offset() - value(base).storage_offset()
+    for step in steps:
+        before = argument(step, 0)
+        if step.target is aten.view.dtype:
+            return None
+        if not is_view(step):
+            if _integers(value(step).stride()) != _integers(value(before).stride()):
+                return None
+            # The cache rounds through one dtype at most: the one that the matmul reads.
+            if step.target is CAST and value(step).dtype != value(node).dtype:
+                return None
+            offset += value(before).storage_offset()
+    x = value(node)
+    numbers = _integers([*x.shape[-2:], *x.stride()[-2:], offset, *value(base).stride()])
+    if None in numbers:
+        return None
+    return View(base, tuple(numbers[:2]), tuple(numbers[2:4]), numbers[4])
+
+
+def _integers(sizes: Any) -> list[Any]:
+    return [size if isinstance(size, int) else None for size in sizes]
+
+
+def cacheable_inputs(graph: fx.Graph, names: Names) -> set[fx.Node]:
+    """The inputs whose FP8 copy can be kept between calls."""
+    found = set()
+    for node in graph.find_nodes(op="placeholder"):
+        if _torch.input_index(node) in names.lasting and not _torch.is_tangent(node):
+            x = value(node)
+            # A GPU that only emulates FP8 has no kernel to keep a copy fresh without a host sync.
+            can_refresh = x.device.type == "cpu" or devices.facts(x.device).native
+            if can_refresh and x.dtype in (torch.bfloat16, torch.float16, torch.float32):
+                found.add(node)
+    return found - _torch.written_inputs(graph)

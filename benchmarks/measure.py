@@ -25,6 +25,20 @@ def interleaved_ms(steps: Mapping[str, Step], rounds: int = 7, calls: int = 10) 
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def graphed(step: Step) -> Step:
+    """`step`, captured in a CUDA graph."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
 def sqnr(exact: Tensor, got: Tensor) -> float:
     """Signal over noise, in dB."""
     exact, got = exact.double(), got.double()
@@ -55,7 +69,7 @@ def kernel_profile(step: Step, calls: int = 5) -> str:
         torch.cuda.synchronize()
     events = [event for event in profile.key_averages() if event.device_time_total]
     return "\n".join(
-        f"{event.device_time_total / calls / 1e3:8.3f} ms {event.count // calls:4}x  "
+        f"{event.device_time_total / calls / 1e3:9.4f} ms {event.count // calls:4}x  "
         f"{event.key[:90]}"
         for event in sorted(events, key=lambda event: -event.device_time_total)
     )

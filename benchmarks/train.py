@@ -5,21 +5,17 @@ python -m benchmarks.train [--sizes ...] [--recipes ...] [--json FILE]
 
 import argparse
 import copy
-import importlib.metadata
-import importlib.util
-import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import fp8_compile  # noqa: F401  (registers the backend in a checkout that is not installed)
-from benchmarks import measure
+from benchmarks import command, measure
 from benchmarks.models import SEQUENCE_LENGTH, SIZES, blocks
 
 RECIPES = ("rowwise", "tensorwise", "rowwise_with_gw_hp")
@@ -45,7 +41,7 @@ class Result:
 def contenders(model: nn.Module, recipes: Sequence[str]) -> Iterator[tuple[str, Any]]:
     yield BASELINE, torch.compile(model, dynamic=False)
     for recipe in recipes:
-        if importlib.util.find_spec("torchao"):
+        if command.HAS_TORCHAO:
             from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
             config = Float8LinearConfig.from_recipe_name(recipe)
@@ -122,21 +118,9 @@ def main() -> None:
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
     parser.add_argument("--tokens", type=int, help="a multiple of 2048 (default: by size)")
     parser.add_argument("--profile", action="store_true", help="also print each kernel's time")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    args = parser.parse_args()
+    args = command.parse(parser)
     if args.tokens is not None and (args.tokens <= 0 or args.tokens % SEQUENCE_LENGTH):
         parser.error(f"--tokens must be a positive multiple of {SEQUENCE_LENGTH}")
-    if args.json and not args.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {args.json.parent}")
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a GPU, and torch sees none")
-
-    setup = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
-    if importlib.util.find_spec("torchao"):
-        setup["torchao"] = importlib.metadata.version("torchao")
-    else:
-        print("torchao is left out: it is not installed. pip install '.[benchmarks]' brings it.")
-    print(", ".join(f"{key} {value}" for key, value in setup.items()))
 
     torch.compiler.config.force_disable_caches = True
     start_compiler()
@@ -145,8 +129,7 @@ def main() -> None:
         found = compare(size, args.tokens or SIZES[size].tokens, args.recipes, args.profile)
         print(table(found), flush=True)
         results += found
-    if args.json:
-        args.json.write_text(json.dumps({**setup, "results": list(map(asdict, results))}, indent=2))
+    command.write_json(args, results)
 
 
 if __name__ == "__main__":

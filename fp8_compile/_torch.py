@@ -71,7 +71,7 @@ FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 TO_COPY = torch.ops.aten._to_copy.default
-NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 call_vendor_scaled_mm = torch._scaled_mm
 

@@ -43,7 +43,8 @@ class Names:
         # Modules with a matrix of their own, which is all that a pattern can take effect on.
         self.holders: list[str] = []
         owners: dict[int, list[str]] = {}
-        embeddings, sharded = set(), set()
+        embeddings = set()
+        sharded: set[int] = set()
         # Whether any weight under the roots is stored in FP8.
         self.is_stored = False
         for root in self.roots:

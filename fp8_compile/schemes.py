@@ -37,4 +37,4 @@ class Scheme:
 
 def _forward(recipe: Recipe) -> list[tuple[str, str] | None]:
     operands = (recipe.output.left, recipe.output.right) if recipe.output else ()
-    return [operand and (operand.dtype, operand.granularity) for operand in operands]
+    return [(x.dtype, x.granularity) if x else None for x in operands]

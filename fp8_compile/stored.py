@@ -215,9 +215,10 @@ def _stays_quantized(weight: QuantizedWeight, kwargs: dict[str, Any]) -> bool:
 
 
 def _copy(weight: QuantizedWeight, dtype: Any, device: Any) -> QuantizedWeight:
-    data, scale, input_scale = (
+    parts: Any = (
         x if x is None else x.to(device or x.device, copy=True) for x in weight._fields()[:3]
     )
+    data, scale, input_scale = parts
     return QuantizedWeight(
         *_for_device(data, scale, weight.scheme),
         input_scale,

@@ -147,15 +147,16 @@ def _buffers_of(tensors: Iterable[Any]) -> set[_Buffer]:
 
 
 def _remove(buffers: set[_Buffer]) -> None:
-    # The garbage collector may call this in the middle of any loop, so nothing is edited in place.
+    # The garbage collector may call this in the middle of any loop, itself included.
     if not buffers:
         return
     for storage in {copy.storage for buffer in buffers for copy in buffer.copies}:
         if entry := _storages.get(storage):
             _storages[storage] = entry[0], [buffer for buffer in entry[1] if buffer not in buffers]
     for graph in list(_graphs):
-        plans = list(graph.plans.items())
-        graph.plans = {key: plan for key, plan in plans if buffers.isdisjoint(plan.buffers)}
+        for key, plan in list(graph.plans.items()):
+            if not buffers.isdisjoint(plan.buffers):
+                graph.plans.pop(key, None)
     for buffer in buffers:
         buffer.captured = []
 

@@ -52,7 +52,7 @@ def mark_stale(state: Tensor) -> None:
 
 def launches(matrices: Sequence[Tensor], targets: Sequence[Target]) -> list[Callable[[], None]]:
     """What to call, in order, to refresh the targets. They hold addresses, and not the matrices."""
-    groups = defaultdict(list)
+    groups: dict[Any, list[list[int]]] = defaultdict(list)
     for x, target in zip(matrices, targets, strict=True):
         addresses = [tensor.data_ptr() for tensor in (x, target.state, target.data, target.scale)]
         entry = [*addresses[:2], *x.stride(), *x.shape, *addresses[2:]]

@@ -8,10 +8,12 @@ from torch import fx
 
 from fp8_compile import _torch, devices, ops
 from fp8_compile.names import Names
-from fp8_compile.passes.nodes import CAST, argument, chain, is_view, never_save, origin, value
+from fp8_compile.passes.nodes import argument, chain, is_view, never_save, origin, value
 from fp8_compile.schemes import Scheme
 
 aten = torch.ops.aten
+
+_RESHAPES = (aten.view.default, _torch.UNSAFE_VIEW)
 
 
 @dataclass(frozen=True)
@@ -82,29 +84,36 @@ def _rows(weight: fx.Node, side: int, scheme: Scheme) -> range | None:
 
 
 def as_view(node: fx.Node) -> View | None:
-    """None where a size is symbolic, or a step on the way has changed the layout."""
+    """Takes the views that lead to `node` without the copies between them, where that works."""
     *steps, base = chain(node)
-    offset = value(node).storage_offset() - value(base).storage_offset()
-    for step in steps:
-        before = argument(step, 0)
-        if step.target is aten.view.dtype:
-            return None
+    x = value(base)
+    for step in reversed(steps):
         if not is_view(step):
-            if _integers(value(step).stride()) != _integers(value(before).stride()):
+            # A copy is rounded through one dtype at most: the one that the matmul reads.
+            if value(step).dtype not in (value(node).dtype, x.dtype):
                 return None
-            # The cache rounds through one dtype at most: the one that the matmul reads.
-            if step.target is CAST and value(step).dtype != value(node).dtype:
+        elif step.target is aten.view.dtype or (
+            step.target is aten.as_strided.default
+            and _layout(x) != _layout(value(argument(step, 0)))
+        ):
+            return None
+        elif step.target in _RESHAPES and not x.is_contiguous():
+            if _layout(x)[0] != _layout(value(argument(step, 0)))[0]:
                 return None
-            offset += value(before).storage_offset()
-    x = value(node)
-    numbers = _integers([*x.shape[-2:], *x.stride()[-2:], offset, *value(base).stride()])
-    if None in numbers:
+            x = x.as_strided(value(step).shape, value(step).stride())
+        else:
+            args, kwargs = fx.map_arg((step.args[1:], step.kwargs), value)
+            with _torch.detect_fake_mode([value(base)]):  # type: ignore[union-attr]
+                x = step.target(x, *args, **kwargs)  # type: ignore[operator]
+    offset = x.storage_offset() - value(base).storage_offset()
+    numbers = [*x.shape[-2:], *x.stride()[-2:], offset]
+    if not all(isinstance(number, int) for number in numbers):
         return None
-    return View(base, tuple(numbers[:2]), tuple(numbers[2:4]), numbers[4])
+    return View(base, tuple(numbers[:2]), tuple(numbers[2:4]), offset)
 
 
-def _integers(sizes: Any) -> list[Any]:
-    return [size if isinstance(size, int) else None for size in sizes]
+def _layout(x: torch.Tensor) -> tuple[Any, Any]:
+    return list(map(_torch.size_key, x.stride())), _torch.size_key(x.storage_offset())
 
 
 def cacheable_inputs(graph: fx.Graph, names: Names) -> set[fx.Node]:

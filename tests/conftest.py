@@ -6,6 +6,7 @@ import torch
 from torch._functorch.aot_autograd import make_boxed_func
 
 from fp8_compile import _torch, devices
+from fp8_compile.passes import few_tokens
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
@@ -50,6 +51,22 @@ def no_codegen():
         mock.patch.object(_torch, "generate_code", lambda graph, *_, **__: make_boxed_func(graph)),
         _torch.rerun_joint_passes(),
     ):
+        yield
+
+
+@pytest.fixture(params=["cpu", GPU])
+def quick_device(request):
+    """As `device`, with no code generated for the CPU, where the C++ compiler takes seconds."""
+    if request.param == "cpu":
+        request.getfixturevalue("no_codegen")
+    return request.param
+
+
+@pytest.fixture
+def as_many_tokens(monkeypatch):
+    """Gives a small matmul the kernels that a large one gets."""
+    monkeypatch.setattr(few_tokens, "_may_have_few_tokens", lambda _: False)
+    with _torch.rerun_joint_passes():
         yield
 
 

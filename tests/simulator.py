@@ -183,6 +183,7 @@ def _interpreting():
         # The interpreter has no libdevice, and runs a custom reduction element by element.
         (libdevice, "exp", lambda x: tl.exp(x)),
         (libdevice, "erf", lambda x: tl.erf(x)),
+        (libdevice, "isinf", lambda x: tl.abs(x) == float("inf")),
         (libdevice, "rsqrt", lambda x: tl.rsqrt(x)),
         (triton_helpers, "max2", lambda x, dim: tl.max(x, dim)),
     ):

@@ -10,11 +10,13 @@ from helpers import Model, fp8, mlp, randn, results
 from torch import nn
 
 from benchmarks.models import Block, Size
-from fp8_compile import devices
+from fp8_compile import devices, quantize_
 
 pytest.importorskip("triton")
 from simulator import simulate
 
+REFRESH = ["fp8_check_weights", "fp8_refresh_weights"]
+FEW = "fp8_few_token_mm"
 MATRIX_INSTRUCTION = {
     "sm90": ("ptx", r"wgmma\.mma_async\S*\.f32\.e[45]m[32]\.e4m3"),
     "gfx942": ("amdgcn", r"v_mfma_f32_\w+_(fp8_fp8|fp8_bf8|bf8_fp8)"),
@@ -65,14 +67,44 @@ def test_a_large_weight_is_read_once_in_each_pass():
 def test_in_inference_a_quantize_is_part_of_its_producer(producer):
     model = Model(lambda m, x: m.layer(producer(x)), layer=nn.Linear(256, 512))
     with torch.no_grad():
-        forward, _ = launches(model, randn(64, 256))
-    assert forward == ["reduction", "reduction", "vendor"]
+        forward, _ = launches(model, randn(1024, 256))
+    assert forward == [*REFRESH, "reduction", "vendor"]
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_block_decodes_with_four_matmuls_and_a_kernel_before_each(is_stored):
+    model = Block(Size(width=128, hidden=14336, heads=4, kv_heads=2, tokens=0)).bfloat16()
+    if is_stored:
+        quantize_(model)
+    with torch.no_grad():
+        forward, _ = launches(model, randn(1, 1, 128))
+    assert forward == [*REFRESH * (not is_stored), *["reduction", FEW] * 4, "pointwise"]
+
+
+def test_weight_only_writes_no_float_weight_for_few_tokens():
+    with torch.no_grad():
+        forward, _ = launches(mlp(256, 512), randn(16, 256), recipe="weight_only")
+    assert forward == [*REFRESH, FEW]
+
+
+@pytest.mark.parametrize("card", MATRIX_INSTRUCTION)
+@pytest.mark.parametrize("recipe", ["tensorwise", "weight_only"])
+def test_the_serving_kernels_compile_for_the_card(card, recipe):
+    tiles = devices.DEVICES[card].tiles(recipe == "weight_only")
+    with simulate(card, run=False) as gpu, torch.no_grad():
+        compiled = fp8(mlp(4096, 64).bfloat16(), dynamic=True, recipe=recipe)
+        for tokens in (*(tile.m for tile in tiles), 1000):
+            compiled(randn(tokens, 4096))
+    assert gpu.names().count(FEW) == len(tiles)
+    assert ("vendor" if recipe == "tensorwise" else "fp8_dequantize") in gpu.names()
+    for kernel in {(k.name, str(k.constants)): k for k in gpu.kernels()}.values():
+        assert kernel.compile().metadata.shared <= devices.DEVICES[card].shared_memory
 
 
 def test_the_template_takes_scales_bias_and_an_activation_in_its_epilogue():
     with torch.no_grad():
-        forward, _ = launches(nn.Sequential(nn.Linear(256, 500), nn.ReLU()), randn(64, 256))
-    assert forward == ["reduction", "reduction", "template"]
+        forward, _ = launches(nn.Sequential(nn.Linear(256, 500), nn.ReLU()), randn(1024, 256))
+    assert forward == [*REFRESH, "reduction", "template"]
 
 
 @pytest.mark.parametrize("card", MATRIX_INSTRUCTION)
@@ -98,7 +130,7 @@ def test_the_template_fits_the_card_with_any_epilogue(card, fast_accum, dtype):
     recipe = {"base": "rowwise", "output": {"fast_accum": fast_accum}}
     model = Model(forward, layer=nn.Linear(1024, 512))
     with simulate(card, run=False) as gpu, torch.no_grad():
-        fp8(model, recipe=recipe)(torch.ones(256, 1024), torch.ones(256, 512, dtype=dtype))
+        fp8(model, recipe=recipe)(torch.ones(1024, 1024), torch.ones(1024, 512, dtype=dtype))
     assert "template" in gpu.names()
     assert_kernels_fit(gpu)
 

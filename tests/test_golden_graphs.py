@@ -8,6 +8,7 @@ from expecttest import assert_expected_inline
 from helpers import Model, explain, randn
 from torch import nn
 
+from fp8_compile import quantize_
 from fp8_compile.passes.fuse import fuse_quantizes
 
 pytestmark = pytest.mark.usefixtures("no_codegen")
@@ -49,8 +50,6 @@ def test_inference_with_bias_and_padding():
         """\
 amax(bf16[7, 20], rows) -> f32[7, 1]
 quantize(bf16[7, 20], f32[7, 1], e4m3, True, False) -> e4m3[7, 32], f32[7, 1]
-amax(bf16[48, 20], rows) -> f32[48, 1]
-quantize(bf16[48, 20], f32[48, 1], e4m3, True, False) -> e4m3[48, 32], f32[48, 1]
 scaled_mm(e4m3[7, 32], f32[7, 1], e4m3[48, 32], f32[48, 1], bf16[48], bf16, True) -> bf16[7, 48]""",
     )
 
@@ -130,31 +129,58 @@ scaled_mm(e4m3[7, 48], f32[7, 1], e4m3[32, 48], f32[32, 1], None, bf16, True) ->
     )
 
 
-def test_one_operand_in_high_precision():
-    report = explain(linear(), randn(7, 32), recipe={"base": "rowwise", "output": {"left": None}})
+def test_weight_only():
+    report = explain(linear(), randn(7, 32), recipe="weight_only", cache_weights=False)
     assert_expected_inline(
         summary(*report.graphs),
         """\
 amax(bf16[48, 32], rows) -> f32[48, 1]
-quantize(bf16[48, 32], f32[48, 1], e4m3, True, False) -> e4m3[48, 32], f32[48, 1]
-dequantize(e4m3[48, 32], f32[48, 1], bf16) -> bf16[48, 32]
+quantize(bf16[48, 32], f32[48, 1], e4m3, False, False) -> e4m3[48, 32], f32[48, 1]
+scaled_mm(bf16[7, 32], None, e4m3[48, 32], f32[48, 1], None, bf16, True) -> bf16[7, 48]""",
+    )
+
+
+def test_a_stored_weight_under_an_adapter():
+    model = linear()
+    quantize_(model)
+    assert_expected_inline(
+        summary(*explain(model, randn(7, 32), backward=True).graphs),
+        """\
+amax(bf16[7, 32], rows) -> f32[7, 1]
+quantize(bf16[7, 32], f32[7, 1], e4m3, True, False) -> e4m3[7, 32], f32[7, 1]
+scaled_mm(e4m3[7, 32], f32[7, 1], e4m3[48, 32], f32[48, 1], None, bf16, True) -> bf16[7, 48]
+--- backward
+amax(bf16[7, 48], rows) -> f32[7, 1]
+quantize(bf16[7, 48], f32[7, 1], e4m3, True, False) -> e4m3[7, 48], f32[7, 1]
+dequantize_weight(e4m3[48, 32], f32[48, 1], 32, None, bf16) -> bf16[48, 32]
+amax(bf16[48, 32], columns) -> f32[32, 1]
+quantize(bf16[48, 32], f32[32, 1], e4m3, True, True) -> e4m3[32, 48], f32[32, 1]
+scaled_mm(e4m3[7, 48], f32[7, 1], e4m3[32, 48], f32[32, 1], None, bf16, True) -> bf16[7, 32]""",
+    )
+
+
+def test_one_operand_in_high_precision():
+    report = explain(linear(), randn(7, 32), recipe={"base": "rowwise", "output": {"right": None}})
+    assert_expected_inline(
+        summary(*report.graphs),
+        """\
+amax(bf16[7, 32], rows) -> f32[7, 1]
+quantize(bf16[7, 32], f32[7, 1], e4m3, True, False) -> e4m3[7, 32], f32[7, 1]
+dequantize(e4m3[7, 32], f32[7, 1], bf16) -> bf16[7, 32]
 mm(bf16[7, 32], bf16[32, 48]) -> bf16[7, 48]""",
     )
 
 
 def test_shared_input():
-    model = Model(lambda m, x: (m.a(x), m.b(x)), a=linear(), b=linear(n_out=16))
+    model = Model(lambda m, x: (m.a(x) + 1, m.b(x)), a=linear(), b=linear(n_out=16))
     assert_expected_inline(
         summary(*explain(model, randn(2, 4, 32)).graphs),
         """\
 amax(bf16[8, 32], rows) -> f32[8, 1]
 quantize(bf16[8, 32], f32[8, 1], e4m3, True, False) -> e4m3[8, 32], f32[8, 1]
-amax(bf16[48, 32], rows) -> f32[48, 1]
-quantize(bf16[48, 32], f32[48, 1], e4m3, True, False) -> e4m3[48, 32], f32[48, 1]
-scaled_mm(e4m3[8, 32], f32[8, 1], e4m3[48, 32], f32[48, 1], None, bf16, True) -> bf16[8, 48]
-amax(bf16[16, 32], rows) -> f32[16, 1]
-quantize(bf16[16, 32], f32[16, 1], e4m3, True, False) -> e4m3[16, 32], f32[16, 1]
-scaled_mm(e4m3[8, 32], f32[8, 1], e4m3[16, 32], f32[16, 1], None, bf16, True) -> bf16[8, 16]""",
+scaled_mm(e4m3[8, 32], f32[8, 1], e4m3[64, 32], f32[64, 1], None, bf16, True) -> bf16[8, 64]
+add(bf16[2, 4, 48], 1) -> bf16[2, 4, 48]
+clone(bf16[8, 16]) -> bf16[8, 16]""",
     )
 
 
@@ -165,8 +191,6 @@ def test_batch_folded_into_tokens():
         """\
 amax(bf16[8, 32], rows) -> f32[8, 1]
 quantize(bf16[8, 32], f32[8, 1], e4m3, True, False) -> e4m3[8, 32], f32[8, 1]
-amax(bf16[32, 48], columns) -> f32[48, 1]
-quantize(bf16[32, 48], f32[48, 1], e4m3, True, True) -> e4m3[48, 32], f32[48, 1]
 scaled_mm(e4m3[8, 32], f32[8, 1], e4m3[48, 32], f32[48, 1], None, bf16, True) -> bf16[8, 48]""",
     )
 

@@ -132,6 +132,7 @@ def test_dequantize(kernel_device, dtype):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("as_many_tokens")
 @pytest.mark.parametrize("backends", ["ATEN", "TRITON"])
 def test_scaled_mm(kernel_device, m, n, k, extents, names, dtype, has_bias, fast_accum, backends):
     args = []

@@ -151,16 +151,17 @@ def test_a_router_needs_an_override_that_names_it():
 def test_small_work_is_skipped_on_a_gpu_unless_forced(pretend_to_be):
     pretend_to_be("sm90")
     model = mlp(1024, 1024, 64)
-    assert "too small" in reasons(explain(model, torch.ones(1024, 1024)))["1"]
-    assert rewritten(explain(model, torch.ones(1024, 1024))) == ["0"]
-    assert "16 tokens are too few" in reasons(explain(model, torch.ones(16, 1024)))["0"]
-    assert rewritten(explain(model, torch.ones(16, 1024), force=True)) == ["0", "1"]
+    report = explain(model, torch.ones(1024, 1024), backward=True)
+    assert rewritten(report) == ["0"] and "too small" in reasons(report)["1"]
+    few = torch.ones(16, 1024)
+    assert "16 tokens are too few" in reasons(explain(model, few, backward=True))["0"]
+    assert rewritten(explain(model, few, backward=True, force=True)) == ["0", "1"]
 
 
 def test_a_dynamic_token_count_is_judged_as_first_seen(pretend_to_be):
     pretend_to_be("sm90")
     compiled = fp8(mlp(1024, 1024), dynamic=True, force=False)
-    with fp8_compile.capture() as report, torch.no_grad():
+    with fp8_compile.capture() as report:
         for tokens in (1100, 5):
             compiled(torch.ones(tokens, 1024))
     assert [(op.rewritten, op.input_shape) for op in report.ops] == [(True, (1100, 1024))]

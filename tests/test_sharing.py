@@ -35,7 +35,7 @@ def test_an_input_is_quantized_once_for_all_its_readers(backward, case):
 
 
 def test_readers_with_different_recipes_get_their_own_copies():
-    report = explain(qkv(), torch.randn(10, 32), overrides={"v": "tensorwise"})
+    report = explain(qkv(), torch.randn(10, 32), overrides={"v": "tensorwise"}, cache_weights=False)
     q, k, v = (node.args[0] for node in nodes(report, fp8_ops.scaled_mm))
     assert q is k and q is not v
 
@@ -48,7 +48,7 @@ def test_slices_of_one_tensor_are_not_mistaken_for_each_other():
     with torch.no_grad():
         for got, part in zip(fp8(model)(x), model(x), strict=True):
             torch.testing.assert_close(got, part, atol=0.15, rtol=0)
-    assert len(nodes(explain(model, x), fp8_ops.quantize)) == 5 + 1
+    assert len(nodes(explain(model, x), fp8_ops.quantize)) == 5
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -287,6 +287,11 @@ def generate_code(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -
     return compile_fx_inner(graph, inputs, **kwargs)
 
 
+def write_out(node: fx.Node) -> None:
+    """Have Inductor store a node's result, and not compute it again for each reader."""
+    node.meta["inductor_realize_to_strides"] = node.meta["val"].stride()
+
+
 def boxed(function: Callable[[list[Any]], Any]) -> Any:
     """Mark a compiled graph as taking one list of inputs, which it may empty."""
     function._boxed_call = True  # type: ignore[attr-defined]

@@ -15,7 +15,17 @@ from torch import fx
 from fp8_compile import _torch, devices, lowerings, weight_cache
 from fp8_compile.names import Names
 from fp8_compile.options import Options, parse_options
-from fp8_compile.passes import expose, few_tokens, fuse, hoist, match, rewrite, select, weights
+from fp8_compile.passes import (
+    expose,
+    few_tokens,
+    fuse,
+    hoist,
+    match,
+    residuals,
+    rewrite,
+    select,
+    weights,
+)
 from fp8_compile.report import Report, open_reports
 
 
@@ -115,6 +125,8 @@ class _PartCompiler:
         groups = hoist.hoist_weights(part, merge=is_inference)
         for report in self.reports:
             report.graphs.append(fx.GraphModule(part, copy.deepcopy(part.graph)))
+        if is_inference:
+            residuals.store_residuals(part.graph)
         few_tokens.choose_matmuls(part, is_inference)
         fuse.fuse_quantizes(part)
         if not groups:

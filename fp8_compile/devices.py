@@ -38,8 +38,7 @@ class Device:
     fast_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
     # A precise sum needs registers for a second accumulator.
     precise_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
-    # For few tokens, in order of `m`: a tile serves the counts up to its own. Past the last, the
-    # vendor's kernel is the faster one.
+    # For few tokens, in order of `m`: a tile serves the counts up to its own, and the last the rest.
     few_token_tiles: tuple[MatmulTile, ...] = (
         MatmulTile(16, 32, 256, 4, 3),
         MatmulTile(64, 32, 128, 4, 3),
@@ -52,8 +51,15 @@ class Device:
     def tiles(self, weight_only: bool) -> tuple[MatmulTile, ...]:
         return self.weight_only_tiles if weight_only else self.few_token_tiles
 
-    def few_tokens(self, weight_only: bool) -> int:
-        return self.tiles(weight_only)[-1].m
+    def few_tokens(self, weight_only: bool, out_features: int) -> int:
+        """The most tokens for which our own matmul beats the vendor's.
+
+        The vendor's needs a wide weight to fill the card, and a float copy to run weight-only.
+        """
+        tallest = self.tiles(weight_only)[-1].m
+        if weight_only:
+            return 2 * tallest
+        return tallest if out_features <= 8192 else tallest // 2
 
     def dtype(self, name: str) -> torch.dtype:
         return {"e4m3": self.e4m3, "e5m2": self.e5m2}[name]
@@ -68,14 +74,14 @@ _SM90 = Device(
     fast_matmul_tile=MatmulTile(128, 256, 128, 8, 4),
     precise_matmul_tile=MatmulTile(128, 128, 128, 8, 4),
     few_token_tiles=(
-        MatmulTile(16, 32, 512, 4, 4),
-        MatmulTile(32, 32, 512, 4, 4),
+        MatmulTile(16, 64, 256, 4, 6),
+        MatmulTile(32, 64, 256, 4, 6),
         MatmulTile(64, 64, 256, 4, 4),
-        MatmulTile(128, 64, 128, 4, 4),
+        MatmulTile(128, 64, 128, 4, 6),
     ),
     weight_only_tiles=(
-        MatmulTile(16, 32, 512, 4, 4),
-        MatmulTile(32, 32, 256, 4, 4),
+        MatmulTile(16, 32, 256, 4, 4),
+        MatmulTile(32, 64, 256, 4, 4),
         MatmulTile(64, 64, 256, 4, 4),
     ),
 )

@@ -94,6 +94,13 @@ class QuantizedWeight(Tensor):
         Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
         vars(self).update(zip(_FIELDS, values._fields(), strict=True))
 
+    def storage(self) -> Any:
+        # What safetensors and `save_pretrained` ask for first.
+        raise RuntimeError(
+            "A weight that is stored in FP8 has no float storage. Save the model with "
+            "fp8_compile.save_checkpoint, or take the values with weight.dequantize()."
+        )
+
     def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"QuantizedWeight(shape={tuple(self.shape)}, dtype={self.dtype}, "

@@ -87,7 +87,7 @@ def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> 
     )
     facts, weights = devices.facts(left.device), list(zip(rights, scales, biases, strict=True))
     with on_device(left.device), torch.autocast(left.device.type, enabled=False):
-        if left.size(0) > facts.few_tokens(weight_only=left_scale is None):
+        if left.size(0) > facts.few_tokens(left_scale is None, max(map(len, rights))):
             if left_scale is None:
                 return [F.linear(left, _dequantize(w, s, left, block), b) for w, s, b in weights]
             kinds = [vendor_scales(left, left_scale, *weight, dtype) for weight in weights]

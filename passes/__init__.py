@@ -5,6 +5,7 @@ match    the joint graph       find each linear's three matmuls
 select                         choose a recipe for each, or give a reason
 rewrite                        insert amax, quantize, scaled_mm and dequantize
 hoist    forward and backward  take cached weights as inputs, and merge projections
+residuals                      store the residual stream, in inference
 few_tokens                     choose each served matmul's kernel
 fuse                           merge the quantize work on one tensor
 """

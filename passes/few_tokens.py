@@ -58,7 +58,8 @@ def _may_have_few_tokens(matmul: fx.Node) -> bool:
     # The kernel's steps along a row must not straddle blocks.
     if block and block[1] % 32:
         return False
-    return not isinstance(tokens, int) or tokens <= facts.few_tokens(_is_weight_only(matmul))
+    most = facts.few_tokens(_is_weight_only(matmul), weight.size(0))
+    return not isinstance(tokens, int) or tokens <= most
 
 
 def _dequantized_product(matmul: fx.Node) -> fx.Node:

@@ -121,16 +121,16 @@ def test_every_kernel_compiles_for_the_card(card, recipe):
 
 @pytest.mark.parametrize("card", MATRIX_INSTRUCTION)
 @pytest.mark.parametrize("fast_accum", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_the_template_fits_the_card_with_any_epilogue(card, fast_accum, dtype):
+@pytest.mark.parametrize(("terms", "dtype"), [(64, torch.float32), (1024, torch.float64)])
+def test_the_template_fits_the_card_with_any_epilogue(card, fast_accum, terms, dtype):
     def forward(m, x, residual):
         y = m.layer(x).to(dtype) + residual
         return y, y * 2, y > 0
 
     recipe = {"base": "rowwise", "output": {"fast_accum": fast_accum}}
-    model = Model(forward, layer=nn.Linear(1024, 512))
+    model = Model(forward, layer=nn.Linear(terms, 512))
     with simulate(card, run=False) as gpu, torch.no_grad():
-        fp8(model, recipe=recipe)(torch.ones(1024, 1024), torch.ones(1024, 512, dtype=dtype))
+        fp8(model, recipe=recipe)(torch.ones(1024, terms), torch.ones(1024, 512, dtype=dtype))
     assert "template" in gpu.names()
     assert_kernels_fit(gpu)
 
@@ -142,3 +142,10 @@ def assert_kernels_fit(gpu):
         compiled = kernel.compile()
         assert compiled.metadata.shared <= devices.DEVICES[card].shared_memory
         assert kernel.name != "template" or re.search(instruction, compiled.asm[language])
+
+
+def test_a_norm_reads_the_residual_stream_and_not_all_its_terms():
+    with simulate("sm90", run=False) as gpu, torch.no_grad():
+        fp8(nn.Sequential(block(), block()).bfloat16())(randn(2, 128, 128))
+    last = gpu.kernels()[-1].function.arg_names
+    assert len([name for name in last if name.startswith("in_")]) == 2

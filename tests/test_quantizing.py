@@ -322,3 +322,8 @@ def test_e4m3fn_weights_keep_their_values_on_gfx942(pretend_to_be):
 def test_eager_calls_are_weight_only():
     model, x = mlp(256, 512, bias=False), torch.randn(64, 256)
     assert_close({"output": sqnr(model(x), quantized(model)(x))}, ONE_OPERAND_DB)
+
+
+def test_a_plain_save_names_the_way_out(tmp_path):
+    with pytest.raises(RuntimeError, match="save_checkpoint"):
+        quantized(gpt2()).save_pretrained(tmp_path)

@@ -22,7 +22,7 @@ from helpers import (
 )
 from torch import nn
 from torch._dynamo.utils import counters
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, CompileConfig, LlamaConfig
 
 import fp8_compile
 from fp8_compile import devices, ops, reference
@@ -171,9 +171,13 @@ def test_generate(quick_device, cache):
     config = LlamaConfig(**sizes, vocab_size=96, num_hidden_layers=1, num_key_value_heads=2)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(quick_device).eval()
     prompt = torch.randint(3, 96, (2, 6), device=quick_device)
-    mode = "reduce-overhead" if cache == "static" and quick_device == "cuda" else None
-    eager = model.forward
-    model.forward = fp8(eager, mode=mode)
+    eager, settings = model.forward, {}
+    if cache == "static":
+        options = {"force": True, "mode": "reduce-overhead"}
+        settings["compile_config"] = CompileConfig(backend="fp8", mode=None, options=options)
+        settings["compile_config"]._compile_all_devices = True
+    else:
+        model.forward = fp8(eager)
     counters.clear()
     with fp8_compile.capture() as report:
         found = model.generate(
@@ -181,11 +185,12 @@ def test_generate(quick_device, cache):
             max_new_tokens=6,
             min_new_tokens=6,
             cache_implementation=cache,
-            disable_compile=True,
             output_logits=True,
             return_dict_in_generate=True,
+            **settings,
         )
     with torch.no_grad():
         exact = eager(found.sequences[:, :-1]).logits[:, 5:]
     assert 20 < sqnr(exact, torch.stack(found.logits, 1)) < 45
-    assert len(report.graphs) <= 3 and len(rewritten(report)) == 7 * len(report.graphs)
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert 1 <= len(report.graphs) <= 3 and len(rewritten(report)) == 7 * len(report.graphs)

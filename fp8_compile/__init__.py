@@ -2,11 +2,23 @@
 
 from fp8_compile import backend as _backend
 from fp8_compile.explaining import explain
+from fp8_compile.loading import load_checkpoint
 from fp8_compile.quantizing import quantize_
 from fp8_compile.recipes import Matmul, Operand, Recipe
 from fp8_compile.report import capture
+from fp8_compile.saving import save_checkpoint
 from fp8_compile.weight_cache import invalidate
 
-__all__ = ["Matmul", "Operand", "Recipe", "capture", "explain", "invalidate", "quantize_"]
+__all__ = [
+    "Matmul",
+    "Operand",
+    "Recipe",
+    "capture",
+    "explain",
+    "invalidate",
+    "load_checkpoint",
+    "quantize_",
+    "save_checkpoint",
+]
 
 _backend.register()

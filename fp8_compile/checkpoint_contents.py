@@ -1,0 +1,126 @@
+"""A checkpoint's tensors by name, with each FP8 weight joined to its scales and scheme."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from fp8_compile.checkpoint_files import Entry, File, Folder
+from fp8_compile.checkpoint_layouts import Form, describe, read_layout
+from fp8_compile.checkpoint_records import Record, read_records
+from fp8_compile.checkpoint_weights import FLOATS, SavedWeight
+from fp8_compile.model_state import join, owner, plain_name
+
+_SCALES = ("weight_scale", "weight_scale_inv")
+_INPUT_SCALES = ("input_scale", "activation_scale")
+
+
+class Contents:
+    def __init__(self, folder: Folder) -> None:
+        self.path = folder.path
+        self.entries: dict[str, Entry] = {}
+        self._records: dict[str, tuple[Record, File]] = {}
+        for shard in folder.shards():
+            for key, entry in shard.entries.items():
+                if (first := self.entries.setdefault(plain_name(key), entry)) is not entry:
+                    raise ValueError(
+                        f"{first} is there again as {entry}. The files are not of one "
+                        "checkpoint: download or save it again."
+                    )
+            self._records |= read_records(folder, shard)
+        if not self.entries:
+            raise ValueError(f"The checkpoint in {self.path} has no tensors. Save it again.")
+        # What no part of the model has asked for yet.
+        self.unused = dict(self.entries)
+        entries = self.entries.values()
+        quantized = (x for x in entries if x.dtype not in FLOATS and len(x.shape) > 1)
+        self.layout = read_layout(folder, str(next(quantized, next(iter(entries)))))
+
+    def take(self, key: str) -> Entry:
+        self.unused.pop(key, None)
+        return self.entries[key]
+
+    def is_fp8(self, key: str) -> bool:
+        dtype = self.entries[key].dtype
+        return isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize == 1
+
+    def take_weights(self, modules: Mapping[str, nn.Module]) -> dict[str, SavedWeight]:
+        """The FP8 weights under these keys, which belong to these modules, each one checked."""
+        forms = self.layout.forms_of({owner(key): module for key, module in modules.items()})
+        return {key: self._weight(key, forms[owner(key)]) for key in modules}
+
+    def take_copy(self, key: str) -> SavedWeight | None:
+        """The FP8 weight that a float tensor stands for, if `save_checkpoint` kept one."""
+        if key not in self._records or not self._records[key][0].in_extras:
+            return None
+        record, entry = self._records[key][0], self.take(key)
+        weight = SavedWeight(
+            self._extra(key, "data"),
+            self._extra(key, "scale"),
+            self._extra(key, "input_scale") if record.form.has_input_scale else None,
+            record.form.scheme,
+            record.transposed,
+            self._fnuz(key),
+        )
+        weight.check()
+        values = entry.read()
+        if values.dtype not in FLOATS or not same(weight.values(values.dtype), values):
+            raise ValueError(
+                f"{entry} differs from its FP8 form, {weight}. One of the files was changed "
+                "after the save: save the checkpoint again."
+            )
+        return weight
+
+    def _weight(self, key: str, form: Form | None) -> SavedWeight:
+        data = self.take(key)
+        if key.rpartition(".")[2] != "weight":
+            raise ValueError(
+                f"{data} is {data.dtype}, and the layouts give scales only for a module's "
+                "'weight'. Use a checkpoint that keeps it in high precision."
+            )
+        if form is None:
+            raise ValueError(
+                f"{data} is {data.dtype}, and {self.layout.path} gives no scheme for it. Use the "
+                "config, with its quantization_config, that was saved with these tensors."
+            )
+        if key in self._records:
+            recorded = self._records[key][0].form
+            if describe(recorded) != describe(form):
+                raise ValueError(
+                    f"{data} was saved with another scheme ({recorded.scheme}) than "
+                    f"{self.layout.path} gives. Use the config that was saved with it."
+                )
+            form = recorded
+        scale = self._beside(key, _SCALES)
+        input_scale = self._beside(key, _INPUT_SCALES) if form.has_input_scale else None
+        weight = SavedWeight(data, scale, input_scale, form.scheme, fnuz=self._fnuz(key))
+        weight.check()
+        return weight
+
+    def _beside(self, key: str, spellings: tuple[str, ...]) -> Entry:
+        names = [join(owner(key), spelling) for spelling in spellings]
+        for name in names:
+            if name in self.entries:
+                return self.take(name)
+        raise ValueError(
+            f"{self.entries[key]} has no scale: the checkpoint lacks {names[0]!r} (or "
+            f"{names[1]!r}). Download or export it again."
+        )
+
+    def _fnuz(self, key: str) -> tuple[Entry, Entry] | None:
+        if key in self._records and self._records[key][0].fnuz:
+            return self._extra(key, "fnuz_positions"), self._extra(key, "fnuz_bytes")
+        return None
+
+    def _extra(self, key: str, part: str) -> Entry:
+        file, name = self._records[key][1], f"{key}.{part}"
+        if name not in file.entries:
+            raise ValueError(f"{file.path} lacks {name!r}. Save the checkpoint again.")
+        return file.entries[name]
+
+
+def same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Equal, where NaN equals NaN."""
+    if first.shape != second.shape:
+        return False
+    return bool(((first == second) | ((first != first) & (second != second))).all())

@@ -1,0 +1,192 @@
+"""Reading a checkpoint's folder: JSON and safetensors only, and nothing from outside it."""
+
+import json
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+CONFIG = "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+# The same as safetensors' limit on a header.
+MAX_JSON_BYTES = 100_000_000
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "C64": torch.complex64,
+    "BOOL": torch.bool,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor in an open file. Only its header has been read."""
+
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    # The file's own word for a type that is not in the table.
+    dtype: torch.dtype | str
+    handle: Any
+
+    def read(self) -> Tensor:
+        """Its values on the CPU, in memory of their own."""
+        return self.handle.get_tensor(self.name)
+
+    def __str__(self) -> str:
+        return f"{self.name!r} in {self.path}"
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    entries: dict[str, Entry]
+    metadata: dict[str, str]
+
+
+class Folder(ExitStack):
+    """Files stay open until it exits, so that what was checked is what is read."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        if not path.is_dir():
+            kind = NotADirectoryError if path.exists() else FileNotFoundError
+            raise kind(
+                f"{path} is not a folder. Give the local folder that holds {CONFIG} and the "
+                "safetensors files; huggingface_hub.snapshot_download fetches one."
+            )
+        self.path = path
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists() or (self.path / name).is_symlink()
+
+    def json(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file, or an empty one where there is no such file."""
+        if not self.has(name):
+            return {}
+        path = self._locate(name)
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"{path} is over the limit of {MAX_JSON_BYTES} bytes for JSON.")
+        return parse_object(path.read_bytes(), str(path))
+
+    def open(self, name: str, holding: str | None = None) -> File:
+        """A safetensors file. `holding` is a tensor that it should have, for errors to name."""
+        path = self._locate(name, holding)
+        try:
+            # A mapped file would stay in the process's memory beside the model.
+            handle: Any = self.enter_context(safe_open(path, framework="pt", backend="pread"))
+        except SafetensorError as error:
+            raise ValueError(
+                f"{path}{_holding(_first_cut_off(path) or holding)} is truncated or is not a "
+                f"safetensors file ({error}). Download or save it again."
+            ) from None
+        entries = {}
+        for key in handle.offset_keys():
+            header = handle.get_slice(key)
+            dtype = _DTYPES.get(header.get_dtype(), header.get_dtype())
+            entries[key] = Entry(path, key, tuple(header.get_shape()), dtype, handle)
+        return File(path, entries, handle.metadata() or {})
+
+    def weight_map(self) -> dict[str, str]:
+        """The shard of each tensor, as the index gives it."""
+        shards = self.json(INDEX).get("weight_map")
+        if not (isinstance(shards, dict) and all(isinstance(x, str) for x in shards.values())):
+            raise ValueError(
+                f"{self.path / INDEX} needs a 'weight_map' from tensor names to file names. "
+                "Download or save it again."
+            )
+        return shards
+
+    def shards(self) -> list[File]:
+        """The files with the model's tensors. A single file wins, as it does in transformers."""
+        if self.has(SINGLE):
+            return [self.open(SINGLE)]
+        if not self.has(INDEX):
+            raise FileNotFoundError(
+                f"{self.path} has neither {SINGLE} nor {INDEX}. Pickles such as "
+                "pytorch_model.bin are never read: convert them to safetensors."
+            )
+        files: dict[str, File] = {}
+        for key, name in self.weight_map().items():
+            if name not in files:
+                files[name] = self.open(name, key)
+            if key not in files[name].entries:
+                raise ValueError(
+                    f"{files[name].path} lacks {key!r}, which {INDEX} places there. The files "
+                    "are not of one checkpoint: download or save it again."
+                )
+        return list(files.values())
+
+    def _locate(self, name: str, holding: str | None = None) -> Path:
+        path, given = self.path / name, PurePosixPath(name)
+        what = f"{name!r}{_holding(holding)}"
+        if given.is_absolute() or ".." in given.parts or any(x in name for x in "\\:\0"):
+            raise ValueError(
+                f"The checkpoint in {self.path} names {what}, a path that may lead outside the "
+                "folder. Put the file in the folder and name it plainly."
+            )
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"{path}{_holding(holding)} is missing or is not a file. Download or save the "
+                "checkpoint again."
+            )
+        if not any(path.resolve().is_relative_to(root) for root in self._roots()):
+            raise ValueError(
+                f"{path}{_holding(holding)} is a link to {path.resolve()}, outside the folder. "
+                "Copy the file into the folder, or make a hard link."
+            )
+        return path
+
+    def _roots(self) -> list[Path]:
+        """Where links may lead: the folder and, from a Hugging Face snapshot, the cache's blobs."""
+        folder = self.path.resolve()
+        repositories = [
+            parent.parent
+            for parent in folder.parents
+            if parent.name == "snapshots" and parent.parent.name.startswith("models--")
+        ]
+        return [folder, *(x / "blobs" for repo in repositories for x in (repo, repo.parent))]
+
+
+def parse_object(text: str | bytes, where: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{where} is not valid JSON ({error}). Mend or replace it.") from None
+    if not isinstance(parsed, dict):
+        raise ValueError(f"{where} must hold a JSON object. Mend or replace it.")
+    return parsed
+
+
+def _holding(key: str | None) -> str:
+    return "" if key is None else f", which should hold {key!r},"
+
+
+def _first_cut_off(path: Path) -> str | None:
+    """The first tensor that ends past the end of a file. safetensors' own error does not say."""
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = parse_object(file.read(min(length, MAX_JSON_BYTES)), str(path))
+        header.pop("__metadata__", None)
+        present = path.stat().st_size - 8 - length
+        ends = ((value["data_offsets"][1], key) for key, value in header.items())
+        return min((end, key) for end, key in ends if end > present)[1]
+    except (ValueError, LookupError, TypeError):
+        return None

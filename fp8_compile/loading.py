@@ -1,0 +1,240 @@
+"""`load_checkpoint`: check a folder against a model, then fill the model one tensor at a time."""
+
+import os
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from fp8_compile.checkpoint_contents import Contents, same
+from fp8_compile.checkpoint_files import Entry, Folder
+from fp8_compile.checkpoint_weights import FLOATS, SavedWeight
+from fp8_compile.layers import unwrapped
+from fp8_compile.meta_buffers import rebuild_buffers
+from fp8_compile.model_state import Held, declared_ties, held_tensors, join, owner
+from fp8_compile.stored import QuantizedWeight
+from fp8_compile.weight_cache import invalidate
+
+Source = Entry | SavedWeight
+
+# These only lower the precision of something that stays in high precision here.
+_UNNEEDED_SCALES = (
+    *("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale", "k_bias", "v_bias"),
+    *("output_scale", "input_scale", "activation_scale", "input_scale_ub"),
+)
+# Rounding to e4m3 changes no value by more than 1/16.
+_FP8_ERROR = 0.0625
+
+
+def load_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Load a folder of safetensors into `model`, which may be on the meta device.
+
+    FP8 weights keep their bytes and scales, and a later compile follows their scheme. The whole
+    checkpoint is checked before the model is changed.
+    """
+    model = unwrapped(model, "load_checkpoint")
+    default = torch.get_default_device()
+    home = torch.device("cpu") if default.type == "meta" else default
+    with (
+        Folder(Path(folder)) as files,
+        torch.device("cpu"),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        state = held_tensors(model)
+        plan, notes = _plan(model, [held for held in state if held.names], Contents(files))
+        buffers = rebuild_buffers(model, state)
+        # A warning may be set to raise, so these too come before the first change.
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        for held, source in plan:
+            _load(held, source, home)
+        for held, values in buffers:
+            held.put(values.to(home))
+    invalidate(model)
+
+
+def _plan(
+    model: nn.Module, state: Sequence[Held], contents: Contents
+) -> tuple[list[tuple[Held, Source]], list[str]]:
+    """The source of each tensor, and the warnings to give."""
+    slots = {name: slot for held in state for name, slot in held.names.items()}
+    key_of = _key_function(model, slots, contents.entries)
+    keys = {name: key_of(name) for name in slots if key_of(name) in contents.entries}
+    # A model may have an FP8 tensor of its own, which needs no scale from us.
+    fp8 = {
+        key: slots[name].module
+        for name, key in keys.items()
+        if contents.is_fp8(key) and slots[name].get().dtype in FLOATS
+    }
+    for name, key in keys.items():
+        if key in fp8 and slots[name].is_transposed():
+            raise ValueError(
+                f"{contents.entries[key]} is the FP8 weight of a Conv1D, and no layout says which "
+                "way round that is stored. Load the float model and call quantize_."
+            )
+    weights = contents.take_weights(fp8)
+    sources: dict[str, Source] = {}
+    for name, key in keys.items():
+        sources[name] = weights.get(key) or contents.take_copy(key) or contents.take(key)
+        _check_fit(sources[name], slots[name].get())
+    state = _with_declared_ties(model, state, sources)
+    if missing := [key_of(next(iter(x.names))) for x in state if not x.names.keys() & sources]:
+        hint = f" It has {_some(contents.unused)}, which the model lacks." * bool(contents.unused)
+        files = {str(entry.path) for entry in contents.entries.values()}
+        raise ValueError(
+            f"The checkpoint {files.pop() if len(files) == 1 else contents.path} lacks "
+            f"{_some(missing)}.{hint} Build the model from the checkpoint's own config, and add "
+            "adapters after the load."
+        )
+    notes = _check_unused(contents, {key_of(name) for name in slots})
+    plan = [(x, _one_of([sources[n] for n in x.names if n in sources], notes)) for x in state]
+    return plan, notes
+
+
+def _key_function(
+    model: nn.Module, names: Collection[str], keys: Collection[str]
+) -> Callable[[str], str]:
+    """From a name in the model to its key, where only one of them has a head around its base."""
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    in_model, in_file = (any(x.startswith(prefix) for x in each) for each in (names, keys))
+    if in_file and not in_model:
+        return lambda name: prefix + name
+    return lambda name: name.removeprefix(prefix) if in_model and not in_file else name
+
+
+def _check_fit(source: Source, target: Tensor) -> None:
+    dtype = source.dtype if isinstance(source, Entry) else torch.float32
+    if dtype != target.dtype and not (dtype in FLOATS and target.dtype in FLOATS):
+        raise ValueError(
+            f"{source} is {dtype if isinstance(source, Entry) else 'FP8'}, and the model's is "
+            f"{target.dtype}. Only FP8 and float weights can be read, not integer or packed ones: "
+            "use another checkpoint, or build the model from this one's config."
+        )
+    if source.shape != tuple(target.shape):
+        raise ValueError(
+            f"{source} has shape {list(source.shape)}, and the model's has {list(target.shape)}. "
+            "Build the model from the checkpoint's own config."
+        )
+
+
+def _with_declared_ties(
+    model: nn.Module, state: Sequence[Held], sources: Mapping[str, Source]
+) -> list[Held]:
+    """Mend the ties that `init_empty_weights` and `to_empty` break, where the file agrees."""
+    by_name = {name: held for held in state for name in held.names}
+    for pair in declared_ties(model).items():
+        tied, kept = map(by_name.get, pair)
+        if tied is None or kept is None or tied is kept or tied.get().shape != kept.get().shape:
+            continue
+        found = [sources[name] for name in (*tied.names, *kept.names) if name in sources]
+        if all(_are_equal(found[0], other) for other in found[1:]):
+            both = Held(kept.names | tied.names, kept.slots + tied.slots)
+            by_name |= dict.fromkeys(both.names, both)
+    return list({id(held): held for held in by_name.values()}.values())
+
+
+def _one_of(sources: Sequence[Source], notes: list[str]) -> Source:
+    """The source of a tensor that the file may hold under several of its names."""
+    chosen, *others = sorted(sources, key=lambda source: isinstance(source, SavedWeight))
+    for other in others:
+        if _are_equal(chosen, other):
+            chosen = other
+        elif isinstance(chosen, Entry) and _is_rounding_of(other, chosen):
+            notes.append(
+                f"{other} is an FP8 copy of {chosen}, to which it is tied. It is not used."
+            )
+        else:
+            raise ValueError(
+                f"{chosen} and {other} differ, and the model ties them. Untie them first, as "
+                "tie_word_embeddings=False does in a Hugging Face config."
+            )
+    return chosen
+
+
+def _are_equal(first: Source, second: Source) -> bool:
+    if isinstance(first, Entry):
+        values = first.read()
+        if isinstance(second, Entry):
+            return same(values, second.read())
+        return same(values, second.values(values.dtype))
+    if isinstance(second, Entry):
+        return _are_equal(second, first)
+    if (first.scheme, first.transposed) != (second.scheme, second.transposed):
+        return False
+    pairs = ((getattr(first, x), getattr(second, x)) for x in ("data", "scale", "input_scale"))
+    return all(a is b or (a and b and _are_equal(a, b)) for a, b in pairs)
+
+
+def _is_rounding_of(weight: Source, exact: Entry) -> bool:
+    if isinstance(weight, Entry):
+        return False
+    values = exact.read()
+    error = weight.values(values.dtype).sub_(values)
+    return bool(error.norm(dtype=torch.float64) <= _FP8_ERROR * values.norm(dtype=torch.float64))
+
+
+def _check_unused(contents: Contents, wanted: Collection[str]) -> list[str]:
+    """Refuse a tensor that would change what a layer computes, and warn of the rest."""
+    for key, entry in contents.unused.items():
+        fqn, _, last = key.rpartition(".")
+        parts = key.split(".")
+        layers = {join(".".join(parts[:depth]), "weight") for depth in range(1, len(parts))}
+        if not any(x in wanted for x in (*layers, join(fqn, "weight"))) or last in _UNNEEDED_SCALES:
+            continue
+        weight = contents.entries.get(join(owner(key), "weight"))
+        if last.endswith("zero_point"):
+            if not isinstance(entry.dtype, str) and not entry.read().float().any():
+                continue
+            fault = "is not zero, and zero points are not supported. Use a symmetric checkpoint"
+        elif last.startswith("weight_scale") and weight is not None and weight.dtype in FLOATS:
+            fault = f"is the scale of a weight that is {weight.dtype}. Export it compressed, as FP8"
+        else:
+            fault = (
+                "belongs to a layer of the model that has no place for it. Build the model from "
+                "the checkpoint's own config, or use a checkpoint with plain FP8 weights"
+            )
+        raise ValueError(f"{entry} {fault}.")
+    scales = [key for key in contents.unused if key.rpartition(".")[2] in _UNNEEDED_SCALES]
+    others = sorted(contents.unused.keys() - set(scales))
+    notes = []
+    if scales := scales + contents.layout.notes:
+        notes.append(
+            f"{_some(scales)} in {contents.path} are not applied: the KV cache and the linears' "
+            "outputs stay in high precision, and inputs follow the config's scheme."
+        )
+    if others:
+        notes.append(
+            f"{_some(others)} in {contents.path} have no place in the model and are not loaded. "
+            "Check that the model was built from the checkpoint's own config."
+        )
+    return notes
+
+
+def _some(names: Collection[str]) -> str:
+    return f"{list(names)[:4]}" + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _load(held: Held, source: Source, home: torch.device) -> None:
+    old = held.get()
+    device = home if old.is_meta else old.device
+    new = source.read() if isinstance(source, Entry) else source.read(device, old.dtype)
+    is_expanded = any(n > 1 and not step for n, step in zip(old.shape, old.stride(), strict=True))
+    if not (old.is_meta or is_expanded) and _storage_kind(old) == _storage_kind(new):
+        # In place, since optimizers and captured CUDA graphs refer to the old tensor.
+        with torch.inference_mode(old.is_inference()), torch.no_grad():
+            old.copy_(new)
+        held.put(old)
+        return
+    new = new.to(device, old.dtype)
+    if isinstance(old, nn.Parameter):
+        new = nn.Parameter(new, old.requires_grad and isinstance(source, Entry))
+    held.put(new)
+
+
+def _storage_kind(tensor: Tensor) -> object:
+    if isinstance(tensor, QuantizedWeight):
+        return tensor.scheme, tensor.stride(), tensor.qdata.shape, tensor.input_scale is None
+    return None

@@ -1,0 +1,77 @@
+"""The tensors of a model that belong in a checkpoint, with their names and ties."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from fp8_compile import _torch
+from fp8_compile.layers import Slot
+from fp8_compile.stored import QuantizedWeight
+
+
+@dataclass
+class Held:
+    """A parameter or buffer. It does not keep the tensor alive once that is replaced."""
+
+    # Its slot under each of its names in a checkpoint. A tied tensor has several.
+    names: dict[str, Slot]
+    slots: list[Slot]
+
+    def get(self) -> Tensor:
+        return self.slots[0].get()
+
+    def put(self, tensor: Tensor) -> None:
+        for slot in self.slots:
+            setattr(slot.module, slot.name, tensor)
+
+
+def held_tensors(model: nn.Module) -> list[Held]:
+    """Every parameter and buffer. A non-persistent buffer has no names."""
+    found: dict[int, Held] = {}
+    by_name = {}
+    for fqn, module in model.named_modules(remove_duplicate=False):
+        for members in (module.named_parameters, module.named_buffers):
+            for name, tensor in members(recurse=False, remove_duplicate=False):
+                by_name[join(fqn, name)] = slot = Slot(fqn, module, name)
+                found.setdefault(id(tensor), Held({}, [])).slots.append(slot)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if id(tensor) not in found:
+            raise ValueError(
+                f"{name!r} in the model's state_dict is neither a parameter nor a buffer, and a "
+                "checkpoint holds only those. Register it as a buffer, or use torch.save."
+            )
+        held = found[id(tensor)]
+        is_plain = type(tensor) in (Tensor, nn.Parameter, QuantizedWeight)
+        if not is_plain or any(_torch.is_sharded(slot.module) for slot in held.slots):
+            raise ValueError(
+                f"{name!r} is sharded or of a special kind ({type(tensor).__name__}). Load and "
+                "save the model before it is sharded or converted."
+            )
+        held.names[plain_name(name)] = by_name.get(name, held.slots[0])
+    return list(found.values())
+
+
+def plain_name(name: str) -> str:
+    """A name without the parts that `torch.compile` adds."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def join(fqn: str, name: str) -> str:
+    return f"{fqn}.{name}" if fqn else name
+
+
+def owner(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def is_hugging_face(module: nn.Module) -> bool:
+    # No such model can exist unless transformers is imported already.
+    modeling: Any = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def declared_ties(model: nn.Module) -> dict[str, str]:
+    """The names that a Hugging Face model's config ties, each to the name of its source."""
+    return getattr(model, "all_tied_weights_keys", {}) if is_hugging_face(model) else {}

@@ -1,0 +1,230 @@
+"""`save_checkpoint`: write a model in the compressed-tensors layout."""
+
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from fp8_compile import reference, staging
+from fp8_compile.checkpoint_files import CONFIG, INDEX, SINGLE, Folder
+from fp8_compile.checkpoint_layouts import Form, quantization_config
+from fp8_compile.checkpoint_records import Record, to_metadata
+from fp8_compile.checkpoint_weights import tensors_of
+from fp8_compile.layers import unwrapped
+from fp8_compile.model_state import Held, declared_ties, held_tensors, is_hugging_face, join, owner
+from fp8_compile.stored import QuantizedWeight
+
+# One shard at a time is held in the CPU's memory.
+SHARD_BYTES = 4 * 10**9
+
+_GENERATION_CONFIG = "generation_config.json"
+_LAYOUT_NAMES = {"data": "weight", "scale": "weight_scale", "input_scale": "input_scale"}
+
+
+@dataclass
+class _Shard:
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    records: dict[str, Record] = field(default_factory=dict)
+
+
+def save_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Write `model` to `folder`, for `load_checkpoint`, transformers and vLLM to read.
+
+    It replaces an earlier checkpoint there, which stays whole if the save fails. The folder's other
+    files are kept.
+    """
+    model, path = unwrapped(model, "save_checkpoint"), Path(folder)
+    with torch.device("cpu"), torch.no_grad():
+        state = [held for held in held_tensors(model) if held.names]
+        _check(state)
+        taken = {name for held in state for name in held.names}
+        in_layout = {name for held in state if _fits_layout(held, taken) for name in held.names}
+        with staging.stage(path) as stage:
+            configs = _configs(model, state, in_layout, path)
+            config_files = {name: _write_json(stage / name, x) for name, x in configs.items()}
+            files = _write_shards(_shards(model, state, in_layout), stage, path)
+            for file in files.values():
+                # safetensors makes files that only their owner can read, whatever the umask.
+                with suppress(OSError):
+                    shutil.copymode(stage / CONFIG, file)
+            staging.commit(path, files | config_files)
+
+
+def _check(state: Sequence[Held]) -> None:
+    if not state:
+        raise ValueError("The model has no parameters or buffers, so there is nothing to save.")
+    for held in state:
+        name, tensor = next(iter(held.names)), held.get()
+        if tensor.is_meta:
+            raise ValueError(f"{name!r} is on the meta device and has no values. Load them first.")
+        if not isinstance(tensor, QuantizedWeight):
+            continue
+        if not tensor._is_whole():
+            raise ValueError(
+                f"{name!r} is a part of an FP8 weight, which no layout can hold. Replace it with "
+                "nn.Parameter(weight.dequantize()) and call quantize_."
+            )
+        if not all(x is None or x.isfinite().all() for x in (tensor.scale, tensor.input_scale)):
+            raise ValueError(
+                f"{name!r} has a scale that is not finite: the weight held a NaN or an infinity "
+                "when it was quantized. Mend the float weight and quantize it again."
+            )
+    if not any(isinstance(held.get(), QuantizedWeight) for held in state):
+        warnings.warn(
+            "The model has no weight that is stored in FP8, so this is a checkpoint in high "
+            "precision. Call quantize_ first for an FP8 one.",
+            stacklevel=3,
+        )
+
+
+def _fits_layout(held: Held, taken: Collection[str]) -> bool:
+    """Whether other readers would apply its scale. They do so for e4m3 in an `nn.Linear` alone."""
+    weight = held.get()
+    return (
+        isinstance(weight, QuantizedWeight)
+        and weight.scheme.weight.dtype == "e4m3"
+        and not _is_transposed(weight)
+        and all(isinstance(x.module, nn.Linear) and x.name == "weight" for x in held.slots)
+        and not any(
+            join(owner(name), scale) in taken
+            for name in held.names
+            for scale in ("weight_scale", "input_scale")
+        )
+    )
+
+
+def _is_transposed(weight: QuantizedWeight) -> bool:
+    return (weight.size(1), weight.stride()) != (weight.columns, (weight.columns, 1))
+
+
+def _form(weight: Any) -> Form:
+    return Form(weight.scheme, weight.input_scale is not None)
+
+
+def _configs(
+    model: Any, state: Sequence[Held], in_layout: Collection[str], folder: Path
+) -> dict[str, dict[str, Any]]:
+    configs = {}
+    if is_hugging_face(model):
+        config = json.loads(model.config.to_json_string())
+        config["architectures"] = [type(model).__name__]
+        config["dtype"] = str(model.dtype).removeprefix("torch.")
+        if model.can_generate() and not Folder(folder).has(_GENERATION_CONFIG):
+            configs[_GENERATION_CONFIG] = json.loads(model.generation_config.to_json_string())
+    else:
+        config = Folder(folder).json(CONFIG)
+    # These describe the files that the model came from.
+    for part in (config, config.get("text_config")):
+        if isinstance(part, dict):
+            for key in ("quantization_config", "compression_config", "transformers_weights"):
+                part.pop(key, None)
+    slots = {name: slot for held in state for name, slot in held.names.items()}
+    forms = {owner(name): _form(slot.get()) for name, slot in slots.items() if name in in_layout}
+    if forms:
+        # Not only each nn.Linear: a server may build a router or a Conv1D as a linear.
+        floats = {
+            owner(name)
+            for name, slot in slots.items()
+            if slot.get().dim() > 1 and not isinstance(slot.module, nn.Embedding)
+        }
+        config["quantization_config"] = quantization_config(forms, sorted(floats - forms.keys()))
+    return {CONFIG: config} | configs
+
+
+def _shards(
+    model: nn.Module, state: Sequence[Held], in_layout: Collection[str]
+) -> Iterator[_Shard]:
+    shard, size = _Shard(), 0
+    for held in state:
+        for name in _names_to_write(model, held, in_layout):
+            part = _contents(name, held.get(), name in in_layout)
+            added = sum(x.nbytes for x in (*part.tensors.values(), *part.extras.values()))
+            if size and size + added > SHARD_BYTES:
+                yield shard
+                shard.tensors.clear()
+                shard.extras.clear()
+                shard, size = _Shard(), 0
+            shard.tensors |= part.tensors
+            shard.extras |= part.extras
+            shard.records |= part.records
+            size += added
+    yield shard
+
+
+def _names_to_write(model: nn.Module, held: Held, in_layout: Collection[str]) -> list[str]:
+    """A tied tensor is written once, unless another reader would then miss it."""
+    names, ties = list(held.names), declared_ties(model)
+    if names[0] in in_layout:
+        return names
+    if is_hugging_face(model):
+        return [name for name in names if ties.get(name) not in names] or names[:1]
+    return names[:1]
+
+
+def _contents(name: str, tensor: Tensor, is_in_layout: bool) -> _Shard:
+    if not isinstance(tensor, QuantizedWeight):
+        return _Shard({name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)})
+    parts = tensors_of(tensor)
+    record = Record(_form(tensor), not is_in_layout, _is_transposed(tensor), "fnuz_bytes" in parts)
+    if is_in_layout:
+        tensors = {
+            join(owner(name), theirs): parts.pop(ours)
+            for ours, theirs in _LAYOUT_NAMES.items()
+            if ours in parts
+        }
+    else:
+        values = reference.dequantize_weight(
+            parts["data"], parts["scale"], tensor.columns, tensor.scheme.block, tensor.dtype
+        )
+        tensors = {name: values.T.contiguous() if record.transposed else values}
+    return _Shard(tensors, {f"{name}.{part}": x for part, x in parts.items()}, {name: record})
+
+
+def _write_shards(shards: Iterator[_Shard], stage: Path, folder: Path) -> dict[str, Path]:
+    """The staged files by their final names. The one that readers open first comes last."""
+    files, written, size = {}, [], 0
+    for number, shard in enumerate(shards, 1):
+        extras = None
+        if shard.extras:
+            # vLLM reads every *.safetensors file, and fails on a name that it does not know.
+            extras = staging.free_name(folder, f"fp8_compile-{number:05}", ".extras")
+            files[extras] = _write(stage / extras, shard.extras, {"format": "pt"})
+        path = _write(stage / str(number), shard.tensors, to_metadata(shard.records, extras))
+        written.append((path, list(shard.tensors)))
+        size += sum(tensor.nbytes for tensor in shard.tensors.values())
+    if len(written) == 1:
+        return files | {SINGLE: written[0][0]}
+    weight_map: dict[str, str] = {}
+    for number, (path, keys) in enumerate(written, 1):
+        name = staging.free_name(folder, f"model-{number:05}-of-{len(written):05}", ".safetensors")
+        files[name] = path
+        weight_map |= dict.fromkeys(keys, name)
+    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+    return files | {INDEX: _write_json(stage / INDEX, index)}
+
+
+def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> Path:
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise OSError(
+            f"Cannot write the checkpoint in {path.parent.parent} ({error}). The folder is as it "
+            "was, and needs room for the new checkpoint beside an earlier one."
+        ) from error
+    return path
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> Path:
+    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    return path

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 import torch
-from torch import nn
 
 from fp8_compile.checkpoint_files import Entry, File, Folder
 from fp8_compile.checkpoint_layouts import Form, describe, read_layout
 from fp8_compile.checkpoint_records import Record, read_records
 from fp8_compile.checkpoint_weights import FLOATS, SavedWeight
+from fp8_compile.layers import Slot
 from fp8_compile.model_state import join, owner, plain_name
 
 _SCALES = ("weight_scale", "weight_scale_inv")
@@ -44,10 +44,10 @@ class Contents:
         dtype = self.entries[key].dtype
         return isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize == 1
 
-    def take_weights(self, modules: Mapping[str, nn.Module]) -> dict[str, SavedWeight]:
-        """The FP8 weights under these keys, which belong to these modules, each one checked."""
-        forms = self.layout.forms_of({owner(key): module for key, module in modules.items()})
-        return {key: self._weight(key, forms[owner(key)]) for key in modules}
+    def take_weights(self, slots: Mapping[str, Slot]) -> dict[str, SavedWeight]:
+        """The FP8 weights under these keys, which are for these slots, each one checked."""
+        forms = self.layout.forms_of({owner(key): slot for key, slot in slots.items()})
+        return {key: self._weight(key, forms[owner(key)]) for key in slots}
 
     def take_copy(self, key: str) -> SavedWeight | None:
         """The FP8 weight that a float tensor stands for, if `save_checkpoint` kept one."""

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from fp8_compile.checkpoint_files import CONFIG, MODELOPT_CONFIG, Folder
+from fp8_compile.layers import Slot
+from fp8_compile.model_state import plain_name
 from fp8_compile.recipes import RECIPES, Matmul, Operand, Recipe
 from fp8_compile.schemes import Scheme
 
@@ -34,19 +34,21 @@ class Layout:
     # What the config asks for and is not done.
     notes: list[str] = field(default_factory=list)
 
-    def forms_of(self, modules: Mapping[str, nn.Module]) -> dict[str, Form | None]:
-        """The form of each of these modules, whose weights are FP8 whatever a skip list says."""
+    def forms_of(self, slots: Mapping[str, Slot]) -> dict[str, Form | None]:
+        """The form of each FP8 weight, by its module's name in the file. No skip list is needed."""
         if len(set(self.forms.values())) <= 1:
-            return dict.fromkeys(modules, next(iter(self.forms.values()), None))
+            return dict.fromkeys(slots, next(iter(self.forms.values()), None))
+        # A target may use the file's name for a module, or the model's.
+        names = {fqn: (fqn, plain_name(slot.fqn)) for fqn, slot in slots.items()}
+        unnamed = {x for pair in names.values() if not self.forms.keys() & pair for x in pair}
         # compressed-tensors' order: names, then regexes and then classes, each of them sorted.
-        targets = sorted(self.forms)
-        regexes = [target for target in targets if target.startswith("re:")]
-        matches = _first_matches(regexes, [x for x in modules if x not in self.forms], self.path)
+        regexes = sorted(target for target in self.forms if target.startswith("re:"))
+        matches = _first_matches(regexes, sorted(unnamed), self.path)
         forms = {}
-        for fqn, module in modules.items():
-            classes = sorted(kind.__name__ for kind in type(module).__mro__)
-            fitting = (x for x in (fqn, matches.get(fqn), *classes) if x in self.forms)
-            forms[fqn] = next((self.forms[x] for x in fitting if x is not None), None)
+        for fqn, slot in slots.items():
+            classes = sorted(kind.__name__ for kind in type(slot.module).__mro__)
+            targets = (*names[fqn], *map(matches.get, names[fqn]), *classes)
+            forms[fqn] = next((self.forms[x] for x in targets if x in self.forms), None)
         return forms
 
 

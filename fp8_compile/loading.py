@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fp8_compile.checkpoint_contents import Contents, same
 from fp8_compile.checkpoint_files import Entry, Folder
+from fp8_compile.checkpoint_keys import keys_for
 from fp8_compile.checkpoint_weights import FLOATS, SavedWeight
 from fp8_compile.layers import unwrapped
 from fp8_compile.meta_buffers import rebuild_buffers
@@ -61,11 +62,11 @@ def _plan(
 ) -> tuple[list[tuple[Held, Source]], list[str]]:
     """The source of each tensor, and the warnings to give."""
     slots = {name: slot for held in state for name, slot in held.names.items()}
-    key_of = _key_function(model, slots, contents.entries)
-    keys = {name: key_of(name) for name in slots if key_of(name) in contents.entries}
+    wanted = keys_for(model, slots, contents.entries)
+    keys = {name: key for name, key in wanted.items() if key in contents.entries}
     # A model may have an FP8 tensor of its own, which needs no scale from us.
     fp8 = {
-        key: slots[name].module
+        key: slots[name]
         for name, key in keys.items()
         if contents.is_fp8(key) and slots[name].get().dtype in FLOATS
     }
@@ -81,28 +82,28 @@ def _plan(
         sources[name] = weights.get(key) or contents.take_copy(key) or contents.take(key)
         _check_fit(sources[name], slots[name].get())
     state = _with_declared_ties(model, state, sources)
-    if missing := [key_of(next(iter(x.names))) for x in state if not x.names.keys() & sources]:
-        hint = f" It has {_some(contents.unused)}, which the model lacks." * bool(contents.unused)
-        files = {str(entry.path) for entry in contents.entries.values()}
-        raise ValueError(
-            f"The checkpoint {files.pop() if len(files) == 1 else contents.path} lacks "
-            f"{_some(missing)}.{hint} Build the model from the checkpoint's own config, and add "
-            "adapters after the load."
-        )
-    notes = _check_unused(contents, {key_of(name) for name in slots})
+    if missing := [wanted[next(iter(x.names))] for x in state if not x.names.keys() & sources]:
+        raise _lacks(contents, missing)
+    notes = _check_unused(contents, set(wanted.values()))
     plan = [(x, _one_of([sources[n] for n in x.names if n in sources], notes)) for x in state]
     return plan, notes
 
 
-def _key_function(
-    model: nn.Module, names: Collection[str], keys: Collection[str]
-) -> Callable[[str], str]:
-    """From a name in the model to its key, where only one of them has a head around its base."""
-    prefix = f"{getattr(model, 'base_model_prefix', '')}."
-    in_model, in_file = (any(x.startswith(prefix) for x in each) for each in (names, keys))
-    if in_file and not in_model:
-        return lambda name: prefix + name
-    return lambda name: name.removeprefix(prefix) if in_model and not in_file else name
+def _lacks(contents: Contents, missing: Sequence[str]) -> ValueError:
+    files = {entry.path for entry in contents.entries.values()}
+    message = f"The checkpoint {files.pop() if len(files) == 1 else contents.path} lacks "
+    message += f"{_some(missing)}."
+    if contents.unused:
+        message += f" It has {_some(contents.unused)}, which the model lacks."
+    if all(any(".experts." in key for key in each) for each in (missing, contents.unused)):
+        return ValueError(
+            f"{message} Separate experts cannot be loaded into stacked ones. Use a model that has "
+            "an nn.Linear for each expert, or load it with from_pretrained and call quantize_."
+        )
+    return ValueError(
+        f"{message} Build the model from the checkpoint's own config, and add adapters after the "
+        "load."
+    )
 
 
 def _check_fit(source: Source, target: Tensor) -> None:

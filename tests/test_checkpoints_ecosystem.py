@@ -133,6 +133,27 @@ def test_a_meta_model_gets_its_buffers_back(tmp_path, family):
     assert torch.equal(logits(ours), logits(model))
 
 
+def test_keys_are_renamed_as_transformers_does(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 96}
+    config = transformers.GPTNeoXConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    model = transformers.GPTNeoXForCausalLM(config).eval()
+    model.save_pretrained(tmp_path)
+    assert "embed_out.weight" in load_file(tmp_path / "model.safetensors")
+    assert torch.equal(logits(from_folder(tmp_path)), logits(model))
+
+
+def test_stacked_experts_come_back_and_separate_ones_are_refused(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 96, "num_local_experts": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads)).eval()
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="Separate experts"):
+        from_folder(tmp_path)
+    quantize_(model)
+    save_checkpoint(model, tmp_path)
+    assert torch.equal(logits(from_folder(tmp_path)), logits(model))
+
+
 def test_the_tie_that_init_empty_weights_breaks_is_mended(tmp_path):
     accelerate = pytest.importorskip("accelerate")
     model = llama(tie_word_embeddings=True)

@@ -1,0 +1,50 @@
+"""Which key in a checkpoint holds each of a model's tensors."""
+
+import importlib
+from collections.abc import Collection, Mapping
+
+from torch import nn
+
+from fp8_compile.model_state import is_hugging_face
+
+
+def keys_for(model: nn.Module, names: Collection[str], keys: Collection[str]) -> dict[str, str]:
+    """The key of each name, or the key that it would have where the checkpoint lacks it."""
+    found = _match(model, names, {key: key for key in keys})
+    if is_hugging_face(model) and not all(key in keys for key in found.values()):
+        renamed = _match(model, names, _as_transformers_renames(model, keys))
+        return max(found, renamed, key=lambda each: sum(key in keys for key in each.values()))
+    return found
+
+
+def _match(model: nn.Module, names: Collection[str], keys: Mapping[str, str]) -> dict[str, str]:
+    """Only one of the model and the checkpoint may have a head around the base model."""
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    in_model, in_file = (any(x.startswith(prefix) for x in each) for each in (names, keys))
+    found = {}
+    for name in names:
+        key = name
+        if in_model != in_file:
+            key = prefix + name if in_file else name.removeprefix(prefix)
+        found[name] = keys.get(key, key)
+    return found
+
+
+def _as_transformers_renames(model: nn.Module, keys: Collection[str]) -> dict[str, str]:
+    """Each key by its name in transformers' classes, as `lm_head` for GPT-NeoX's `embed_out`.
+
+    A tensor that transformers also splits, merges or permutes keeps its key.
+    """
+    try:
+        mapping = importlib.import_module("transformers.conversion_mapping")
+        loading = importlib.import_module("transformers.core_model_loading")
+    except ImportError:  # Before version 5, its classes use the checkpoints' own names.
+        return {key: key for key in keys}
+    steps = mapping.get_model_conversion_mapping(model)
+    renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
+    converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
+    renamed = {}
+    for key in keys:
+        name, conversion = loading.rename_source_key(key, renamings, converters)
+        renamed[key if conversion else name] = key
+    return renamed

@@ -61,8 +61,7 @@ class SavedWeight:
     def read(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         data, (rows, columns) = self.data.read(), self.data.shape
         own = devices.facts(device).dtype(self.scheme.weight.dtype)
-        is_restored = self.fnuz is not None and own != data.dtype
-        if self.fnuz and is_restored:
+        if self.fnuz and own != data.dtype:
             data = data.float().to(own)
             data.view(torch.uint8).view(-1)[self.fnuz[0].read()] = self.fnuz[1].read()
         qdata = torch.zeros(rows, reference.padded(columns), dtype=data.dtype)
@@ -70,8 +69,8 @@ class SavedWeight:
         scale = self.scale.read().float().reshape(self._scale_shape())
         input_scale = None if self.input_scale is None else self.input_scale.read().float().view(1)
         weight = QuantizedWeight(qdata, scale, input_scale, self.scheme, columns, dtype)
-        # The copy takes the device's own FP8 type.
-        moved = weight.to(device, copy=True)
+        # A copy takes the device's own FP8 type. A needless one would fragment the host's memory.
+        moved = weight.to(device, copy=own != data.dtype)
         return moved.T if self.transposed else moved
 
     def values(self, dtype: torch.dtype) -> Tensor:

@@ -85,7 +85,9 @@ def serve(name: str, layers: int, parent: Connection) -> None:
     decoder = Decoder(name, llama(layers))
     torch.cuda.empty_cache()
     parent.send("built")
+    start = time.perf_counter()
     decoder.tokens_per_second()
+    print(f"{name} compiled in {time.perf_counter() - start:.0f} s", flush=True)
     parent.send(torch.cuda.memory_allocated() / 2**30)
     while (request := parent.recv()) == "time":
         parent.send(decoder.tokens_per_second())

@@ -289,7 +289,7 @@ def generate_code(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -
 
 def write_out(node: fx.Node) -> None:
     """Have Inductor store a node's result, and not compute it again for each reader."""
-    node.meta["inductor_realize_to_strides"] = node.meta["val"].stride()
+    node.meta["inductor_realize_to_strides"] = True
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Any:

@@ -38,7 +38,7 @@ class Device:
     fast_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
     # A precise sum needs registers for a second accumulator.
     precise_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
-    # For few tokens, in order of `m`: a tile serves the counts up to its own, and the last the rest.
+    # For few tokens, by `m`. A tile serves the counts up to its own, and the last the rest.
     few_token_tiles: tuple[MatmulTile, ...] = (
         MatmulTile(16, 32, 256, 4, 3),
         MatmulTile(64, 32, 128, 4, 3),

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
@@ -91,7 +92,7 @@ def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
 
 
 class hidden_from_module_conversion:
-    """Decorates a subclass's `__tensor_flatten__`, so that `Module.to` assigns to `.data`.
+    """Decorates a subclass's `__tensor_unflatten__`, so that `Module.to` assigns to `.data`.
 
     It would otherwise swap the tensors, which fails halfway through the model while any result
     with a gradient is alive.
@@ -101,12 +102,15 @@ class hidden_from_module_conversion:
         self.method = method
 
     def __get__(self, tensor: Any, kind: type) -> Any:
-        frame: Any = inspect.currentframe()
-        for _ in range(3):
-            frame = frame and frame.f_back
-            if frame and frame.f_code is nn.Module._apply.__code__:
+        # Torch looks for it in `is_traceable_wrapper_subclass`, or in a helper of that.
+        caller = sys._getframe(1).f_back
+        for frame in (caller, caller and caller.f_back):
+            if frame and frame.f_code is _CONVERSION:
                 raise AttributeError(self.method.__name__)
-        return self.method.__get__(tensor, kind)
+        return self.method
+
+
+_CONVERSION = nn.Module._apply.__code__
 
 
 def is_sharded(module: nn.Module) -> bool:

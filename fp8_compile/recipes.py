@@ -102,9 +102,7 @@ RECIPES = {
     ),
     "rowwise": Recipe(output=_BY_ROWS, grad_input=_BY_ROWS, grad_weight=_BY_ROWS),
     "rowwise_with_gw_hp": Recipe(output=_BY_ROWS, grad_input=_BY_ROWS, grad_weight=None),
-    "weight_only": Recipe(
-        output=Matmul(left=None, right=Operand()), grad_input=None, grad_weight=None
-    ),
+    "weight_only": Recipe(output=replace(_BY_ROWS, left=None), grad_input=None, grad_weight=None),
 }
 
 

@@ -22,6 +22,13 @@ class Scheme:
         assert self.recipe.output is not None and self.recipe.output.right is not None
         return self.recipe.output.right
 
+    def shared(self) -> "Scheme":
+        """The one object for all equal schemes, so that Dynamo's guards compare by identity."""
+        return _shared.setdefault(self, self)
+
+    def __deepcopy__(self, memo: object) -> "Scheme":
+        return self
+
     def agrees_with(self, recipe: Recipe) -> bool:
         """Whether `recipe` asks for the same kinds of operands in `output`."""
         return _forward(recipe) == _forward(self.recipe)
@@ -33,6 +40,9 @@ class Scheme:
             (name for name, named in RECIPES.items() if self.agrees_with(named)), None
         )
         return repr(name or self.recipe.output)
+
+
+_shared: dict[Scheme, Scheme] = {}
 
 
 def _forward(recipe: Recipe) -> list[tuple[str, str] | None]:

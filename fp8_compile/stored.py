@@ -34,6 +34,7 @@ class QuantizedWeight(Tensor):
     input_scale: Tensor | None
     scheme: Scheme
     columns: int
+    _context: tuple[Scheme, int, torch.dtype, int]
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
@@ -53,7 +54,8 @@ class QuantizedWeight(Tensor):
             cls, size, stride, offset, dtype=dtype, device=qdata.device
         )
         self.qdata, self.scale, self.input_scale = qdata, scale, input_scale
-        self.scheme, self.columns = scheme, columns
+        self.scheme, self.columns = scheme.shared(), columns
+        self._context = self.scheme, columns, dtype, offset
         return self
 
     def __init__(self, *_: Any) -> None:
@@ -92,7 +94,7 @@ class QuantizedWeight(Tensor):
         if not isinstance(values, QuantizedWeight):
             raise _read_only("Assigning a float tensor to its .data")
         Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
-        vars(self).update(zip(_FIELDS, values._fields(), strict=True))
+        vars(self).update(zip(_FIELDS, values._fields(), strict=True), _context=values._context)
 
     def storage(self) -> Any:
         # What safetensors and `save_pretrained` ask for first.
@@ -118,12 +120,13 @@ class QuantizedWeight(Tensor):
         whole = ((rows, self.columns), (self.columns, 1), 0)
         return self._geometry() in (whole, (whole[0][::-1], whole[1][::-1], 0))
 
-    @_torch.hidden_from_module_conversion
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        names = [name for name in _FIELDS[:3] if getattr(self, name) is not None]
-        return names, (self.scheme, self.columns, self.dtype, self.storage_offset())
+        # A compiled call comes here three times for each weight, which a step of decoding feels.
+        if self.input_scale is None:
+            return ["qdata", "scale"], self._context
+        return ["qdata", "scale", "input_scale"], self._context
 
-    @staticmethod
+    @_torch.hidden_from_module_conversion
     def __tensor_unflatten__(
         parts: dict[str, Tensor], context: Any, size: Sequence[int], stride: Sequence[int]
     ) -> "QuantizedWeight":

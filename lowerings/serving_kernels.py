@@ -18,65 +18,19 @@ def _decode(w: tl.tensor, dtype: tl.constexpr):
 
 
 @triton.jit
-def _product(
-    tile: tl.tensor,
-    x_ptr: tl.tensor,
-    x_scale_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    n_tokens: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    X_ROWWISE: tl.constexpr,
-    SCALE_ROWS: tl.constexpr,
-    SCALE_COLUMNS: tl.constexpr,
-    FAST_ACCUM: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    STAGES: tl.constexpr,
-):
-    down = (n_tokens + BLOCK_M - 1) // BLOCK_M
-    tokens = (tile % down * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
-    lines = (tile // down * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
-    terms = tl.arange(0, BLOCK_K)
-    padded: tl.constexpr = (K + 15) // 16 * 16
-    weight_ptr += lines * padded + terms[None, :]
-    x_ptr += tokens * K + terms[:, None]
+def _pick(part: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor):
+    if second is not None:
+        first = tl.where(part == 1, second, first)
+    if third is not None:
+        first = tl.where(part == 2, third, first)
+    return first
 
-    # The weight is the dot's left operand, whose least height suits it better than it does x.
-    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
-        w_mask, x_mask = lines < N, tokens < n_tokens
-        if K % BLOCK_K != 0:
-            w_mask &= first + terms[None, :] < padded
-            x_mask &= first + terms[:, None] < K
-        w = tl.load(weight_ptr + first, w_mask, 0.0)
-        x = tl.load(x_ptr + first, x_mask, 0.0)
-        if x_scale_ptr is not None:
-            if FAST_ACCUM:
-                acc = tl.dot(w, x, acc)
-            else:
-                acc = tl.dot(w, x, acc, max_num_imprecise_acc=BLOCK_K)
-        elif SCALE_COLUMNS == 0:
-            acc = tl.dot(_decode(w, x.dtype), x, acc, input_precision="ieee")
-        else:
-            across: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
-            block = lines // SCALE_ROWS * across + first // SCALE_COLUMNS
-            scale = tl.load(scale_ptr + block, lines < N, 0.0)
-            acc += tl.dot(_decode(w, x.dtype), x, input_precision="ieee") * scale
 
-    if SCALE_COLUMNS == 0:
-        scale = tl.load(scale_ptr + lines // SCALE_ROWS, lines < N, 0.0)
-        if x_scale_ptr is not None:
-            scale *= tl.load(x_scale_ptr + tokens * X_ROWWISE, tokens < n_tokens, 0.0)
-        acc *= scale
+@triton.jit
+def _add_bias(acc: tl.tensor, bias_ptr: tl.tensor, lines: tl.tensor, mask: tl.tensor):
     if bias_ptr is not None:
-        acc += tl.load(bias_ptr + lines, lines < N, 0.0).to(tl.float32)
-    mask = (lines < N) & (tokens < n_tokens)
-    tl.store(out_ptr + tokens * N + lines, acc.to(out_ptr.dtype.element_ty), mask)
+        acc += tl.load(bias_ptr + lines, mask, 0.0).to(tl.float32)
+    return acc
 
 
 @triton.jit
@@ -115,27 +69,56 @@ def fp8_few_token_mm(
     registers. A weight's scale covers SCALE_ROWS rows, and SCALE_COLUMNS columns or, at 0, all.
     """
     down = (n_tokens + BLOCK_M - 1) // BLOCK_M
-    tile = tl.program_id(0)
-    end0 = down * ((N0 + BLOCK_N - 1) // BLOCK_N)
-    end1 = end0 + down * ((N1 + BLOCK_N - 1) // BLOCK_N)
-    if tile < end0:
-        _product(
-            tile, x_ptr, x_scale_ptr, weight0_ptr, scale0_ptr, bias0_ptr, out0_ptr, n_tokens, N0, K,
-            X_ROWWISE, SCALE_ROWS, SCALE_COLUMNS, FAST_ACCUM, BLOCK_M, BLOCK_N, BLOCK_K, STAGES,
-        )  # fmt: skip
-    elif tile < end1:
-        if weight1_ptr is not None:
-            _product(
-                tile - end0, x_ptr, x_scale_ptr, weight1_ptr, scale1_ptr, bias1_ptr, out1_ptr,
-                n_tokens, N1, K, X_ROWWISE, SCALE_ROWS, SCALE_COLUMNS, FAST_ACCUM,
-                BLOCK_M, BLOCK_N, BLOCK_K, STAGES,
-            )  # fmt: skip
-    elif weight2_ptr is not None:
-        _product(
-            tile - end1, x_ptr, x_scale_ptr, weight2_ptr, scale2_ptr, bias2_ptr, out2_ptr,
-            n_tokens, N2, K, X_ROWWISE, SCALE_ROWS, SCALE_COLUMNS, FAST_ACCUM,
-            BLOCK_M, BLOCK_N, BLOCK_K, STAGES,
-        )  # fmt: skip
+    across0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
+    across1: tl.constexpr = (N1 + BLOCK_N - 1) // BLOCK_N
+    column = tl.program_id(0) // down
+    # Chosen by pointer. With a branch for each, they would not share their shared memory.
+    part = (column >= across0).to(tl.int32) + (column >= across0 + across1).to(tl.int32)
+    weight_ptr = _pick(part, weight0_ptr, weight1_ptr, weight2_ptr)
+    scale_ptr = _pick(part, scale0_ptr, scale1_ptr, scale2_ptr)
+    out_ptr = _pick(part, out0_ptr, out1_ptr, out2_ptr)
+    N = _pick(part, N0, N1, N2)
+    column -= _pick(part, 0, across0, across0 + across1)
+
+    tokens = (tl.program_id(0) % down * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
+    lines = (column * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
+    terms = tl.arange(0, BLOCK_K)
+    padded: tl.constexpr = (K + 15) // 16 * 16
+    weight_ptr += lines * padded + terms[None, :]
+    x_ptr += tokens * K + terms[:, None]
+
+    # The weight is the dot's left operand, whose least height suits it better than it does x.
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        w_mask, x_mask = lines < N, tokens < n_tokens
+        if K % BLOCK_K != 0:
+            w_mask &= first + terms[None, :] < padded
+            x_mask &= first + terms[:, None] < K
+        w = tl.load(weight_ptr + first, w_mask, 0.0)
+        x = tl.load(x_ptr + first, x_mask, 0.0)
+        if x_scale_ptr is not None:
+            if FAST_ACCUM:
+                acc = tl.dot(w, x, acc)
+            else:
+                acc = tl.dot(w, x, acc, max_num_imprecise_acc=BLOCK_K)
+        elif SCALE_COLUMNS == 0:
+            acc = tl.dot(_decode(w, x.dtype), x, acc, input_precision="ieee")
+        else:
+            across: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
+            block = lines // SCALE_ROWS * across + first // SCALE_COLUMNS
+            scale = tl.load(scale_ptr + block, lines < N, 0.0)
+            acc += tl.dot(_decode(w, x.dtype), x, input_precision="ieee") * scale
+
+    if SCALE_COLUMNS == 0:
+        scale = tl.load(scale_ptr + lines // SCALE_ROWS, lines < N, 0.0)
+        if x_scale_ptr is not None:
+            scale *= tl.load(x_scale_ptr + tokens * X_ROWWISE, tokens < n_tokens, 0.0)
+        acc *= scale
+    acc = _add_bias(acc, bias0_ptr, lines, (lines < N) & (part == 0))
+    acc = _add_bias(acc, bias1_ptr, lines, (lines < N) & (part == 1))
+    acc = _add_bias(acc, bias2_ptr, lines, (lines < N) & (part == 2))
+    mask = (lines < N) & (tokens < n_tokens)
+    tl.store(out_ptr + tokens * N + lines, acc.to(out_ptr.dtype.element_ty), mask)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from torch._inductor import async_compile, config, scheduler, select_algorithm
+from torch._inductor import async_compile, config, graph, scheduler, select_algorithm
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen import common
 from torch._inductor.runtime import hints, triton_helpers, triton_heuristics
@@ -255,6 +255,7 @@ def simulate(name, run=True):
             (hints.DeviceProperties, "create", lambda _: properties),
             (triton.runtime, "driver", driver),
             (torch.utils._triton, "triton_hash_with_backend", lambda: name),
+            (graph, "should_assume_input_aligned", lambda x: x.storage_offset() == 0),
             (scheduler, "has_triton", lambda: True),
             (triton_helpers, "set_driver_to_cpu", lambda: None),
             (triton_helpers, "set_driver_to_gpu", lambda: None),

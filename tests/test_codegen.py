@@ -91,8 +91,12 @@ def test_weight_only_writes_no_float_weight_for_few_tokens():
 @pytest.mark.parametrize("recipe", ["tensorwise", "weight_only"])
 def test_the_serving_kernels_compile_for_the_card(card, recipe):
     tiles = devices.DEVICES[card].tiles(recipe == "weight_only")
+    layers = {name: nn.Linear(4096, 64) for name in "qkv"}
+    model = Model(lambda m, x: (m.q(x), m.k(x), m.v(x)), **layers).bfloat16()
     with simulate(card, run=False) as gpu, torch.no_grad():
-        compiled = fp8(mlp(4096, 64).bfloat16(), dynamic=True, recipe=recipe)
+        # Projections that are stored apart take the kernel's longest path.
+        quantize_(model, {"recipe": recipe})
+        compiled = fp8(model, dynamic=True)
         for tokens in (*(tile.m for tile in tiles), 1000):
             compiled(randn(tokens, 4096))
     assert gpu.names().count(FEW) == len(tiles)

@@ -1,12 +1,12 @@
 """Train and serve an unmodified model in FP8: `torch.compile(model, backend="fp8")`."""
 
 from fp8_compile import backend as _backend
+from fp8_compile.checkpoints.loading import load_checkpoint
+from fp8_compile.checkpoints.saving import save_checkpoint
 from fp8_compile.explaining import explain
-from fp8_compile.loading import load_checkpoint
 from fp8_compile.quantizing import quantize_
 from fp8_compile.recipes import Matmul, Operand, Recipe
 from fp8_compile.report import capture
-from fp8_compile.saving import save_checkpoint
 from fp8_compile.weight_cache import invalidate
 
 __all__ = [

@@ -12,7 +12,9 @@ from helpers import Model, fp8, mlp, sqnr
 from safetensors.torch import save_file
 from torch import nn
 
-from fp8_compile import checkpoint_files, checkpoint_layouts, load_checkpoint, quantize_
+from fp8_compile import load_checkpoint, quantize_
+from fp8_compile.checkpoints import files as checkpoint_files
+from fp8_compile.checkpoints import layouts as checkpoint_layouts
 from fp8_compile.recipes import RECIPES
 from fp8_compile.stored import QuantizedWeight
 

@@ -7,7 +7,8 @@ import torch
 from helpers import sqnr
 from safetensors.torch import load_file
 
-from fp8_compile import load_checkpoint, quantize_, save_checkpoint, saving
+from fp8_compile import load_checkpoint, quantize_, save_checkpoint
+from fp8_compile.checkpoints import saving
 from fp8_compile.stored import QuantizedWeight
 
 transformers = pytest.importorskip("transformers")

@@ -12,7 +12,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from fp8_compile import load_checkpoint, quantize_, save_checkpoint, saving
+from fp8_compile import load_checkpoint, quantize_, save_checkpoint
+from fp8_compile.checkpoints import saving
 from fp8_compile.recipes import RECIPES
 from fp8_compile.schemes import Scheme
 from fp8_compile.stored import QuantizedWeight

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fp8_compile.checkpoint_files import CONFIG, MODELOPT_CONFIG, Folder
+from fp8_compile.checkpoints.files import CONFIG, MODELOPT_CONFIG, Folder
+from fp8_compile.checkpoints.model_state import plain_name
 from fp8_compile.layers import Slot
-from fp8_compile.model_state import plain_name
 from fp8_compile.recipes import RECIPES, Matmul, Operand, Recipe
 from fp8_compile.schemes import Scheme
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from fp8_compile.checkpoint_files import File, Folder, parse_object
-from fp8_compile.checkpoint_layouts import Form, parse_block, parse_bound
+from fp8_compile.checkpoints.files import File, Folder, parse_object
+from fp8_compile.checkpoints.layouts import Form, parse_block, parse_bound
 from fp8_compile.errors import check_bool
 from fp8_compile.recipes import parse_recipe
 from fp8_compile.schemes import Scheme

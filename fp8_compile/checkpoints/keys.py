@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from torch import nn
 
-from fp8_compile.model_state import is_hugging_face
+from fp8_compile.checkpoints.model_state import is_hugging_face
 
 
 def keys_for(model: nn.Module, names: Collection[str], keys: Collection[str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8_compile import devices, reference
-from fp8_compile.checkpoint_files import Entry
+from fp8_compile.checkpoints.files import Entry
 from fp8_compile.schemes import Scheme
 from fp8_compile.stored import QuantizedWeight
 

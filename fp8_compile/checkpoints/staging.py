@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fp8_compile.checkpoint_files import INDEX, MODELOPT_CONFIG, SINGLE, Folder
+from fp8_compile.checkpoints.files import INDEX, MODELOPT_CONFIG, SINGLE, Folder
 
 _NUMBERED = re.compile(
     r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors|fp8_compile-\d{5}(-\d+)?\.extras", re.ASCII

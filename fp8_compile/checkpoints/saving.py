@@ -15,13 +15,21 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from fp8_compile import reference, staging
-from fp8_compile.checkpoint_files import CONFIG, INDEX, SINGLE, Folder
-from fp8_compile.checkpoint_layouts import Form, quantization_config
-from fp8_compile.checkpoint_records import Record, to_metadata
-from fp8_compile.checkpoint_weights import tensors_of
+from fp8_compile import reference
+from fp8_compile.checkpoints import staging
+from fp8_compile.checkpoints.files import CONFIG, INDEX, SINGLE, Folder
+from fp8_compile.checkpoints.layouts import Form, quantization_config
+from fp8_compile.checkpoints.model_state import (
+    Held,
+    declared_ties,
+    held_tensors,
+    is_hugging_face,
+    join,
+    owner,
+)
+from fp8_compile.checkpoints.records import Record, to_metadata
+from fp8_compile.checkpoints.weights import tensors_of
 from fp8_compile.layers import unwrapped
-from fp8_compile.model_state import Held, declared_ties, held_tensors, is_hugging_face, join, owner
 from fp8_compile.stored import QuantizedWeight
 
 # One shard at a time is held in the CPU's memory.

@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fp8_compile.checkpoint_contents import Contents, same
-from fp8_compile.checkpoint_files import Entry, Folder
-from fp8_compile.checkpoint_keys import keys_for
-from fp8_compile.checkpoint_weights import FLOATS, SavedWeight
+from fp8_compile.checkpoints.contents import Contents, same
+from fp8_compile.checkpoints.files import Entry, Folder
+from fp8_compile.checkpoints.keys import keys_for
+from fp8_compile.checkpoints.meta_buffers import rebuild_buffers
+from fp8_compile.checkpoints.model_state import Held, declared_ties, held_tensors, join, owner
+from fp8_compile.checkpoints.weights import FLOATS, SavedWeight
 from fp8_compile.layers import unwrapped
-from fp8_compile.meta_buffers import rebuild_buffers
-from fp8_compile.model_state import Held, declared_ties, held_tensors, join, owner
 from fp8_compile.stored import QuantizedWeight
 from fp8_compile.weight_cache import invalidate
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 import torch
 
-from fp8_compile.checkpoint_files import Entry, File, Folder
-from fp8_compile.checkpoint_layouts import Form, describe, read_layout
-from fp8_compile.checkpoint_records import Record, read_records
-from fp8_compile.checkpoint_weights import FLOATS, SavedWeight
+from fp8_compile.checkpoints.files import Entry, File, Folder
+from fp8_compile.checkpoints.layouts import Form, describe, read_layout
+from fp8_compile.checkpoints.model_state import join, owner, plain_name
+from fp8_compile.checkpoints.records import Record, read_records
+from fp8_compile.checkpoints.weights import FLOATS, SavedWeight
 from fp8_compile.layers import Slot
-from fp8_compile.model_state import join, owner, plain_name
 
 _SCALES = ("weight_scale", "weight_scale_inv")
 _INPUT_SCALES = ("input_scale", "activation_scale")

@@ -65,6 +65,17 @@ FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
+class ModuleWithDerivedBuffers(nn.Module):
+    """Works its buffers out again after `to`, `to_empty` or the like, on it or on a parent."""
+
+    recompute_module_buffers: Any
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self.recompute_module_buffers()
+        return self
+
+
 # Dynamo. The functions that read the current frame work only while a backend is being called.
 
 

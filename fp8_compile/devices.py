@@ -20,6 +20,23 @@ class MatmulTile(NamedTuple):
     stages: int
 
 
+class UnpackTile(NamedTuple):
+    warps: int = 4
+    values: int = 4096
+
+
+class BagTile(NamedTuple):
+    warps: int = 4
+    # Threads on each of the bags that a program pools at once.
+    lanes: int = 8
+    # A wider row is cut between programs.
+    columns: int = 128
+    # Rows of each bag that are loaded before the first is added.
+    ahead: int = 4
+    # A longer bag is shared by all the threads of its program.
+    long: int = 48
+
+
 @dataclass(frozen=True, kw_only=True)
 class Device:
     name: str
@@ -38,6 +55,16 @@ class Device:
     fast_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
     # A precise sum needs registers for a second accumulator.
     precise_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
+    bag_tile: BagTile = BagTile()
+    unpack_tile: UnpackTile = UnpackTile()
+
+    @property
+    def runs_triton(self) -> bool:
+        return self.name in DEVICES and self.name != "cpu"
+
+    @property
+    def warp_size(self) -> int:
+        return 64 if self.name.startswith("gfx") else 32
 
     def dtype(self, name: str) -> torch.dtype:
         return {"e4m3": self.e4m3, "e5m2": self.e5m2}[name]

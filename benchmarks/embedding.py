@@ -1,0 +1,160 @@
+"""Pooled look-ups and unpacking, to bf16: ours, FBGEMM's CUDA kernel and a plain copy.
+
+python -m benchmarks.embedding [--fbgemm FOLDER] [--json FILE]
+"""
+
+import argparse
+import importlib.util
+import json
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import measure
+from fp8_compile import TableBatchedEmbedding, pack_rows, unpack_rows
+
+TABLES, ROWS, DIM, BATCH, MEAN_LENGTH = 32, 1_000_000, 128, 2048, 20
+UNPACKED_ROWS = 4_000_000
+
+ROW_TYPES = ("int8", "int4", "int2", "fp8_rowwise")
+FORMATS = ("int8", "int4", "int2", "fp8", "fbgemm_fp8")
+
+FBGEMM_LIBRARIES = (
+    "asmjit",
+    "fbgemm",
+    "fbgemm_gpu_config",
+    "fbgemm_gpu_tbe_cache",
+    "fbgemm_gpu_tbe_inference",
+)
+# The numbers by which its op knows types and modes.
+FBGEMM_ROW_TYPES = {"int8": 2, "int4": 3, "int2": 4}
+FBGEMM_BF16, FBGEMM_SUM, FBGEMM_ON_DEVICE = 5, 0, 0
+
+
+def graphed(step: measure.Step) -> measure.Step:
+    """`step` as a CUDA graph, which leaves the host's time out."""
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+def batches() -> dict[str, tuple[Tensor, Tensor]]:
+    """Indices and offsets, for bags of one length and of log-normal lengths with that mean."""
+    torch.manual_seed(0)
+    shares = torch.randn(TABLES * BATCH).mul(1.2).exp()
+    found = {}
+    for name, share in (("equal", torch.ones_like(shares)), ("skewed", shares / shares.mean())):
+        offsets = torch.tensor([0, *accumulate((share * MEAN_LENGTH).round().int().tolist())])
+        found[name] = torch.randint(ROWS, (int(offsets[-1]),)).int().cuda(), offsets.int().cuda()
+    return found
+
+
+def tables(row_type: str, bounds_check_mode: str = "warning") -> TableBatchedEmbedding:
+    module = TableBatchedEmbedding(
+        [(f"table{index}", ROWS, DIM, row_type, "device") for index in range(TABLES)],
+        bounds_check_mode=bounds_check_mode,
+        output_dtype=torch.bfloat16,
+    )
+    module.fill_random_weights()
+    return module
+
+
+def fbgemm_look_up(module: TableBatchedEmbedding, row_type: str) -> Any:
+    """FBGEMM's kernel on the same bytes, without its bounds check, which is another launch."""
+    on_gpu = partial(torch.tensor, device="cuda")
+    starts = [rows.storage_offset() for rows, _ in module.split_embedding_weights(False)]
+    fixed = (
+        module.weights,
+        on_gpu([], dtype=torch.uint8),
+        on_gpu([FBGEMM_ON_DEVICE] * TABLES, dtype=torch.int32),
+        on_gpu(starts),
+        on_gpu([FBGEMM_ROW_TYPES[row_type]] * TABLES, dtype=torch.uint8),
+        on_gpu(range(0, module.total_D + 1, DIM), dtype=torch.int32),
+        module.total_D,
+        # The widest table of each type.
+        *(DIM if row_type == name else 0 for name in ("int2", "int4", "int8", "fp16", "fp32")),
+    )
+    op = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function
+    return lambda indices, offsets: op(
+        *fixed, indices, offsets, FBGEMM_SUM, None, FBGEMM_BF16, None, None, module.row_alignment
+    )
+
+
+def time_look_ups(row_type: str, with_fbgemm: bool) -> list[dict[str, Any]]:
+    module, unchecked = tables(row_type), tables(row_type, "none")
+    results = []
+    for bags, inputs in batches().items():
+        ours = partial(module, *inputs)
+        steps = {"ours": graphed(ours), "unchecked": graphed(partial(unchecked, *inputs))}
+        steps["eager"] = ours
+        result: dict[str, Any] = {"type": row_type, "bags": bags}
+        if with_fbgemm and row_type in FBGEMM_ROW_TYPES:
+            theirs = partial(fbgemm_look_up(module, row_type), *inputs)
+            steps["fbgemm"] = graphed(theirs)
+            result["dB from fbgemm"] = measure.sqnr(theirs(), ours())
+        ms = measure.interleaved_ms(steps)
+        result |= {f"{name} us": 1e3 * time for name, time in ms.items()}
+        if "fbgemm" in ms:
+            result["speedup"] = ms["fbgemm"] / ms["ours"]
+        results.append(result | {"repeats": torch.equal(ours(), ours())})
+    return results
+
+
+def time_unpacking(format: str) -> dict[str, Any]:
+    table = torch.randn(UNPACKED_ROWS, DIM, device="cuda", dtype=torch.bfloat16)
+    packed, target = pack_rows(table, format), torch.empty_like(table)
+    ms = measure.interleaved_ms(
+        {
+            "unpack": partial(unpack_rows, packed, format, dtype=torch.bfloat16),
+            "copy": partial(target.copy_, table),
+        }
+    )
+    unpack = (packed.nbytes + table.nbytes) / ms["unpack"] / 1e6
+    copy = 2 * table.nbytes / ms["copy"] / 1e6
+    return {"unpack": format, "GB/s": unpack, "copy GB/s": copy, "share": unpack / copy}
+
+
+def show(result: dict[str, Any]) -> dict[str, Any]:
+    cells = (f"{k} {v:.2f}" if isinstance(v, float) else f"{k} {v}" for k, v in result.items())
+    print(", ".join(cells), flush=True)
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "--fbgemm", type=Path, help="a folder of FBGEMM's CUDA libraries, if it is not installed"
+    )
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    args = parser.parse_args()
+    libraries = [args.fbgemm / f"{name}.so" for name in FBGEMM_LIBRARIES] if args.fbgemm else []
+    if missing := [str(library) for library in libraries if not library.is_file()]:
+        parser.error(f"--fbgemm: there is no {missing[0]}")
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {args.json.parent}")
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU, and torch sees none")
+
+    with_fbgemm = bool(libraries or importlib.util.find_spec("fbgemm_gpu"))
+    for library in libraries:
+        torch.ops.load_library(library)
+    if not with_fbgemm:
+        print("FBGEMM is left out: install fbgemm-gpu, or pass --fbgemm.")
+    elif not libraries:
+        importlib.import_module("fbgemm_gpu")
+
+    setup = show({"gpu": torch.cuda.get_device_name(), "torch": torch.__version__})
+    results = [show(found) for name in ROW_TYPES for found in time_look_ups(name, with_fbgemm)]
+    results += [show(time_unpacking(format)) for format in FORMATS]
+    if args.json:
+        args.json.write_text(json.dumps({**setup, "results": results}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

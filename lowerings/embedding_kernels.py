@@ -1,0 +1,525 @@
+"""Triton kernels that read packed rows. `row_reference` and `bag_reference` do the same in torch.
+
+A row's codes start on a multiple of 4 bytes at best, so they are loaded as 32-bit words and taken
+apart in registers. For such loads Triton has no reason to prefer a layout: given a tile of rows, it
+spreads a warp over different rows and passes values through shared memory inside the loop. So
+every load here has one axis, the threads, and values are `[threads, what each holds]`.
+
+CODEC is a `row_formats.Codec` and VARIANT a `bags.Variant`. Addresses are 64-bit integers until
+they are loaded from: that lets one launch reach tables in different allocations, and keeps ROCm
+from narrowing offsets to 32 bits.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _load_word(address: tl.tensor, n_bytes: tl.tensor, AT: tl.constexpr, ALIGNED: tl.constexpr):
+    """The word at byte AT of the `n_bytes` that start at `address`. Zero past their end."""
+    if ALIGNED:
+        word = tl.load(address.to(tl.pointer_type(tl.int32)) + AT // 4, mask=n_bytes > AT, other=0)
+    else:
+        byte_ptr = address.to(tl.pointer_type(tl.uint8))
+        word = tl.zeros(address.shape, tl.int32)
+        for i in tl.static_range(4):
+            byte = tl.load(byte_ptr + (AT + i), mask=n_bytes > AT + i, other=0)
+            word |= byte.to(tl.int32) << 8 * i
+    return word
+
+
+@triton.jit
+def _in_registers(x: tl.tensor, COUNT: tl.constexpr):
+    """`[threads, COUNT]` copies of `x`. Unlike a broadcast, a join keeps each with its thread."""
+    copies = x
+    for level in tl.static_range(8):
+        if 2**level < COUNT:
+            copies = tl.join(copies, copies)
+    return tl.reshape(copies, (x.shape[0], COUNT))
+
+
+@triton.jit
+def _load_rows(
+    codes_address: tl.tensor,
+    scale_address: tl.tensor,
+    live: tl.tensor,
+    bytes_left: tl.tensor,
+    CODEC: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    WORDS: tl.constexpr,
+    LANES: tl.constexpr,
+):
+    """For each of a thread's codes the word that holds it, and the words of scale and bias.
+
+    A thread takes WORDS words, LANES apart, so that its neighbours take those between.
+    """
+    PER_WORD: tl.constexpr = 32 // CODEC.bits
+    n_bytes = tl.where(live, bytes_left, 0)
+    words = _in_registers(_load_word(codes_address, n_bytes, 0, ALIGNED), WORDS * PER_WORD)
+    for i in tl.static_range(1, WORDS):
+        word = _load_word(codes_address, n_bytes, 4 * LANES * i, ALIGNED)
+        words = tl.where(tl.arange(0, WORDS * PER_WORD) // PER_WORD == i, word[:, None], words)
+    first = tl.zeros(live.shape, tl.int32)
+    second = first
+    if CODEC.scale_bits > 0:
+        first = _load_word(scale_address, tl.where(live, 8, 0), 0, ALIGNED)
+    if CODEC.scale_bits == 32 and CODEC.exponent_bits == 0:
+        second = _load_word(scale_address, tl.where(live, 8, 0), 4, ALIGNED)
+    return words, first[:, None], second[:, None]
+
+
+@triton.jit
+def _as_float(bits: tl.tensor):
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _two_to(exponent: tl.tensor):
+    return _as_float((exponent + 127) << 23)
+
+
+@triton.jit
+def _low_half_as_float(bits: tl.tensor):
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _decode(loaded: tl.tuple, CODEC: tl.constexpr, CONVERTS_E4M3: tl.constexpr):
+    """What `_load_rows` gave as float32. A row that was not live is zeros, unless it divides."""
+    words, first, second = loaded
+    shift = tl.arange(0, words.shape[1])[None, :] * CODEC.bits % 32
+    if CODEC.bits == 32:
+        values = _as_float(words)
+    elif CODEC.bits == 16:
+        values = _low_half_as_float(words >> shift)
+    elif CODEC.exponent_bits == 0:
+        # Converting an integer is slow. Masked where they lie, a code's bits already spell the
+        # subnormal float code * 2^(place - 149). Powers of two undo that, and round nothing.
+        place = shift % 16
+        tiny = _as_float((words >> (shift - place)) & (((1 << CODEC.bits) - 1) << place))
+        if CODEC.scale_bits == 16:
+            # A float16 leaves room in a float32 to take the powers once for the whole row.
+            scale = _low_half_as_float(first) * _two_to(111 - place)
+            values = tl.fma(tiny, scale, _low_half_as_float(first >> 16) * 2.0**-38) * 2.0**38
+        else:
+            codes = tiny * _two_to(126 - place) * 2.0**23
+            values = tl.fma(codes, _as_float(first), _as_float(second))
+    else:
+        if CODEC.has_nan and CONVERTS_E4M3:
+            values = (words >> shift).to(tl.int8).to(tl.float8e4nv, bitcast=True).to(tl.float32)
+        else:
+            # With its fields moved to a float32's, a code is off by the two exponent biases alone.
+            magnitude: tl.constexpr = 0x7F << (16 + CODEC.exponent_bits)
+            bits = (words << (24 - shift)) >> (8 - CODEC.exponent_bits)
+            rebias = _two_to(tl.full((), 127 - CODEC.exponent_bias, tl.int32))
+            values = _as_float(bits & (magnitude - 0x80000000)) * rebias
+            if CODEC.has_nan:
+                values = tl.where((bits & magnitude) == magnitude, float("nan"), values)
+        if CODEC.divides:
+            values = tl.div_rn(values, tl.broadcast_to(_as_float(first), values.shape))
+        elif CODEC.scale_bits > 0:
+            values *= _as_float(first)
+    return values
+
+
+@triton.jit
+def _columns(word: tl.tensor, BITS: tl.constexpr, WORDS: tl.constexpr, LANES: tl.constexpr):
+    """The column of each value that `_decode` gives to threads that start at `word` of a row."""
+    PER_WORD: tl.constexpr = 32 // BITS
+    held = tl.arange(0, WORDS * PER_WORD)[None, :]
+    return (word[:, None] + held // PER_WORD * LANES) * PER_WORD + held % PER_WORD
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def fp8_unpack_rows(
+    packed_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    n_rows: tl.tensor,
+    stride: tl.tensor,
+    DIM: tl.constexpr,
+    CODES_AT: tl.constexpr,
+    SCALE_AT: tl.constexpr,
+    CODEC: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    CONVERTS_E4M3: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Decode a table. A program takes BLOCK words of codes, whichever rows they are in."""
+    CODE_BYTES: tl.constexpr = (DIM * CODEC.bits + 7) // 8
+    PER_ROW: tl.constexpr = (CODE_BYTES + 3) // 4
+    first = tl.program_id(0).to(tl.int64) * BLOCK
+    ahead = (first % PER_ROW).to(tl.int32) + tl.arange(0, BLOCK)
+    rows, word = first // PER_ROW + ahead // PER_ROW, ahead % PER_ROW
+    address, live = packed_ptr.to(tl.int64) + rows * stride, rows < n_rows
+    loaded = _load_rows(
+        address + CODES_AT + 4 * word, address + SCALE_AT, live, CODE_BYTES - 4 * word,
+        CODEC, ALIGNED, 1, 1,
+    )  # fmt: skip
+    columns = _columns(word, CODEC.bits, 1, 1)
+    tl.store(
+        out_ptr + rows[:, None] * DIM + columns,
+        _decode(loaded, CODEC, CONVERTS_E4M3),
+        mask=live[:, None] & (columns < DIM),
+    )
+
+
+@triton.jit
+def _count_faults(n_faults_ptr: tl.tensor, flag_ptr: tl.tensor, counts: tl.tensor):
+    """Good input costs no traffic here, and no reduction."""
+    nowhere = tl.zeros(counts.shape, tl.int32)
+    if n_faults_ptr is not None:
+        tl.atomic_add(n_faults_ptr + nowhere, counts.to(tl.int64), mask=counts > 0, sem="relaxed")
+    if flag_ptr is not None:
+        tl.store(flag_ptr + nowhere, 1, mask=counts > 0)
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor):
+    return tl.maximum(a, b)
+
+
+@triton.jit(do_not_specialize=["n_offsets", "n_indices"])
+def fp8_repair_offsets(
+    offsets_ptr: tl.tensor,
+    repaired_ptr: tl.tensor,
+    n_faults_ptr: tl.tensor,
+    flag_ptr: tl.tensor,
+    n_offsets: tl.tensor,
+    n_indices: tl.tensor,
+    span: tl.tensor,
+    BLOCK: tl.constexpr,
+):
+    """Clamp the offsets, and take their running maximum within each span.
+
+    Carrying the maximum from span to span would take another launch, so `_offsets` does that.
+    """
+    start = tl.program_id(0).to(tl.int64) * span
+    highest = tl.zeros((), tl.int64)
+    faults = tl.zeros((), tl.int32)
+    for block in range(start, tl.minimum(start + span, n_offsets), BLOCK):
+        at = block + tl.arange(0, BLOCK)
+        live, is_last = at < n_offsets, at == n_offsets - 1
+        given = tl.load(offsets_ptr + at, mask=live, other=0)
+        before = tl.load(offsets_ptr + at - 1, mask=live & (at > 0), other=0)
+        clamped = tl.where(is_last, n_indices, tl.minimum(tl.maximum(given, 0), n_indices))
+        n_bad = tl.sum((live & ((given != clamped) | (given < before))).to(tl.int32))
+        if n_bad > 0:
+            clamped = tl.associative_scan(clamped, 0, _larger)
+        tl.store(repaired_ptr + at, tl.maximum(clamped, highest), mask=live)
+        highest = tl.maximum(highest, tl.max(clamped))
+        faults += n_bad
+    _count_faults(n_faults_ptr, flag_ptr, faults)
+
+
+@triton.jit
+def _offsets(
+    offsets_ptr: tl.tensor,
+    first: tl.tensor,
+    at: tl.tensor,
+    n_indices: tl.tensor,
+    span: tl.tensor,
+    SPANS: tl.constexpr,
+):
+    """`offsets[at]` within the indices, where `at` is at most a span past the scalar `first`.
+
+    With SPANS, no lower than the end of any earlier span. `span` is a power of two.
+    """
+    offsets = tl.load(offsets_ptr + at)
+    if SPANS > 0:
+        ends = (tl.arange(0, SPANS) + 1).to(tl.int64) * span - 1
+        carried = tl.max(tl.load(offsets_ptr + ends, mask=ends < first, other=0))
+        last_end = (at & -span) - 1
+        nearest = tl.load(offsets_ptr + last_end, mask=last_end >= first, other=0)
+        offsets = tl.maximum(offsets, tl.maximum(carried, nearest))
+    return tl.minimum(tl.maximum(offsets, 0), n_indices).to(offsets.dtype)
+
+
+@triton.jit
+def _within(ids: tl.tensor, limit: tl.tensor):
+    """`ids` with those outside [-1, limit) replaced by 0 if there is a row 0, and which ones."""
+    last = limit - 1
+    if ids.dtype == tl.int32:
+        last = tl.minimum(last, 0x7FFFFFFF).to(tl.int32)
+    bad = (ids < -1) | (ids > last)
+    return tl.where(bad, tl.minimum(last, 0), ids), bad.to(tl.int32)
+
+
+@triton.jit
+def _load_ids(indices_ptr: tl.tensor, step: tl.tensor, length: tl.tensor, AHEAD: tl.constexpr):
+    ids = ()
+    for i in tl.static_range(AHEAD):
+        ids += (tl.load(indices_ptr + step + i, mask=step + i < length, other=-1),)
+    return ids
+
+
+@triton.jit
+def _fetch(
+    ids: tl.tensor,
+    table: tl.tuple,
+    remappings_ptr: tl.tensor,
+    VARIANT: tl.constexpr,
+    WORDS: tl.constexpr,
+    LANES: tl.constexpr,
+):
+    """The rows for `ids` as `_load_rows` gives them, which were read, and how many were bad."""
+    CODEC: tl.constexpr = VARIANT.codec
+    codes_address, scale_address, bytes_left, stride, n_rows, padding, remapping_at, n_ids = table
+    faults = tl.zeros(ids.shape, tl.int32)
+    if remappings_ptr is not None:
+        is_mapped = n_ids > 0
+        ids, faults = _within(ids, tl.where(is_mapped, n_ids, n_rows))
+        mapped = tl.load(remappings_ptr + remapping_at + ids, mask=is_mapped & (ids >= 0), other=-1)
+        ids = tl.where(is_mapped, mapped, ids)
+    rows, bad = _within(ids, n_rows)
+    live = rows >= 0
+    if VARIANT.skips_padding:
+        live &= rows != padding
+    at = rows.to(tl.int64) * stride
+    loaded = _load_rows(
+        codes_address + at, scale_address + at, live, bytes_left,
+        CODEC, VARIANT.aligned, WORDS, LANES,
+    )  # fmt: skip
+    return loaded, live, faults + bad
+
+
+@triton.jit
+def _walk(
+    start: tl.tensor,
+    length: tl.tensor,
+    table: tl.tuple,
+    remappings_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    VARIANT: tl.constexpr,
+    CONVERTS_E4M3: tl.constexpr,
+    WORDS: tl.constexpr,
+    LANES: tl.constexpr,
+    AHEAD: tl.constexpr,
+):
+    """Pool runs of indices side by side, each in order. Also counts rows read, and faults."""
+    CODEC: tl.constexpr = VARIANT.codec
+    n_read = tl.zeros(start.shape, tl.int32)
+    faults = tl.zeros(start.shape, tl.int32)
+    nothing: tl.constexpr = float("-inf") if VARIANT.max else 0.0
+    pooled = tl.full((start.shape[0], WORDS * 32 // CODEC.bits), nothing, tl.float32)
+    upcoming = _load_ids(indices_ptr + start, 0, length, AHEAD)
+    for step in range(0, tl.max(length), AHEAD):
+        # Every load of a step is issued before its first use, so that their waits overlap.
+        fetched = ()
+        for i in tl.static_range(AHEAD):
+            fetched += (_fetch(upcoming[i], table, remappings_ptr, VARIANT, WORDS, LANES),)
+        upcoming = _load_ids(indices_ptr + start, step + AHEAD, length, AHEAD)
+        for i in tl.static_range(AHEAD):
+            loaded, live, bad = fetched[i]
+            values = _decode(loaded, CODEC, CONVERTS_E4M3)
+            if VARIANT.max:
+                pooled = tl.where(live[:, None], tl.maximum(pooled, values), pooled)
+            elif weights_ptr is not None:
+                weight = tl.load(weights_ptr + start + step + i, mask=live, other=0.0)
+                pooled = tl.fma(values, weight[:, None], pooled)
+            else:
+                pooled += values
+            n_read += live.to(tl.int32)
+            faults += bad
+    return pooled, n_read, faults
+
+
+@triton.jit
+def _finish(pooled: tl.tensor, n_read: tl.tensor, length: tl.tensor, VARIANT: tl.constexpr):
+    if VARIANT.max:
+        pooled = tl.where(n_read > 0, pooled, 0.0)
+    elif VARIANT.mean:
+        count = tl.maximum(n_read if VARIANT.skips_padding else length, 1).to(tl.float32)
+        pooled *= tl.div_rn(tl.full(count.shape, 1.0, tl.float32), count)
+    return pooled
+
+
+@triton.jit
+def _pool_bags(
+    start: tl.tensor,
+    length: tl.tensor,
+    n_bags: tl.tensor,
+    first_word: tl.tensor,
+    dim: tl.tensor,
+    table: tl.tuple,
+    remappings_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    out_stride: tl.tensor,
+    VARIANT: tl.constexpr,
+    CONVERTS_E4M3: tl.constexpr,
+    WORDS: tl.constexpr,
+    LANES: tl.constexpr,
+    AHEAD: tl.constexpr,
+    LONG: tl.constexpr,
+):
+    """Pool and store a program's bags: the short ones side by side, then each long one in pieces.
+
+    How a bag is cut depends on its length alone, so its sum is the same in any batch and any run.
+    """
+    BAGS: tl.constexpr = start.shape[0] // LANES
+    thread = tl.arange(0, BAGS * LANES)
+    slot, is_long = thread // LANES, length > LONG
+    bag = tl.min(tl.where(is_long, slot, BAGS))
+    pooled, n_read, faults = _walk(
+        start, tl.where(is_long, 0, length).to(tl.int32), table, remappings_ptr, indices_ptr,
+        weights_ptr, VARIANT, CONVERTS_E4M3, WORDS, LANES, AHEAD,
+    )  # fmt: skip
+    columns = _columns(first_word + thread % LANES, VARIANT.codec.bits, WORDS, LANES)
+    tl.store(
+        out_ptr + slot[:, None].to(tl.int64) * out_stride + columns,
+        _finish(pooled, n_read[:, None], length[:, None], VARIANT),
+        mask=((slot < n_bags) & ~is_long)[:, None] & (columns < dim),
+    )
+
+    while bag < BAGS:
+        bag_start = tl.max(tl.where(slot == bag, start, 0))
+        bag_length = tl.max(tl.where(slot == bag, length, 0))
+        piece = (bag_length - 1) // BAGS + 1
+        skipped = tl.minimum(slot * piece, bag_length)
+        pieces, pieces_read, piece_faults = _walk(
+            bag_start + skipped, tl.minimum(piece, bag_length - skipped), table, remappings_ptr,
+            indices_ptr, weights_ptr, VARIANT, CONVERTS_E4M3, WORDS, LANES, AHEAD,
+        )  # fmt: skip
+        by_slot = tl.reshape(pieces, (BAGS, LANES, pieces.shape[1]))
+        whole = tl.max(by_slot, 0) if VARIANT.max else tl.sum(by_slot, 0)
+        bag_read = tl.sum(tl.where(thread % LANES == 0, pieces_read, 0))
+        bag_columns = _columns(first_word + tl.arange(0, LANES), VARIANT.codec.bits, WORDS, LANES)
+        tl.store(
+            out_ptr + bag.to(tl.int64) * out_stride + bag_columns,
+            _finish(whole, bag_read, bag_length, VARIANT),
+            mask=bag_columns < dim,
+        )
+        faults += piece_faults
+        bag = tl.min(tl.where(is_long & (slot > bag), slot, BAGS))
+    return faults
+
+
+@triton.jit
+def _copy_rows(
+    start: tl.tensor,
+    end: tl.tensor,
+    cover: tl.tuple,
+    word: tl.tensor,
+    dim: tl.tensor,
+    table: tl.tuple,
+    remappings_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    VARIANT: tl.constexpr,
+    CONVERTS_E4M3: tl.constexpr,
+    WORDS: tl.constexpr,
+    LANES: tl.constexpr,
+):
+    """Write a row for each position in the range `cover`: zeros, outside [start, end)."""
+    CODEC: tl.constexpr = VARIANT.codec
+    first, last, step = cover
+    columns = _columns(word, CODEC.bits, WORDS, LANES)
+    faults = tl.zeros(word.shape, tl.int32)
+    for block in range(first, last, step):
+        at = block + tl.arange(0, word.shape[0]).to(tl.int64) // LANES
+        ids = tl.load(indices_ptr + at, mask=(at >= start) & (at < end), other=-1)
+        loaded, _, bad = _fetch(ids, table, remappings_ptr, VARIANT, WORDS, LANES)
+        tl.store(
+            out_ptr + at[:, None] * dim + columns,
+            _decode(loaded, CODEC, CONVERTS_E4M3),
+            mask=(at < last)[:, None] & (columns < dim),
+        )
+        faults += bad
+    return faults
+
+
+@triton.jit
+def _known_multiple(x: tl.tensor, MULTIPLE: tl.constexpr):
+    """`x` unchanged, in a form that lets the compiler widen the stores that depend on it."""
+    return x.to(tl.int32) // MULTIPLE * MULTIPLE
+
+
+@triton.jit(do_not_specialize=["n_indices", "batch", "per_feature"])
+def fp8_look_up(
+    storage_ptr: tl.tensor,
+    descriptors_ptr: tl.tensor,
+    remappings_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    n_faults_ptr: tl.tensor,
+    flag_ptr: tl.tensor,
+    n_indices: tl.tensor,
+    batch: tl.tensor,
+    per_feature: tl.tensor,
+    span: tl.tensor,
+    out_stride: tl.tensor,
+    VARIANTS: tl.constexpr,
+    FIELDS: tl.constexpr,
+    POOLED: tl.constexpr,
+    SPANS: tl.constexpr,
+    CONVERTS_E4M3: tl.constexpr,
+    DIM_MULTIPLE: tl.constexpr,
+    BAGS: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    LONG: tl.constexpr,
+):
+    """All features of a look-up. Each has `per_feature` programs for every COLUMNS of its rows."""
+    feature, part = tl.program_id(0) // per_feature, tl.program_id(0) % per_feature
+    # In the order of `bags.Descriptor`.
+    fields = descriptors_ptr + feature * FIELDS
+    variant = tl.load(fields)
+    address = storage_ptr.to(tl.int64) + tl.load(fields + 1)
+    n_rows = tl.load(fields + 2)
+    stride = tl.load(fields + 3).to(tl.int32)
+    dim = _known_multiple(tl.load(fields + 4), DIM_MULTIPLE)
+    codes_address, scale_address = address + tl.load(fields + 5), address + tl.load(fields + 6)
+    out_column = _known_multiple(tl.load(fields + 7), DIM_MULTIPLE)
+    padding, remapping_at, n_ids = tl.load(fields + 8), tl.load(fields + 9), tl.load(fields + 10)
+
+    thread = tl.arange(0, BAGS * LANES)
+    first_bag, first_row = feature.to(tl.int64) * batch, part.to(tl.int64) * BAGS
+    if POOLED:
+        # Threads past the batch get an empty bag.
+        first, sample = first_bag + first_row, first_row + thread // LANES
+        at = first_bag + tl.minimum(sample, batch)
+        start = _offsets(offsets_ptr, first, at, n_indices, span, SPANS)
+        end = _offsets(offsets_ptr, first, at + (sample < batch), n_indices, span, 0)
+        length = tl.maximum(end - start, 0)
+    else:
+        start = _offsets(offsets_ptr, first_bag, first_bag, n_indices, span, SPANS)
+        end = _offsets(offsets_ptr, first_bag + batch, first_bag + batch, n_indices, span, SPANS)
+        # The outer features also write the rows of indices that are in no bag.
+        is_last = tl.program_id(0) >= tl.num_programs(0) - per_feature
+        cover = (
+            tl.where(feature == 0, 0, start) + first_row,
+            tl.where(is_last, n_indices, end).to(tl.int64),
+            per_feature.to(tl.int64) * BAGS,
+        )
+
+    first_column = tl.program_id(1) * COLUMNS
+    for v in tl.static_range(len(VARIANTS)):
+        if (variant == v) & (first_column < dim):
+            VARIANT: tl.constexpr = VARIANTS[v]
+            BITS: tl.constexpr = VARIANT.codec.bits
+            WORDS: tl.constexpr = (COLUMNS * BITS - 1) // (32 * LANES) + 1
+            first_word = first_column // (32 // BITS)
+            word = first_word + thread % LANES
+            table = (
+                codes_address + 4 * word, scale_address, (dim * BITS + 7) // 8 - 4 * word, stride,
+                n_rows, padding, remapping_at, n_ids,
+            )  # fmt: skip
+            if POOLED:
+                width = _known_multiple(out_stride, DIM_MULTIPLE)
+                faults = _pool_bags(
+                    start, length, batch - first_row, first_word, dim, table, remappings_ptr,
+                    indices_ptr, weights_ptr, out_ptr + first_row * width + out_column, width,
+                    VARIANT, CONVERTS_E4M3, WORDS, LANES, AHEAD, LONG,
+                )  # fmt: skip
+            else:
+                faults = _copy_rows(
+                    start, end, cover, word, dim, table, remappings_ptr, indices_ptr, out_ptr,
+                    VARIANT, CONVERTS_E4M3, WORDS, LANES,
+                )  # fmt: skip
+            # Of all the threads that saw an index, the one with its row's first word reports it.
+            _count_faults(n_faults_ptr, flag_ptr, tl.where(word == 0, faults, 0))

@@ -1,0 +1,178 @@
+"""The look-up kernel against its reference and `F.embedding_bag`, and as each card compiles it."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from embedding_helpers import (
+    EVERYWHERE,
+    KERNELS,
+    REFERENCE_AND_KERNEL,
+    ROW_TYPES,
+    call,
+    eager_simulator,
+    random_bags,
+    running_on,
+    tbe,
+)
+
+from fp8_compile import bags, devices, embedding_ops, pack_rows, row_formats, unpack_rows
+
+pytestmark = pytest.mark.filterwarnings("ignore:TableBatchedEmbedding repaired")
+
+LONG = devices.BagTile().long
+
+
+def fused_look_up(device, packed, specs, indices, offsets, weights=None):
+    """One look-up in fused tables. Each spec is a format, a pooling and a padding index."""
+    features, address = [], 0
+    for rows, (format, pooling, padding_index) in zip(packed, specs, strict=True):
+        layout = row_formats.layout_for_width(format, "fused", rows.size(1), None)
+        table = bags.Table(layout=layout, rows=len(rows), stride=layout.width, address=address)
+        features.append(bags.Feature(table=table, pooling=pooling, padding_index=padding_index))
+        address += rows.numel()
+    descriptors, variants = bags.describe(features)
+    storage = torch.cat([rows.flatten() for rows in packed])
+    tensors = storage, torch.tensor(descriptors), None, indices, offsets, weights
+    on_device = (x if x is None else x.to(device) for x in tensors)
+    dims = [descriptor.dim for descriptor in descriptors]
+    return embedding_ops.look_up(*on_device, variants, dims, True, False, torch.float32).cpu()
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("weighted", [False, True])
+def test_fused_tables_pool_as_embedding_bag_does(where, weighted):
+    specs = [("fp8", "sum", 2), ("int8", "mean", 0), ("int4", "max", 3), ("int2", "mean", None)]
+    if weighted:
+        specs = [("int8", "sum", None), ("int4", "sum", 1)]
+    dims = (16, 140, 10, 12)
+    packed = [pack_rows(torch.randn(5, d) - 2, s[0]) for s, d in zip(specs, dims, strict=False)]
+    lengths = [3, 0, LONG + 3, 1]
+    indices, offsets = random_bags(lengths * len(specs), 5, torch.int64)
+    indices = indices.abs().view(len(specs), -1)
+    # A bag of nothing but padding.
+    indices[:, -1] = torch.tensor([padding or 0 for *_, padding in specs])
+    weights = torch.randn(indices.shape) if weighted else None
+
+    expected = [
+        F.embedding_bag(
+            indices[at],
+            unpack_rows(packed[at], format),
+            offsets[: len(lengths)],
+            mode=pooling,
+            padding_idx=padding,
+            per_sample_weights=weights[at] if weighted else None,
+        )
+        for at, (format, pooling, padding) in enumerate(specs)
+    ]
+    with running_on(where) as device:
+        flat = weights.flatten() if weighted else None
+        got = fused_look_up(device, packed, specs, indices.flatten(), offsets, flat)
+    torch.testing.assert_close(got, torch.cat(expected, 1), rtol=1e-5, atol=1e-5)
+
+
+@KERNELS
+@pytest.mark.parametrize("row_alignment", [1, 16])
+def test_short_bags_of_every_row_type_have_the_bits_of_the_reference(where, row_alignment):
+    tables = [(9, 12 if name == "int2" else 10, name) for name in ROW_TYPES]
+    module = tbe(tables, row_alignment=row_alignment)
+    inputs = random_bags(torch.randint(5, (19 * len(tables),)).tolist(), 9)
+    assert torch.equal(call(module, "cpu", *inputs), call(module, where, *inputs))
+
+
+@KERNELS
+def test_a_long_bag_has_the_same_sum_in_any_batch(where):
+    module = tbe([(50, 136, "int4")], pooling_mode="mean", row_alignment=16)
+    lengths = [2, 300, LONG + 1, 0, 3]
+    indices, offsets = random_bags(lengths, 50)
+    weights = torch.randn(len(indices))
+    got = call(module, where, indices, offsets, weights)
+    torch.testing.assert_close(got, call(module, "cpu", indices, offsets, weights))
+    alone = call(module, where, indices[2:302], torch.tensor([0, 300]).int(), weights[2:302])
+    assert torch.equal(alone[0], got[1])
+
+
+@KERNELS
+@pytest.mark.parametrize("pooling_mode", ["sum", "none"])
+def test_offsets_are_repaired_across_blocks_and_spans(monkeypatch, where, pooling_mode):
+    eager_simulator()
+    monkeypatch.setattr("fp8_compile.lowerings.embedding.OFFSETS_BLOCK", 16)
+    monkeypatch.setattr("fp8_compile.lowerings.embedding.SPANS", 4)
+    indices, offsets = random_bags([1] * 106, 11)
+    offsets[[0, 14, 40, 63, 65, 80, 106]] = torch.tensor([2, 18, -5, 67, 1, 85, 3]).int()
+    offsets[30] = 34
+    indices[[7, 90]] = torch.tensor([11, -2]).int()
+    modules = [tbe([(11, 8, "int8"), (11, 8, "fp16")], pooling_mode=pooling_mode) for _ in "ab"]
+    expected = call(modules[0], "cpu", indices, offsets)
+    assert torch.equal(call(modules[1], where, indices, offsets), expected)
+    assert [module.bounds_check_warning.item() for module in modules] == [10, 10]
+
+
+@REFERENCE_AND_KERNEL
+@pytest.mark.parametrize("mode", ["ignore", "none"])
+@pytest.mark.parametrize("pooling_mode", ["sum", "none"])
+def test_wild_input_reads_nothing_outside_the_tables(where, mode, pooling_mode):
+    options = {"bounds_check_mode": mode, "pooling_mode": pooling_mode}
+    module = tbe([(0, 4, "fp32"), (3, 4, "fp32")], index_remapping=[None, None], **options)
+    module.weights.fill_(255)  # NaN
+    module.split_embedding_weights()[1][0].zero_()
+    indices = torch.tensor([0, 2**62, -(2**63), 3, 2**32, -2])
+    for offsets in ([0, 1, 2, 4, 6], [-(2**62), 2**62, 1, -1, 2**40]):
+        assert call(module, where, indices, torch.tensor(offsets)).eq(0).all()
+
+
+@REFERENCE_AND_KERNEL
+def test_the_last_row_of_a_table_past_two_billion_bytes(where):
+    rows, last = 2**22 + 1, pack_rows(torch.randn(1, 1024), "int4", layout="tbe")
+    layout = row_formats.layout_for_width("int4", "tbe", last.size(1), None)
+    table = bags.Table(layout=layout, rows=rows, stride=layout.width, address=0)
+    descriptors, variants = bags.describe([bags.Feature(table=table)])
+    expected = unpack_rows(last, "int4", layout="tbe")
+    with running_on(where) as device:
+        # Pages that are never touched take no memory.
+        storage = torch.empty(rows * layout.width, dtype=torch.uint8, device=device)
+        table.view(storage)[-1:] = last
+        indices, offsets = (torch.tensor(x, device=device).int() for x in ([rows - 1], [0, 1]))
+        tensors = storage, torch.tensor(descriptors, device=device), None, indices, offsets
+        got = embedding_ops.look_up(*tensors, None, variants, [1024], True, True, torch.float)
+    assert storage.numel() > 2**31 and torch.equal(got.cpu(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("row_type", ["int8", "int4", "int2", "fp8_rowwise"])
+def test_a_large_skewed_batch_is_right_and_the_same_on_every_run(row_type):
+    module = tbe([(1000, 128, row_type)] * 4, row_alignment=16)
+    inputs = random_bags((torch.randn(4 * 2048) * 1.2 + 2).exp().long().tolist(), 1000)
+    expected, got = call(module, "cpu", *inputs), call(module, "cuda", *inputs)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
+    assert all(torch.equal(call(module, "cuda", *inputs), got) for _ in range(3))
+
+
+def test_any_mix_of_tables_takes_one_launch_after_the_check():
+    module = tbe([(3, 8, name) for name in ROW_TYPES])
+    with eager_simulator().interpret("gfx942") as launches:
+        got = module(*random_bags([0] * len(ROW_TYPES), 3))
+    assert launches == ["fp8_repair_offsets", "fp8_look_up"] and not got.any()
+
+
+@pytest.mark.parametrize("card", ["sm80", "sm90", "gfx942"])
+def test_the_kernels_compile_to_wide_accesses(card):
+    module = tbe(
+        [(3, 128, "int4"), (3, 128, "fp8_rowwise")], row_alignment=16, output_dtype=torch.bfloat16
+    )
+    with eager_simulator().compile_only(card) as compiled:
+        module(*random_bags([1, 1], 3))
+        unpack_rows(pack_rows(torch.randn(3, 128), "int4"), "int4", dtype=torch.bfloat16)
+    for name in ("fp8_look_up", "fp8_unpack_rows"):
+        if card == "gfx942":
+            code = compiled[name].asm["amdgcn"]
+            assert "_store_dwordx4" in code and "_load_ubyte" not in code
+            assert not re.search(r"atomic\w+_f(16|32)", code)
+        else:
+            code = compiled[name].asm["ptx"]
+            assert "st.global.v4.b32" in code and "ld.global.b8" not in code
+            assert not re.search(r"(atom|red)\.\S*f(16|32)", code)
+    if card != "gfx942":
+        converts = re.search(r"cvt\.\S*e4m3", compiled["fp8_look_up"].asm["ptx"])
+        assert bool(converts) == (card == "sm90")

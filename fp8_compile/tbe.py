@@ -343,10 +343,9 @@ class TableBatchedEmbedding(_torch.ModuleWithDerivedBuffers):
         saved = tbe_state.read(state, prefix, self._tables, self.weights.numel())
         if saved is None:
             return
-        if saved.remappings.shape != self.index_remappings_array.shape:
-            self.index_remappings_array = self.index_remappings_array.new_empty(
-                saved.remappings.shape, dtype=saved.remappings.dtype
-            )
+        own, theirs = self.index_remappings_array, saved.remappings
+        if (own.shape, own.dtype) != (theirs.shape, theirs.dtype):
+            self.index_remappings_array = torch.empty_like(theirs, device=own.device)
         state[prefix + "weights"] = saved.weights
         # With assign=True these become our buffers, which are then written in place.
         for name in ("table_formats", "index_remappings_array_offsets"):

@@ -433,7 +433,7 @@ def _copy_rows(
 @triton.jit
 def _known_multiple(x: tl.tensor, MULTIPLE: tl.constexpr):
     """`x` unchanged, in a form that lets the compiler widen the stores that depend on it."""
-    return x.to(tl.int32) // MULTIPLE * MULTIPLE
+    return tl.cast(x, tl.int32) // MULTIPLE * MULTIPLE
 
 
 @triton.jit(do_not_specialize=["n_indices", "batch", "per_feature"])

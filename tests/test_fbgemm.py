@@ -92,10 +92,11 @@ def test_tbe(seed):
     assert torch.equal(ours.weights, theirs.weights_host)
 
     lengths = torch.randint(rng.choice([3, 12, 80]), (len(tables), rng.randint(1, 9)))
-    # The highest few indices are out of range.
+    # The highest few indices are out of range. FBGEMM would look -1 up in front of a remapping.
+    lowest = -1 if prunes and not remappings else 0
     indices = torch.cat(
         [
-            torch.randint(-prunes, specs[table][1] + 11, (int(bags.sum()),))
+            torch.randint(lowest, specs[table][1] + 11, (int(bags.sum()),))
             for table, bags in zip(tables, lengths, strict=True)
         ]
     )

@@ -31,7 +31,7 @@ class BagTile(NamedTuple):
     lanes: int = 8
     # A wider row is cut between programs.
     columns: int = 128
-    # Rows of each bag that are loaded before the first is added.
+    # Rows of each bag that are loaded before the first is added: a power of two.
     ahead: int = 4
     # A longer bag is shared by all the threads of its program.
     long: int = 48

@@ -3,7 +3,9 @@
 A row's codes start on a multiple of 4 bytes at best, so they are loaded as 32-bit words and taken
 apart in registers. For such loads Triton has no reason to prefer a layout: given a tile of rows, it
 spreads a warp over different rows and passes values through shared memory inside the loop. So
-every load here has one axis, the threads, and values are `[threads, what each holds]`.
+every load here has one axis, which Triton deals out to the threads in turn, and `_unroll` makes
+it longer where a thread takes several rows or words. Unrolling with `static_range` would do the
+same, but compile time grows with the cube of the number of loads.
 
 CODEC is a `row_formats.Codec` and VARIANT a `bags.Variant`. Addresses are 64-bit integers until
 they are loaded from: that lets one launch reach tables in different allocations, and keeps ROCm
@@ -15,27 +17,36 @@ import triton.language as tl
 
 
 @triton.jit
-def _load_word(address: tl.tensor, n_bytes: tl.tensor, AT: tl.constexpr, ALIGNED: tl.constexpr):
-    """The word at byte AT of the `n_bytes` that start at `address`. Zero past their end."""
-    if ALIGNED:
-        word = tl.load(address.to(tl.pointer_type(tl.int32)) + AT // 4, mask=n_bytes > AT, other=0)
-    else:
-        byte_ptr = address.to(tl.pointer_type(tl.uint8))
-        word = tl.zeros(address.shape, tl.int32)
-        for i in tl.static_range(4):
-            byte = tl.load(byte_ptr + (AT + i), mask=n_bytes > AT + i, other=0)
-            word |= byte.to(tl.int32) << 8 * i
-    return word
-
-
-@triton.jit
 def _in_registers(x: tl.tensor, COUNT: tl.constexpr):
-    """`[threads, COUNT]` copies of `x`. Unlike a broadcast, a join keeps each with its thread."""
+    """`[len(x), COUNT]` copies of `x`. Unlike a broadcast, a join keeps each with its thread."""
     copies = x
     for level in tl.static_range(8):
         if 2**level < COUNT:
             copies = tl.join(copies, copies)
     return tl.reshape(copies, (x.shape[0], COUNT))
+
+
+@triton.jit
+def _unroll(x: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr = 0):
+    """`x`, `x + STEP` and so on, COUNT times, end to end."""
+    if COUNT > 1:
+        copies = _in_registers(x, COUNT)
+        if STEP != 0:
+            copies += tl.arange(0, COUNT)[None, :] * STEP
+        x = tl.reshape(tl.trans(copies), (COUNT * x.shape[0],))
+    return x
+
+
+@triton.jit
+def _load_word(address: tl.tensor, n_bytes: tl.tensor, ALIGNED: tl.constexpr):
+    """The word at `address`, of which `n_bytes` belong to the row. Zero if none do."""
+    if ALIGNED:
+        word = tl.load(address.to(tl.pointer_type(tl.int32)), mask=n_bytes > 0, other=0)
+    else:
+        byte_ptr = _unroll(address, 4, 1).to(tl.pointer_type(tl.uint8))
+        parts = tl.load(byte_ptr, mask=_unroll(n_bytes, 4, -1) > 0, other=0).to(tl.int32)
+        word = tl.sum(tl.reshape(parts, (4, address.shape[0])) << 8 * tl.arange(0, 4)[:, None], 0)
+    return word
 
 
 @triton.jit
@@ -49,23 +60,19 @@ def _load_rows(
     WORDS: tl.constexpr,
     LANES: tl.constexpr,
 ):
-    """For each of a thread's codes the word that holds it, and the words of scale and bias.
+    """Words of codes, and for each the two words that may hold its scale and bias.
 
-    A thread takes WORDS words, LANES apart, so that its neighbours take those between.
+    A thread takes WORDS words of a row, LANES apart, so that its neighbours take those between.
     """
-    PER_WORD: tl.constexpr = 32 // CODEC.bits
-    n_bytes = tl.where(live, bytes_left, 0)
-    words = _in_registers(_load_word(codes_address, n_bytes, 0, ALIGNED), WORDS * PER_WORD)
-    for i in tl.static_range(1, WORDS):
-        word = _load_word(codes_address, n_bytes, 4 * LANES * i, ALIGNED)
-        words = tl.where(tl.arange(0, WORDS * PER_WORD) // PER_WORD == i, word[:, None], words)
+    n_bytes = _unroll(tl.where(live, bytes_left, 0), WORDS, -4 * LANES)
+    words = _load_word(_unroll(codes_address, WORDS, 4 * LANES), n_bytes, ALIGNED)
     first = tl.zeros(live.shape, tl.int32)
     second = first
     if CODEC.scale_bits > 0:
-        first = _load_word(scale_address, tl.where(live, 8, 0), 0, ALIGNED)
+        first = _load_word(scale_address, tl.where(live, 4, 0), ALIGNED)
     if CODEC.scale_bits == 32 and CODEC.exponent_bits == 0:
-        second = _load_word(scale_address, tl.where(live, 8, 0), 4, ALIGNED)
-    return words, first[:, None], second[:, None]
+        second = _load_word(scale_address + 4, tl.where(live, 4, 0), ALIGNED)
+    return words, _unroll(first, WORDS), _unroll(second, WORDS)
 
 
 @triton.jit
@@ -85,9 +92,13 @@ def _low_half_as_float(bits: tl.tensor):
 
 @triton.jit
 def _decode(loaded: tl.tuple, CODEC: tl.constexpr, CONVERTS_E4M3: tl.constexpr):
-    """What `_load_rows` gave as float32. A row that was not live is zeros, unless it divides."""
-    words, first, second = loaded
-    shift = tl.arange(0, words.shape[1])[None, :] * CODEC.bits % 32
+    """What `_load_rows` gave, as float32 `[words, codes in a word]`.
+
+    A row that was not live gives zeros, unless its scale divides.
+    """
+    words = _in_registers(loaded[0], 32 // CODEC.bits)
+    first, second = loaded[1][:, None], loaded[2][:, None]
+    shift = tl.arange(0, 32 // CODEC.bits)[None, :] * CODEC.bits
     if CODEC.bits == 32:
         values = _as_float(words)
     elif CODEC.bits == 16:
@@ -123,11 +134,20 @@ def _decode(loaded: tl.tuple, CODEC: tl.constexpr, CONVERTS_E4M3: tl.constexpr):
 
 
 @triton.jit
-def _columns(word: tl.tensor, BITS: tl.constexpr, WORDS: tl.constexpr, LANES: tl.constexpr):
-    """The column of each value that `_decode` gives to threads that start at `word` of a row."""
-    PER_WORD: tl.constexpr = 32 // BITS
-    held = tl.arange(0, WORDS * PER_WORD)[None, :]
-    return (word[:, None] + held // PER_WORD * LANES) * PER_WORD + held % PER_WORD
+def _store_rows(
+    out_ptr: tl.tensor,
+    rows: tl.tensor,
+    word: tl.tensor,
+    values: tl.tensor,
+    live: tl.tensor,
+    dim: tl.tensor,
+    stride: tl.tensor,
+):
+    """Store what `_decode` gave, or sums of it, given the row and the place of each word."""
+    PER_WORD: tl.constexpr = values.shape[1]
+    columns = word[:, None] * PER_WORD + tl.arange(0, PER_WORD)[None, :]
+    out_ptr += rows[:, None].to(tl.int64) * stride + columns
+    tl.store(out_ptr, values, mask=live[:, None] & (columns < dim))
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -155,12 +175,8 @@ def fp8_unpack_rows(
         address + CODES_AT + 4 * word, address + SCALE_AT, live, CODE_BYTES - 4 * word,
         CODEC, ALIGNED, 1, 1,
     )  # fmt: skip
-    columns = _columns(word, CODEC.bits, 1, 1)
-    tl.store(
-        out_ptr + rows[:, None] * DIM + columns,
-        _decode(loaded, CODEC, CONVERTS_E4M3),
-        mask=live[:, None] & (columns < DIM),
-    )
+    values = _decode(loaded, CODEC, CONVERTS_E4M3)
+    _store_rows(out_ptr, rows, word, values, live, DIM, DIM)
 
 
 @triton.jit
@@ -245,16 +261,9 @@ def _within(ids: tl.tensor, limit: tl.tensor):
 
 
 @triton.jit
-def _load_ids(indices_ptr: tl.tensor, step: tl.tensor, length: tl.tensor, AHEAD: tl.constexpr):
-    ids = ()
-    for i in tl.static_range(AHEAD):
-        ids += (tl.load(indices_ptr + step + i, mask=step + i < length, other=-1),)
-    return ids
-
-
-@triton.jit
 def _fetch(
     ids: tl.tensor,
+    word: tl.tensor,
     table: tl.tuple,
     remappings_ptr: tl.tensor,
     VARIANT: tl.constexpr,
@@ -263,7 +272,7 @@ def _fetch(
 ):
     """The rows for `ids` as `_load_rows` gives them, which were read, and how many were bad."""
     CODEC: tl.constexpr = VARIANT.codec
-    codes_address, scale_address, bytes_left, stride, n_rows, padding, remapping_at, n_ids = table
+    codes_address, scale_address, code_bytes, stride, n_rows, padding, remapping_at, n_ids = table
     faults = tl.zeros(ids.shape, tl.int32)
     if remappings_ptr is not None:
         is_mapped = n_ids > 0
@@ -276,16 +285,24 @@ def _fetch(
         live &= rows != padding
     at = rows.to(tl.int64) * stride
     loaded = _load_rows(
-        codes_address + at, scale_address + at, live, bytes_left,
+        codes_address + at + 4 * word, scale_address + at, live, code_bytes - 4 * word,
         CODEC, VARIANT.aligned, WORDS, LANES,
     )  # fmt: skip
     return loaded, live, faults + bad
 
 
 @triton.jit
+def _part(x: tl.tensor, INDEX: tl.constexpr):
+    """`x[:, INDEX]` of a 4-D float32 tile. As a sum of integers, it compiles to nothing."""
+    chosen = tl.arange(0, x.shape[1])[None, :, None, None] == INDEX
+    return _as_float(tl.sum(tl.where(chosen, x.to(tl.int32, bitcast=True), 0), 1))
+
+
+@triton.jit
 def _walk(
     start: tl.tensor,
     length: tl.tensor,
+    word: tl.tensor,
     table: tl.tuple,
     remappings_ptr: tl.tensor,
     indices_ptr: tl.tensor,
@@ -296,32 +313,39 @@ def _walk(
     LANES: tl.constexpr,
     AHEAD: tl.constexpr,
 ):
-    """Pool runs of indices side by side, each in order. Also counts rows read, and faults."""
+    """Pool runs of indices side by side, each in order. Also counts rows read, and faults.
+
+    A step loads AHEAD rows of each run at once, and the next step's indices, so that waits overlap.
+    """
     CODEC: tl.constexpr = VARIANT.codec
-    n_read = tl.zeros(start.shape, tl.int32)
-    faults = tl.zeros(start.shape, tl.int32)
-    nothing: tl.constexpr = float("-inf") if VARIANT.max else 0.0
-    pooled = tl.full((start.shape[0], WORDS * 32 // CODEC.bits), nothing, tl.float32)
-    upcoming = _load_ids(indices_ptr + start, 0, length, AHEAD)
+    THREADS: tl.constexpr = start.shape[0]
+    PER_WORD: tl.constexpr = 32 // CODEC.bits
+    NOTHING: tl.constexpr = float("-inf") if VARIANT.max else 0.0
+    pooled = tl.full((WORDS, THREADS, PER_WORD), NOTHING, tl.float32)
+    n_read = tl.zeros((THREADS,), tl.int32)
+    faults = tl.zeros((THREADS,), tl.int32)
+    at, left = _unroll(start.to(tl.int64), AHEAD, 1), _unroll(length, AHEAD, -1)
+    ids = tl.load(indices_ptr + at, mask=left > 0, other=-1)
     for step in range(0, tl.max(length), AHEAD):
-        # Every load of a step is issued before its first use, so that their waits overlap.
-        fetched = ()
+        loaded, live, bad = _fetch(
+            ids, _unroll(word, AHEAD), table, remappings_ptr, VARIANT, WORDS, LANES
+        )
+        ids = tl.load(indices_ptr + step + AHEAD + at, mask=left > step + AHEAD, other=-1)
+        values = _decode(loaded, CODEC, CONVERTS_E4M3)
+        if VARIANT.max:
+            values = tl.where(_unroll(live, WORDS)[:, None], values, NOTHING)
+        elif weights_ptr is not None:
+            weights = tl.load(weights_ptr + step + at, mask=live, other=0.0)
+            values *= _unroll(weights, WORDS)[:, None]
+        values = tl.reshape(values, (WORDS, AHEAD, THREADS, PER_WORD))
         for i in tl.static_range(AHEAD):
-            fetched += (_fetch(upcoming[i], table, remappings_ptr, VARIANT, WORDS, LANES),)
-        upcoming = _load_ids(indices_ptr + start, step + AHEAD, length, AHEAD)
-        for i in tl.static_range(AHEAD):
-            loaded, live, bad = fetched[i]
-            values = _decode(loaded, CODEC, CONVERTS_E4M3)
             if VARIANT.max:
-                pooled = tl.where(live[:, None], tl.maximum(pooled, values), pooled)
-            elif weights_ptr is not None:
-                weight = tl.load(weights_ptr + start + step + i, mask=live, other=0.0)
-                pooled = tl.fma(values, weight[:, None], pooled)
+                pooled = tl.maximum(pooled, _part(values, i))
             else:
-                pooled += values
-            n_read += live.to(tl.int32)
-            faults += bad
-    return pooled, n_read, faults
+                pooled += _part(values, i)
+        n_read += tl.sum(tl.reshape(live.to(tl.int32), (AHEAD, THREADS)), 0)
+        faults += tl.sum(tl.reshape(bad, (AHEAD, THREADS)), 0)
+    return tl.reshape(pooled, (WORDS * THREADS, PER_WORD)), n_read, faults
 
 
 @triton.jit
@@ -362,16 +386,18 @@ def _pool_bags(
     thread = tl.arange(0, BAGS * LANES)
     slot, is_long = thread // LANES, length > LONG
     bag = tl.min(tl.where(is_long, slot, BAGS))
+    word = first_word + thread % LANES
     pooled, n_read, faults = _walk(
-        start, tl.where(is_long, 0, length).to(tl.int32), table, remappings_ptr, indices_ptr,
+        start, tl.where(is_long, 0, length).to(tl.int32), word, table, remappings_ptr, indices_ptr,
         weights_ptr, VARIANT, CONVERTS_E4M3, WORDS, LANES, AHEAD,
     )  # fmt: skip
-    columns = _columns(first_word + thread % LANES, VARIANT.codec.bits, WORDS, LANES)
-    tl.store(
-        out_ptr + slot[:, None].to(tl.int64) * out_stride + columns,
-        _finish(pooled, n_read[:, None], length[:, None], VARIANT),
-        mask=((slot < n_bags) & ~is_long)[:, None] & (columns < dim),
+    pooled = _finish(
+        pooled, _unroll(n_read, WORDS)[:, None], _unroll(length, WORDS)[:, None], VARIANT
     )
+    _store_rows(
+        out_ptr, _unroll(slot, WORDS), _unroll(word, WORDS, LANES), pooled,
+        _unroll((slot < n_bags) & ~is_long, WORDS), dim, out_stride,
+    )  # fmt: skip
 
     while bag < BAGS:
         bag_start = tl.max(tl.where(slot == bag, start, 0))
@@ -379,18 +405,18 @@ def _pool_bags(
         piece = (bag_length - 1) // BAGS + 1
         skipped = tl.minimum(slot * piece, bag_length)
         pieces, pieces_read, piece_faults = _walk(
-            bag_start + skipped, tl.minimum(piece, bag_length - skipped), table, remappings_ptr,
-            indices_ptr, weights_ptr, VARIANT, CONVERTS_E4M3, WORDS, LANES, AHEAD,
+            bag_start + skipped, tl.minimum(piece, bag_length - skipped), word, table,
+            remappings_ptr, indices_ptr, weights_ptr, VARIANT, CONVERTS_E4M3, WORDS, LANES, AHEAD,
         )  # fmt: skip
-        by_slot = tl.reshape(pieces, (BAGS, LANES, pieces.shape[1]))
-        whole = tl.max(by_slot, 0) if VARIANT.max else tl.sum(by_slot, 0)
+        by_slot = tl.reshape(pieces, (WORDS, BAGS, LANES, pieces.shape[1]))
+        whole = tl.max(by_slot, 1) if VARIANT.max else tl.sum(by_slot, 1)
+        whole = tl.reshape(whole, (WORDS * LANES, pieces.shape[1]))
         bag_read = tl.sum(tl.where(thread % LANES == 0, pieces_read, 0))
-        bag_columns = _columns(first_word + tl.arange(0, LANES), VARIANT.codec.bits, WORDS, LANES)
-        tl.store(
-            out_ptr + bag.to(tl.int64) * out_stride + bag_columns,
-            _finish(whole, bag_read, bag_length, VARIANT),
-            mask=bag_columns < dim,
-        )
+        _store_rows(
+            out_ptr, bag + tl.zeros((1,), tl.int32), first_word + tl.arange(0, WORDS * LANES),
+            _finish(whole, bag_read, bag_length, VARIANT), tl.full((1,), 1, tl.int1), dim,
+            out_stride,
+        )  # fmt: skip
         faults += piece_faults
         bag = tl.min(tl.where(is_long & (slot > bag), slot, BAGS))
     return faults
@@ -415,17 +441,13 @@ def _copy_rows(
     """Write a row for each position in the range `cover`: zeros, outside [start, end)."""
     CODEC: tl.constexpr = VARIANT.codec
     first, last, step = cover
-    columns = _columns(word, CODEC.bits, WORDS, LANES)
     faults = tl.zeros(word.shape, tl.int32)
     for block in range(first, last, step):
         at = block + tl.arange(0, word.shape[0]).to(tl.int64) // LANES
         ids = tl.load(indices_ptr + at, mask=(at >= start) & (at < end), other=-1)
-        loaded, _, bad = _fetch(ids, table, remappings_ptr, VARIANT, WORDS, LANES)
-        tl.store(
-            out_ptr + at[:, None] * dim + columns,
-            _decode(loaded, CODEC, CONVERTS_E4M3),
-            mask=(at < last)[:, None] & (columns < dim),
-        )
+        loaded, _, bad = _fetch(ids, word, table, remappings_ptr, VARIANT, WORDS, LANES)
+        rows, values = _unroll(at, WORDS), _decode(loaded, CODEC, CONVERTS_E4M3)
+        _store_rows(out_ptr, rows, _unroll(word, WORDS, LANES), values, rows < last, dim, dim)
         faults += bad
     return faults
 
@@ -506,8 +528,8 @@ def fp8_look_up(
             first_word = first_column // (32 // BITS)
             word = first_word + thread % LANES
             table = (
-                codes_address + 4 * word, scale_address, (dim * BITS + 7) // 8 - 4 * word, stride,
-                n_rows, padding, remapping_at, n_ids,
+                codes_address, scale_address, (dim * BITS + 7) // 8, stride, n_rows, padding,
+                remapping_at, n_ids,
             )  # fmt: skip
             if POOLED:
                 width = _known_multiple(out_stride, DIM_MULTIPLE)

@@ -349,12 +349,12 @@ def _walk(
 
 
 @triton.jit
-def _finish(pooled: tl.tensor, n_read: tl.tensor, length: tl.tensor, VARIANT: tl.constexpr):
+def _finish(pooled: tl.tensor, count: tl.tensor, VARIANT: tl.constexpr):
     if VARIANT.max:
-        pooled = tl.where(n_read > 0, pooled, 0.0)
+        pooled = tl.where(count > 0, pooled, 0.0)
     elif VARIANT.mean:
-        count = tl.maximum(n_read if VARIANT.skips_padding else length, 1).to(tl.float32)
-        pooled *= tl.div_rn(tl.full(count.shape, 1.0, tl.float32), count)
+        divisor = tl.maximum(count, 1).to(tl.float32)
+        pooled *= tl.div_rn(tl.full(divisor.shape, 1.0, tl.float32), divisor)
     return pooled
 
 
@@ -385,39 +385,39 @@ def _pool_bags(
     BAGS: tl.constexpr = start.shape[0] // LANES
     thread = tl.arange(0, BAGS * LANES)
     slot, is_long = thread // LANES, length > LONG
-    bag = tl.min(tl.where(is_long, slot, BAGS))
     word = first_word + thread % LANES
-    pooled, n_read, faults = _walk(
-        start, tl.where(is_long, 0, length).to(tl.int32), word, table, remappings_ptr, indices_ptr,
-        weights_ptr, VARIANT, CONVERTS_E4M3, WORDS, LANES, AHEAD,
-    )  # fmt: skip
-    pooled = _finish(
-        pooled, _unroll(n_read, WORDS)[:, None], _unroll(length, WORDS)[:, None], VARIANT
-    )
-    _store_rows(
-        out_ptr, _unroll(slot, WORDS), _unroll(word, WORDS, LANES), pooled,
-        _unroll((slot < n_bags) & ~is_long, WORDS), dim, out_stride,
-    )  # fmt: skip
-
+    faults = tl.zeros(thread.shape, tl.int32)
+    # The round before the first long bag is for the short ones.
+    bag = tl.full((), -1, tl.int32)
     while bag < BAGS:
-        bag_start = tl.max(tl.where(slot == bag, start, 0))
-        bag_length = tl.max(tl.where(slot == bag, length, 0))
-        piece = (bag_length - 1) // BAGS + 1
-        skipped = tl.minimum(slot * piece, bag_length)
-        pieces, pieces_read, piece_faults = _walk(
-            bag_start + skipped, tl.minimum(piece, bag_length - skipped), word, table,
-            remappings_ptr, indices_ptr, weights_ptr, VARIANT, CONVERTS_E4M3, WORDS, LANES, AHEAD,
+        run_start, run_length = start, tl.where(is_long, 0, length)
+        if bag >= 0:
+            bag_length = tl.max(tl.where(slot == bag, length, 0))
+            piece = (bag_length - 1) // BAGS + 1
+            skipped = tl.minimum(slot * piece, bag_length)
+            run_start = tl.max(tl.where(slot == bag, start, 0)) + skipped
+            run_length = tl.minimum(piece, bag_length - skipped)
+        runs, n_read, run_faults = _walk(
+            run_start, run_length, word, table, remappings_ptr, indices_ptr, weights_ptr,
+            VARIANT, CONVERTS_E4M3, WORDS, LANES, AHEAD,
         )  # fmt: skip
-        by_slot = tl.reshape(pieces, (WORDS, BAGS, LANES, pieces.shape[1]))
-        whole = tl.max(by_slot, 1) if VARIANT.max else tl.sum(by_slot, 1)
-        whole = tl.reshape(whole, (WORDS * LANES, pieces.shape[1]))
-        bag_read = tl.sum(tl.where(thread % LANES == 0, pieces_read, 0))
-        _store_rows(
-            out_ptr, bag + tl.zeros((1,), tl.int32), first_word + tl.arange(0, WORDS * LANES),
-            _finish(whole, bag_read, bag_length, VARIANT), tl.full((1,), 1, tl.int1), dim,
-            out_stride,
-        )  # fmt: skip
-        faults += piece_faults
+        count = n_read if VARIANT.max or VARIANT.skips_padding else run_length
+        if bag < 0:
+            _store_rows(
+                out_ptr, _unroll(slot, WORDS), _unroll(word, WORDS, LANES),
+                _finish(runs, _unroll(count, WORDS)[:, None], VARIANT),
+                _unroll((slot < n_bags) & ~is_long, WORDS), dim, out_stride,
+            )  # fmt: skip
+        else:
+            by_slot = tl.reshape(runs, (WORDS, BAGS, LANES, runs.shape[1]))
+            whole = tl.max(by_slot, 1) if VARIANT.max else tl.sum(by_slot, 1)
+            whole = tl.reshape(whole, (WORDS * LANES, runs.shape[1]))
+            _store_rows(
+                out_ptr, bag + tl.zeros((1,), tl.int32), first_word + tl.arange(0, WORDS * LANES),
+                _finish(whole, tl.sum(tl.where(word == first_word, count, 0)), VARIANT),
+                tl.full((1,), 1, tl.int1), dim, out_stride,
+            )  # fmt: skip
+        faults += run_faults
         bag = tl.min(tl.where(is_long & (slot > bag), slot, BAGS))
     return faults
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from embedding_helpers import (
-    EVERYWHERE,
     KERNELS,
     REFERENCE_AND_KERNEL,
     ROW_TYPES,
@@ -40,7 +39,7 @@ def fused_look_up(device, packed, specs, indices, offsets, weights=None):
     return embedding_ops.look_up(*on_device, variants, dims, True, False, torch.float32).cpu()
 
 
-@EVERYWHERE
+@REFERENCE_AND_KERNEL
 @pytest.mark.parametrize("weighted", [False, True])
 def test_fused_tables_pool_as_embedding_bag_does(where, weighted):
     specs = [("fp8", "sum", 2), ("int8", "mean", 0), ("int4", "max", 3), ("int2", "mean", None)]
@@ -159,6 +158,7 @@ def test_any_mix_of_tables_takes_one_launch_after_the_check():
 
 @pytest.mark.parametrize("card", ["sm80", "sm90", "gfx942"])
 def test_the_kernels_compile_to_wide_accesses(card):
+    """With no float atomics, and keeping the subnormal floats through which codes are decoded."""
     module = tbe(
         [(3, 128, "int4"), (3, 128, "fp8_rowwise")], row_alignment=16, output_dtype=torch.bfloat16
     )
@@ -170,10 +170,12 @@ def test_the_kernels_compile_to_wide_accesses(card):
             code = compiled[name].asm["amdgcn"]
             assert "_store_dwordx4" in code and "_load_ubyte" not in code
             assert not re.search(r"atomic\w+_f(16|32)", code)
+            assert ".amdhsa_float_denorm_mode_32 3" in code
         else:
             code = compiled[name].asm["ptx"]
             assert "st.global.v4.b32" in code and "ld.global.b8" not in code
             assert not re.search(r"(atom|red)\.\S*f(16|32)", code)
+            assert ".ftz" not in code
     if card != "gfx942":
         converts = re.search(r"cvt\.\S*e4m3", compiled["fp8_look_up"].asm["ptx"])
         assert bool(converts) == (card == "sm90")

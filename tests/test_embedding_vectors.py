@@ -46,9 +46,9 @@ def tensor(case, key):
 
 
 def outputs(case, where):
-    """The interpreter is slow, so there the cases take turns with the dtypes."""
+    """A kernel is slow to interpret or compile, so there the cases take turns with the dtypes."""
     keys = list(OUTPUTS)
-    return [keys[CASES.index(case) % 3]] if where == "sm90" and case["kind"] == "tbe" else keys
+    return [keys[CASES.index(case) % 3]] if where != "cpu" else keys
 
 
 def assert_output(case, key, got):

@@ -123,6 +123,17 @@ def in_autograd_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+class ModuleWithDerivedBuffers(nn.Module):
+    """Works its buffers out again after `to`, `to_empty` or the like, on it or on a parent."""
+
+    recompute_module_buffers: Any
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self.recompute_module_buffers()
+        return self
+
+
 # Dynamo. The functions that read the current frame work only while a backend is being called.
 
 

@@ -20,6 +20,23 @@ class MatmulTile(NamedTuple):
     stages: int
 
 
+class UnpackTile(NamedTuple):
+    warps: int = 4
+    values: int = 4096
+
+
+class BagTile(NamedTuple):
+    warps: int = 4
+    # Threads on each of the bags that a program pools at once.
+    lanes: int = 8
+    # A wider row is cut between programs.
+    columns: int = 128
+    # Rows of each bag that are loaded before the first is added: a power of two.
+    ahead: int = 4
+    # A longer bag is shared by all the threads of its program.
+    long: int = 48
+
+
 @dataclass(frozen=True, kw_only=True)
 class Device:
     name: str
@@ -47,6 +64,8 @@ class Device:
         MatmulTile(16, 32, 256, 4, 3),
         MatmulTile(32, 32, 128, 4, 3),
     )
+    bag_tile: BagTile = BagTile()
+    unpack_tile: UnpackTile = UnpackTile()
 
     def tiles(self, weight_only: bool) -> tuple[MatmulTile, ...]:
         return self.weight_only_tiles if weight_only else self.few_token_tiles
@@ -60,6 +79,14 @@ class Device:
         if weight_only:
             return 2 * tallest
         return tallest if out_features <= 8192 else tallest // 2
+
+    @property
+    def runs_triton(self) -> bool:
+        return self.name in DEVICES and self.name != "cpu"
+
+    @property
+    def warp_size(self) -> int:
+        return 64 if self.name.startswith("gfx") else 32
 
     def dtype(self, name: str) -> torch.dtype:
         return {"e4m3": self.e4m3, "e5m2": self.e5m2}[name]

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8_compile import row_formats
-from fp8_compile.bags import Variant
 from fp8_compile.devices import Device
+from fp8_compile.embeddings import row_formats
+from fp8_compile.embeddings.bags import Variant
+from fp8_compile.embeddings.row_formats import RowLayout
 from fp8_compile.lowerings import embedding_kernels as kernels
-from fp8_compile.row_formats import RowLayout
 
 # Offsets are repaired in at most this many spans, each by one program that takes a block at a
 # time. Every bag looks at the end of each span before its own, so they must stay few.
@@ -67,7 +67,7 @@ def look_up(
     repair_offsets: bool,
     facts: Device,
 ) -> None:
-    """Fill the contiguous `out` with the look-up that `fp8_compile.bags` describes.
+    """Fill the contiguous `out` with the look-up that `fp8_compile.embeddings.bags` describes.
 
     Only the address of `storage` is used, so a table may lie in another tensor that is kept alive.
     Faults in the input are added to `n_faults` and set `fault_flag`, where those are given.

@@ -16,7 +16,8 @@ from embedding_helpers import (
     tbe,
 )
 
-from fp8_compile import bags, devices, embedding_ops, pack_rows, row_formats, unpack_rows
+from fp8_compile import devices, pack_rows, unpack_rows
+from fp8_compile.embeddings import bags, embedding_ops, row_formats
 
 pytestmark = pytest.mark.filterwarnings("ignore:TableBatchedEmbedding repaired")
 

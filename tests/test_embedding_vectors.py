@@ -8,8 +8,9 @@ import pytest
 import torch
 from embedding_helpers import REFERENCE_AND_KERNEL, call, running_on
 
-from fp8_compile import TableBatchedEmbedding, pack_rows, row_reference, unpack_rows
-from fp8_compile.row_formats import Codec
+from fp8_compile import TableBatchedEmbedding, pack_rows, unpack_rows
+from fp8_compile.embeddings import row_reference
+from fp8_compile.embeddings.row_formats import Codec
 
 PATH = Path(__file__).resolve().parents[2] / "shared" / "embedding" / "public.npz"
 if not PATH.is_file():

@@ -7,7 +7,8 @@ import torch
 from embedding_helpers import EVERYWHERE, REFERENCE_AND_KERNEL, running_on
 from helpers import ONE_OPERAND_DB, sqnr
 
-from fp8_compile import pack_rows, row_formats, row_reference, unpack_rows
+from fp8_compile import pack_rows, unpack_rows
+from fp8_compile.embeddings import row_formats, row_reference
 
 FORMATS = list(row_formats.CODECS["fused"])
 LAYOUTS = [(format, layout) for layout, codecs in row_formats.CODECS.items() for format in codecs]

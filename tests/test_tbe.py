@@ -15,10 +15,10 @@ from fp8_compile import (
     PoolingMode,
     SparseType,
     TableBatchedEmbedding,
-    embedding_ops,
     pack_rows,
     unpack_rows,
 )
+from fp8_compile.embeddings import embedding_ops
 
 MIXED = [(6, 12, name) for name in ROW_TYPES]
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_compile import bag_reference, bags, devices, row_formats, row_reference
+from fp8_compile import devices
+from fp8_compile.embeddings import bag_reference, bags, row_formats, row_reference
 
 _LIBRARY = torch.library.Library("fp8", "FRAGMENT")
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8_compile.bags import Table
-from fp8_compile.row_formats import Codec
+from fp8_compile.embeddings.bags import Table
+from fp8_compile.embeddings.row_formats import Codec
 
 KEYS = ("weights", "table_formats", "index_remappings_array", "index_remappings_array_offsets")
 

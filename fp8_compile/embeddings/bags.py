@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from fp8_compile import row_formats
-from fp8_compile.row_formats import Codec, RowLayout
+from fp8_compile.embeddings import row_formats
+from fp8_compile.embeddings.row_formats import Codec, RowLayout
 
 
 @dataclass(frozen=True, kw_only=True)

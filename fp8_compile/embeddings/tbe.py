@@ -7,10 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_compile import _torch, bags, embedding_ops, row_reference, tbe_arguments, tbe_state
+from fp8_compile import _torch
+from fp8_compile.embeddings import bags, embedding_ops, row_reference, tbe_arguments, tbe_state
+from fp8_compile.embeddings.row_formats import round_up
+from fp8_compile.embeddings.tbe_arguments import (
+    BoundsCheckMode,
+    PoolingMode,
+    SparseType,
+    integer,
+    member,
+)
 from fp8_compile.errors import described
-from fp8_compile.row_formats import round_up
-from fp8_compile.tbe_arguments import BoundsCheckMode, PoolingMode, SparseType, integer, member
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 CACHE_LINE = 128

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8_compile import reference
-from fp8_compile.row_formats import Codec, RowLayout
+from fp8_compile.embeddings.row_formats import Codec, RowLayout
 
 _FLOATS = {16: torch.float16, 32: torch.float32}
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8_compile import row_reference
-from fp8_compile.bags import Descriptor, Variant
-from fp8_compile.row_formats import RowLayout
+from fp8_compile.embeddings import row_reference
+from fp8_compile.embeddings.bags import Descriptor, Variant
+from fp8_compile.embeddings.row_formats import RowLayout
 
 
 class Repaired(NamedTuple):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fp8_compile import embedding_ops, row_formats, row_reference
+from fp8_compile.embeddings import embedding_ops, row_formats, row_reference
 from fp8_compile.errors import described
 
 OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -1,0 +1,1 @@
+"""Packed embedding tables: their row formats, look-ups in them, and the table-batched module."""

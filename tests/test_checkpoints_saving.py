@@ -14,7 +14,7 @@ from torch import nn
 
 from fp8_compile import load_checkpoint, quantize_, save_checkpoint
 from fp8_compile.checkpoints import saving
-from fp8_compile.recipes import RECIPES
+from fp8_compile.recipes import RECIPES, parse_recipe
 from fp8_compile.schemes import Scheme
 from fp8_compile.stored import QuantizedWeight
 
@@ -172,7 +172,8 @@ def write_version_1(folder, record=VERSION_1, last=-4.0):
 
 def test_version_1_is_read_and_written(tmp_path):
     model = loaded(Conv1D(1, 2), write_version_1(tmp_path))
-    assert model.weight.scheme == Scheme(recipe=RECIPES["weight_only"])
+    weight_only = {"base": "weight_only", "output": {"right": {"power_of_two": False}}}
+    assert model.weight.scheme == Scheme(recipe=parse_recipe(weight_only))
     assert model.weight.dequantize().tolist() == [[1.0], [-4.0]]
     save_checkpoint(model, tmp_path / "again")
     with safe_open(tmp_path / "again" / "model.safetensors", "pt") as file:

@@ -42,6 +42,7 @@ class Names:
         self.modules: dict[int, str] = {}
         # Modules with a matrix of their own, which is all that a pattern can take effect on.
         self.holders: list[str] = []
+        self.tables: set[str] = set()
         owners: dict[int, list[str]] = {}
         embeddings = set()
         sharded: set[int] = set()
@@ -57,6 +58,8 @@ class Names:
                         embeddings.add(id(parameter))
                 tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
                 self.is_stored |= any(isinstance(tensor, QuantizedWeight) for tensor in tensors)
+                if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                    self.tables.add(owner)
                 if _torch.is_sharded(module):
                     sharded.update(map(id, tensors))
                 if any(tensor.dim() >= 2 for tensor in tensors):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fp8_compile import _torch
+from fp8_compile.embeddings.graph_ops import FORMATS
 from fp8_compile.errors import check_bool, nearest, unknown
 from fp8_compile.recipes import RECIPES, Recipe, parse_recipe
 
@@ -14,6 +15,7 @@ KEYS = (
     "exclude",
     "overrides",
     "quantize_head",
+    "embedding",
     "force",
     "cache_weights",
     "mode",
@@ -29,6 +31,8 @@ class Options:
     exclude: tuple[str, ...] = ()
     overrides: tuple[tuple[str, Recipe | None], ...] = ()
     quantize_head: bool = False
+    # Glob to table format. One format for all tables is under the glob "*".
+    embedding: tuple[tuple[str, str | None], ...] = ()
     force: bool = False
     cache_weights: bool | Literal["auto"] = "auto"
     # Left out of the repr, which goes into our cache key: Inductor hashes its own settings.
@@ -52,10 +56,26 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
         exclude=_globs("exclude", options.get("exclude")) or (),
         overrides=_overrides(options.get("overrides")),
         quantize_head=check_bool("quantize_head", options.get("quantize_head", False)),
+        embedding=_embedding(options.get("embedding")),
         force=check_bool("force", options.get("force", False)),
         cache_weights=_cache_weights(options.get("cache_weights", "auto")),
         inductor=inductor,
     )
+
+
+def _embedding(given: object) -> tuple[tuple[str, str | None], ...]:
+    if given is None:
+        return ()
+    by_glob = {"*": given} if isinstance(given, str) else given
+    if not isinstance(by_glob, Mapping) or not all(isinstance(glob, str) for glob in by_glob):
+        raise ValueError(
+            f"embedding takes one of {list(FORMATS)}, or a dict from glob to one as in "
+            f"{{'tables.*': 'int4'}}, not {given!r}."
+        )
+    for format in by_glob.values():
+        if format is not None and not (isinstance(format, str) and format.lower() in FORMATS):
+            raise unknown("embedding format", format, FORMATS)
+    return tuple((glob, format and format.lower()) for glob, format in by_glob.items())
 
 
 def _cache_weights(given: object) -> bool | Literal["auto"]:

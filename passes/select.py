@@ -90,6 +90,15 @@ def wanted(
     return (None, reason) if reason else (recipe, None)
 
 
+def wanted_format(fqn: str, options: Options) -> tuple[str | None, str | None]:
+    """The format that the options give a table, or the reason that they give it none."""
+    glob, format = next((item for item in options.embedding if covers(item[0], fqn)), (None, None))
+    reason = _not_selected(fqn, options)
+    if not reason and format is None:
+        reason = f"the format for {glob!r} is None" if glob else "no pattern in embedding covers it"
+    return (None, reason) if reason else (format, None)
+
+
 def check_stored(fqn: str, scheme: Scheme, recipe: Recipe) -> None:
     if not scheme.agrees_with(recipe):
         raise ValueError(
@@ -177,6 +186,7 @@ def idle_patterns(options: Options, names: Names) -> Iterator[str]:
         *(("include", glob) for glob in options.include or ()),
         *(("exclude", glob) for glob in options.exclude),
         *(("overrides", glob) for glob, _ in options.overrides),
+        *(("embedding", glob) for glob, _ in options.embedding if glob != "*"),
     ]
     for key, glob in patterns:
         if why := _why_idle(key, glob, options, names):
@@ -197,6 +207,10 @@ def _why_idle(key: str, glob: str, options: Options, names: Names) -> str | None
     covered = [fqn for fqn in covered if not _not_selected(fqn, options)]
     if not covered:
         return "include and exclude leave out all that it names."
+    if key == "embedding":
+        return (
+            None if set(covered) & names.tables else "it names no nn.Embedding or nn.EmbeddingBag."
+        )
     if not options.quantize_head and all(map(_is_named_as_head, covered)):
         return "it names only the vocabulary head, which also needs quantize_head=True."
     if key == "overrides" and all(override_for(fqn, options) != glob for fqn in covered):

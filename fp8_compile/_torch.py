@@ -69,9 +69,14 @@ __all__ = [
 
 FUSED_ATTENTION = torch._native_multi_head_attention
 FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+EMBEDDING_BAGS = (
+    torch.ops.aten._embedding_bag.default,
+    torch.ops.aten._embedding_bag_forward_only.default,
+)
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 TO_COPY = torch.ops.aten._to_copy.default
+PER_SAMPLE_WEIGHTS_BACKWARD = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 call_vendor_scaled_mm = torch._scaled_mm

@@ -1,9 +1,11 @@
-"""The weights of a model's linears, as far as module types tell without a trace."""
+"""The weights of a model's linears and tables, as far as module types tell without a trace."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor, nn
+
+TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
@@ -27,6 +29,13 @@ class Slot:
             return self.name in _ATTENTION_WEIGHTS
         is_weight = self.name == "weight" and self.get().dim() == 2
         return is_weight and (isinstance(self.module, nn.Linear) or self.is_transposed())
+
+    def is_table(self) -> bool:
+        return self.name == "weight" and isinstance(self.module, TABLES)
+
+    def has_max_norm(self) -> bool:
+        """Whether it is a table that its look-ups write to."""
+        return self.is_table() and self.module.max_norm is not None
 
     def is_transposed(self) -> bool:
         """Whether it is `[in_features, out_features]`, as in Hugging Face's Conv1D."""

@@ -1,14 +1,17 @@
-"""`quantize_`: replace a model's linear weights by their FP8 form."""
+"""`quantize_`: replace a model's linear weights by their FP8 form, and pack its tables."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fp8_compile import _torch
-from fp8_compile.layers import Slot, slots_by_parameter, unwrapped
+from fp8_compile.embeddings.graph_ops import layout_of
+from fp8_compile.embeddings.packing import pack_rows
+from fp8_compile.embeddings.stored_tables import PackedTable
+from fp8_compile.layers import TABLES, Slot, slots_by_parameter, unwrapped
 from fp8_compile.names import Names
 from fp8_compile.options import Options, parse_options
 from fp8_compile.passes import select
@@ -18,43 +21,139 @@ from fp8_compile.stored import QuantizedWeight
 
 
 def quantize_(model: nn.Module, options: Mapping[str, Any] | None = None) -> None:
-    """Store the selected linears' weights in FP8, one at a time, which frees the float ones.
+    """Store the selected linears' weights in FP8 and pack the selected tables, one at a time.
 
-    `options` are those of the backend. The weights are frozen, and a later compile follows the
-    recipe that they were stored with.
+    That frees the float ones. `options` are those of the backend. The weights are frozen, and a
+    later compile follows the recipe or format that they were stored with.
     """
     model, parsed = unwrapped(model, "quantize_"), parse_options(options)
     for message in select.idle_patterns(parsed, Names([model], [], [])):
         warnings.warn(message, stacklevel=2)
-    # Every refusal comes before the first change.
-    plan = [(slots, _scheme(model, slots, parsed)) for slots in slots_by_parameter(model)]
-    for slots, scheme in plan:
-        if scheme is not None:
-            _store(slots, scheme)
-    if not any(isinstance(weight, QuantizedWeight) for weight in model.parameters()):
+    # Every refusal comes before the first change, and so do warnings, which may be set to raise.
+    notes = list(_computed_tables(model, parsed))
+    plan = [(slots, _form(model, slots, parsed, notes)) for slots in slots_by_parameter(model)]
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    for slots, form in plan:
+        if form is not None:
+            _store(slots, form)
+    if not any(isinstance(weight, QuantizedWeight | PackedTable) for weight in model.parameters()):
         warnings.warn(
             "quantize_ changed nothing: the options select no weight of an nn.Linear, a Conv1D or "
-            "an nn.MultiheadAttention.",
+            "an nn.MultiheadAttention, and no nn.Embedding or nn.EmbeddingBag that can be packed.",
             stacklevel=2,
         )
 
 
-def _store(slots: Sequence[Slot], scheme: Scheme) -> None:
-    linear = next(slot for slot in slots if slot.is_linear())
+def _store(slots: Sequence[Slot], form: Scheme | str) -> None:
+    first = next((slot for slot in slots if slot.is_linear()), slots[0])
+    weight: Tensor
     with torch.inference_mode(False), torch.no_grad():
-        if linear.is_transposed():
-            weight = QuantizedWeight.of(linear.get().T, scheme).T
+        if isinstance(form, str):
+            weight = PackedTable.of(first.get(), form)
+        elif first.is_transposed():
+            weight = QuantizedWeight.of(first.get().T, form).T
         else:
-            weight = QuantizedWeight.of(linear.get(), scheme)
+            weight = QuantizedWeight.of(first.get(), form)
         parameter = nn.Parameter(weight, requires_grad=False)
     for slot in slots:
         slot.put(parameter)
 
 
+def _form(
+    model: nn.Module, slots: Sequence[Slot], options: Options, notes: list[str]
+) -> Scheme | str | None:
+    """A parameter's scheme as an FP8 weight, or its format as a packed table."""
+    scheme, weight = _scheme(model, slots, options), slots[0].get()
+    tables = {slot.fqn: _wanted_format(slot.fqn, options) for slot in slots if slot.is_table()}
+    formats = {fqn: format for fqn, format in tables.items() if format is not None}
+    if isinstance(weight, PackedTable):
+        _check_packed(weight, formats)
+        return None
+    if isinstance(weight, QuantizedWeight) or not (tables and (scheme or formats)):
+        return scheme
+    fqn = next(iter(formats or tables))
+    if any(slot.has_max_norm() for slot in slots):
+        notes.append(_stays_float(fqn, "max_norm writes to it. Set max_norm to None to store it"))
+        return None
+    if scheme is not None:
+        return scheme
+    if reason := _tie_to_float(slots, formats):
+        notes.append(_stays_float(fqn, reason))
+        return None
+    if len(set(formats.values())) > 1:
+        raise ValueError(
+            f"{list(formats)} share one table and have different formats. Give them one."
+        )
+    _check_weight(slots[0])
+    if not weight.numel():
+        return None
+    _check_table(fqn, weight.detach(), formats[fqn])
+    return formats[fqn]
+
+
+def _wanted_format(fqn: str, options: Options) -> str | None:
+    return None if _is_adapter(fqn) else select.wanted_format(fqn, options)[0]
+
+
+def _stays_float(fqn: str, reason: str) -> str:
+    return f"The table of {fqn or 'the model'} stays in high precision: {reason}."
+
+
+def _computed_tables(model: nn.Module, options: Options) -> Iterator[str]:
+    for fqn, module in model.named_modules():
+        if isinstance(module, TABLES) and _wanted_format(fqn, options):
+            own = module.named_parameters(recurse=False, remove_duplicate=False)
+            if "weight" not in dict(own):
+                reason = "its weight is not a parameter. Remove any parametrization or pruning hook"
+                yield _stays_float(fqn, reason)
+
+
+def _tie_to_float(slots: Sequence[Slot], formats: Mapping[str, str]) -> str | None:
+    """Why a table cannot be packed for the sake of another module that holds it."""
+    for slot in slots:
+        name = slot.fqn or "the model"
+        if slot.is_linear():
+            return (
+                f"it is tied to the head {name}, which stays in high precision. With a recipe for "
+                "the head and quantize_head=True, one FP8 weight serves both"
+            )
+        if not slot.is_table():
+            return f"it is also the parameter {slot.name!r} of {name}. Untie them to pack it"
+        if slot.fqn not in formats:
+            return f"it is tied to the table of {name}, which the options leave out. Select both"
+    return None
+
+
+def _check_packed(table: PackedTable, formats: Mapping[str, str]) -> None:
+    for fqn, format in formats.items():
+        if format != table.format:
+            raise ValueError(
+                f"The table of {fqn or 'the model'} is packed as {table.format!r}, which conflicts "
+                f"with the format {format!r}. Leave it out, or start again from the float table."
+            )
+
+
+def _check_table(fqn: str, table: Tensor, format: str) -> None:
+    """Raise what packing would, in a fraction of its time and memory."""
+    what, dim = f"The table of {fqn or 'the model'}", table.size(1)
+    if dim % (multiple := layout_of(format, dim).codec.dim_multiple):
+        raise ValueError(
+            f"{what} has dimension {dim}, and {format!r} rows need a multiple of {multiple}. Give "
+            "it 'int8' or 'fp8', or exclude it."
+        )
+    # Whether a row fits depends on its extremes alone. Four values make a row of any format.
+    extremes = torch.stack([table.amin(1), table.amax(1)] * 2, 1)
+    try:
+        pack_rows(extremes, format)
+    except ValueError as error:
+        raise ValueError(f"{what} cannot be stored. {error}") from None
+
+
 def _scheme(model: nn.Module, slots: Sequence[Slot], options: Options) -> Scheme | None:
     """What to store a parameter as. A tied one is stored only if all its linears are selected."""
     linears = [slot for slot in slots if slot.is_linear()]
-    is_table = any(isinstance(slot.module, nn.Embedding) for slot in slots)
+    is_table = any(slot.is_table() for slot in slots)
     recipes = {_recipe(model, slot, is_table, options) for slot in linears}
     if not recipes or None in recipes:
         return None
@@ -72,12 +171,18 @@ def _scheme(model: nn.Module, slots: Sequence[Slot], options: Options) -> Scheme
             f"The recipe for {fqn} keeps its weight in high precision, so there is nothing to "
             "store. Give output a right operand, or exclude it."
         )
+    _check_weight(linears[0])
+    return Scheme(recipe=recipe) if weight.numel() else None
+
+
+def _check_weight(slot: Slot) -> None:
+    fqn, weight = slot.fqn or "the model", slot.get()
     if weight.is_meta:
         raise ValueError(
             f"The weight of {fqn} is on the meta device and has no values. Load them first, or "
             "read an FP8 checkpoint with load_checkpoint."
         )
-    if type(weight) is not nn.Parameter or _torch.is_sharded(linears[0].module):
+    if type(weight) is not nn.Parameter or _torch.is_sharded(slot.module):
         raise ValueError(
             f"The weight of {fqn} is sharded or of a special kind ({type(weight).__name__}). "
             "Quantize the model before it is converted, or exclude it."
@@ -87,14 +192,17 @@ def _scheme(model: nn.Module, slots: Sequence[Slot], options: Options) -> Scheme
             f"The weight of {fqn} is {weight.dtype}. Convert the model to bfloat16, float16 or "
             "float32, or exclude it."
         )
-    return Scheme(recipe=recipe) if weight.numel() else None
+
+
+def _is_adapter(fqn: str) -> bool:
+    """PEFT's adapters are what is still trained."""
+    return any(part.startswith(("lora_", "modules_to_save")) for part in fqn.split("."))
 
 
 def _recipe(model: nn.Module, slot: Slot, is_table: bool, options: Options) -> Recipe | None:
-    *path, name = slot.fqn.split(".")
-    # PEFT's adapters are what is still trained.
-    if any(part.startswith(("lora_", "modules_to_save")) for part in (*path, name)):
+    if _is_adapter(slot.fqn):
         return None
+    *path, name = slot.fqn.split(".")
     parents = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1))
     is_router = any(
         part in ("gate", "router") and hasattr(parent, "experts")

@@ -1,0 +1,322 @@
+"""`PackedTable`: an embedding table that is stored as packed rows, and acts as a float tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fp8_compile import _torch
+from fp8_compile.embeddings import graph_ops
+from fp8_compile.embeddings.packing import OUTPUT_DTYPES, pack_rows, unpack_rows
+from fp8_compile.stored import QuantizedWeight, _geometry, _stays_quantized
+
+aten = torch.ops.aten
+
+_INDEX_DTYPES = (torch.int32, torch.int64)
+_PICKLE_VERSION = 1
+
+
+class PackedTable(Tensor):
+    """A `[rows, columns]` table, or a view of one, whose values are the fused rows in `packed`.
+
+    A look-up or a bag decodes only the rows that it reads, as a node of `graph_ops`. Any other op
+    gets the dequantized values. A view is a `PackedTable` too, so that a write to it is refused.
+    """
+
+    packed: Tensor
+    format: str
+    columns: int
+    _context: tuple[str, int, torch.dtype, int]
+
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
+
+    @staticmethod
+    def __new__(
+        cls,
+        packed: Tensor,
+        format: str,
+        columns: int,
+        dtype: torch.dtype,
+        view: tuple[Sequence[int], Sequence[int], int] | None = None,
+    ) -> "PackedTable":
+        size, stride, offset = view or ((packed.size(0), columns), (columns, 1), 0)
+        self: Any = _torch.make_wrapper_subclass(
+            cls, size, stride, offset, dtype=dtype, device=packed.device
+        )
+        self.packed, self.format, self.columns = packed, format, columns
+        self._context = format, columns, dtype, offset
+        return self
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    @classmethod
+    def of(cls, table: Tensor, format: str) -> "PackedTable":
+        """A float `[rows, dim]` table, packed."""
+        return cls(pack_rows(table, format), format, table.size(1), table.dtype)
+
+    def dequantize(self) -> Tensor:
+        """Its values, as a plain tensor."""
+        if self._is_whole():
+            return self._decode(self.packed)
+        size, stride, offset = _geometry(self)
+        # A row or a slice of a huge table must not cost the whole of it.
+        reach = sum((count - 1) * step for count, step in zip(size, stride, strict=True))
+        if not (isinstance(offset + reach, int) and self.numel()):
+            return self._decode(self.packed).as_strided(size, stride, offset)
+        rows = self.packed[offset // self.columns : (offset + reach) // self.columns + 1]
+        return self._decode(rows).as_strided(size, stride, offset % self.columns)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        # Tensor's own setter would keep the old rows, and say nothing.
+        if not isinstance(values, PackedTable):
+            raise _read_only("Assigning a float tensor to its .data")
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+        self.packed, self.format, self.columns = values.packed, values.format, values.columns
+        self._context = values._context
+
+    def storage(self) -> Any:
+        # What safetensors and `save_pretrained` ask for first.
+        raise RuntimeError(
+            "A packed table has no float storage. Save the model with "
+            "fp8_compile.save_checkpoint, or take the values with weight.dequantize()."
+        )
+
+    def share_memory_(self) -> "PackedTable":
+        self.packed.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.packed.is_shared()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"PackedTable(shape={tuple(self.shape)}, dtype={self.dtype}, "
+            f"device='{self.device}', format={self.format!r})"
+        )
+
+    def _decode(self, rows: Tensor) -> Tensor:
+        dtype = self.dtype if self.dtype in OUTPUT_DTYPES else torch.float32
+        return unpack_rows(rows, self.format, dim=self.columns, dtype=dtype).to(self.dtype)
+
+    def _is_whole(self) -> bool:
+        return _geometry(self) == ((self.packed.size(0), self.columns), (self.columns, 1), 0)
+
+    def _over(self, packed: Tensor, dtype: torch.dtype | None = None) -> "PackedTable":
+        """The same view of other rows."""
+        return PackedTable(packed, self.format, self.columns, dtype or self.dtype, _geometry(self))
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        # A compiled call comes here three times for each table.
+        return ["packed"], self._context
+
+    @_torch.hidden_from_module_conversion
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], context: Any, size: Sequence[int], stride: Sequence[int]
+    ) -> "PackedTable":
+        format, columns, dtype, offset = context
+        return PackedTable(parts["packed"], format, columns, dtype, (size, stride, offset))
+
+    def _stable_hash_for_caching(self) -> str:
+        rows = self.packed.shape, self.packed.device
+        return repr((rows, self._context, _geometry(self), self.requires_grad))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:  # type: ignore[override]
+        copy = self._over(self.packed.clone())
+        return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        size, stride, offset = _geometry(self)
+        state = {"packed": self.packed, "format": self.format, "columns": self.columns}
+        state |= {"dtype": self.dtype, "size": size, "stride": stride, "offset": offset}
+        state |= {"is_parameter": isinstance(self, nn.Parameter), "version": _PICKLE_VERSION}
+        return unpickle, (state,)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # Under inference_mode, ops such as `to` and `embedding_bag` come here whole.
+        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        first = args[0] if args else None
+        if isinstance(first, PackedTable):
+            if op is aten.copy_.default:
+                return _overwrite(first, args[1])
+            if op.is_view and op is not aten.view.dtype:
+                return _view(op, first, args, kwargs)
+            if op in (_torch.TO_COPY, aten.clone.default) and _stays_quantized(args[0], kwargs):
+                packed = first.packed.to(kwargs.get("device") or first.device, copy=True)
+                return first._over(packed, kwargs.get("dtype"))
+            if op is aten.embedding.default and first._is_whole():
+                # A nested tensor calls again with its values.
+                return NotImplemented if args[1].is_nested else _look_up(first, args[1])
+            # A table's own gradient needs the results that only torch's kernel gives.
+            is_trained = first.requires_grad and torch.is_grad_enabled()
+            if op in _torch.EMBEDDING_BAGS and first._is_whole() and not is_trained:
+                return _pool(*args, **kwargs)
+        if op is _torch.PER_SAMPLE_WEIGHTS_BACKWARD and isinstance(args[1], PackedTable):
+            return _per_sample_weights_gradient(*args, **kwargs)
+        if any(isinstance(x, PackedTable) for x in _torch.written_arguments(op, args, kwargs)):
+            raise _read_only(f"The in-place op {op.overloadpacket}")
+        if op is aten.view.dtype:
+            raise RuntimeError(
+                "A packed table has no float storage to view as another dtype. Its bytes are "
+                "weight.packed, and its values weight.dequantize()."
+            )
+        args, kwargs = _torch.tree_map_only(PackedTable, cls.dequantize, (args, kwargs))
+        return op(*args, **kwargs)
+
+
+def unpickle(state: dict[str, Any]) -> Tensor:
+    """Saved files name this function, so it stays here, and reads every earlier version."""
+    if state["version"] > _PICKLE_VERSION:
+        raise ValueError("This packed table was saved by a newer fp8_compile. Upgrade to read it.")
+    view = state["size"], state["stride"], state["offset"]
+    table = PackedTable(state["packed"], state["format"], state["columns"], state["dtype"], view)
+    return nn.Parameter(table, requires_grad=False) if state["is_parameter"] else table
+
+
+torch.serialization.add_safe_globals([unpickle])
+
+
+def _read_only(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"{what} cannot change a packed table: rounding would lose a small change. Edit, "
+        "renormalize or train it before quantize_, or put a float parameter in its place, such as "
+        "nn.Parameter(weight.dequantize())."
+    )
+
+
+def _view(op: Any, table: PackedTable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def like(view: Tensor) -> Tensor:
+        return PackedTable(table.packed, table.format, table.columns, table.dtype, _geometry(view))
+
+    with _torch.untraced(), torch.inference_mode(table.is_inference()):
+        values = torch.empty(table.packed.size(0) * table.columns, device="meta")
+        views = op(values.as_strided(*_geometry(table)), *args[1:], **kwargs)
+        views = _torch.tree_map_only(Tensor, like, views)
+    return _torch.return_and_correct_aliasing(op, args, kwargs, views)
+
+
+def _overwrite(table: PackedTable, source: Tensor) -> Tensor:
+    """`copy_`, as `load_state_dict` calls it."""
+    if not table._is_whole():
+        raise _read_only("Copying into a view")
+    if isinstance(source, PackedTable):
+        if not (
+            source._is_whole() and (source.format, source.shape) == (table.format, table.shape)
+        ):
+            raise RuntimeError(
+                f"Cannot copy {source!r} into {table!r}, which is stored differently. "
+                "load_state_dict(..., assign=True) replaces the table instead."
+            )
+        table.packed.copy_(source.packed)
+    else:
+        values = source.dequantize() if isinstance(source, QuantizedWeight) else source
+        table.packed.copy_(pack_rows(values.to(table.dtype).expand(table.shape), table.format))
+    return table
+
+
+def _check_indices(caller: str, table: PackedTable, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _INDEX_DTYPES:
+            raise RuntimeError(f"{caller}: expected {name} to be long or int, got {tensor.dtype}.")
+        _check_device(caller, table, name, tensor)
+
+
+def _check_device(caller: str, table: PackedTable, name: str, tensor: Tensor) -> None:
+    if tensor.device != table.device:
+        raise RuntimeError(
+            f"{caller}: expected all tensors to be on the same device, but the table is on "
+            f"{table.device} and {name} on {tensor.device}."
+        )
+
+
+def _look_up(table: PackedTable, indices: Tensor) -> Tensor:
+    _check_indices("embedding", table, indices=indices)
+    return graph_ops.embedding(table.packed, indices, table.format, table.columns, table.dtype)
+
+
+def _pool(
+    table: PackedTable,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Tensor, ...]:
+    """`_embedding_bag`. Its last three results serve the table's gradient alone, and are empty."""
+    common = torch.promote_types(indices.dtype, offsets.dtype)
+    bag = graph_ops.Bag(
+        table=table.packed,
+        indices=indices.to(common),
+        offsets=offsets.to(common),
+        weights=per_sample_weights,
+        format=table.format,
+        dim=table.columns,
+        mode=mode,
+        padding_index=padding_idx,
+        include_last_offset=include_last_offset,
+    )
+    _check_bag(table, bag)
+    (output,) = graph_ops.embedding_bags(*graph_ops.as_arguments([bag]), [1], table.dtype)
+    return output, *(bag.offsets.new_empty(0) for _ in range(3))
+
+
+def _check_bag(table: PackedTable, bag: graph_ops.Bag) -> None:
+    """The checks that torch makes in its kernel, which does not run."""
+    _check_indices("embedding_bag", table, indices=bag.indices, offsets=bag.offsets)
+    fault = None
+    if (bag.indices.dim(), bag.offsets.dim()) != (1, 1):
+        fault = f"indices and offsets must be 1D, not {bag.indices.dim()}D and {bag.offsets.dim()}D"
+    elif bag.mode not in range(len(graph_ops.MODES)):
+        fault = f"mode must be 0 (sum), 1 (mean) or 2 (max), not {bag.mode}"
+    elif bag.include_last_offset and bag.offsets.size(0) < 1:
+        fault = "with include_last_offset, the number of offsets should be at least 1"
+    elif bag.weights is not None:
+        _check_device("embedding_bag", table, "per_sample_weights", bag.weights)
+        if graph_ops.MODES[bag.mode] != "sum":
+            fault = "per_sample_weights only supported with mode='sum'"
+        elif bag.weights.dtype != table.dtype:
+            fault = (
+                f"expected per_sample_weights to have the same type as the table, {table.dtype}, "
+                f"got {bag.weights.dtype}"
+            )
+        elif bag.weights.shape != bag.indices.shape:
+            fault = (
+                f"expected per_sample_weights to have the shape of indices, "
+                f"{list(bag.indices.shape)}, got {list(bag.weights.shape)}"
+            )
+    if fault:
+        raise RuntimeError(f"embedding_bag: {fault}.")
+
+
+def _per_sample_weights_gradient(
+    grad_output: Tensor,
+    table: PackedTable,
+    indices: Tensor,
+    offsets: Tensor,
+    offset2bag: Tensor,
+    mode: int,
+    padding_idx: int = -1,
+) -> Tensor:
+    """For each index, its row times the gradient of its bag."""
+    exact = torch.promote_types(table.dtype, torch.float32)
+    rows = F.embedding(indices, table).to(exact)
+    positions = torch.arange(indices.size(0), dtype=offsets.dtype, device=offsets.device)
+    # Bags count from one here, and zero is for an index in none of them.
+    bags = torch.searchsorted(offsets[: grad_output.size(0)].contiguous(), positions, right=True)
+    gradients = F.pad(grad_output, (0, 0, 1, 0)).index_select(0, bags).to(exact)
+    return (rows * gradients).sum(1).masked_fill(indices == padding_idx, 0).to(grad_output.dtype)

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, with each FP8 weight joined to its scales and scheme."""
+"""A checkpoint's tensors by name, with each stored weight joined to its scales or its record."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,8 @@ import torch
 from fp8_compile.checkpoints.files import Entry, File, Folder
 from fp8_compile.checkpoints.layouts import Form, describe, read_layout
 from fp8_compile.checkpoints.model_state import join, owner, plain_name
-from fp8_compile.checkpoints.records import Record, read_records
+from fp8_compile.checkpoints.records import Record, TableRecord, read_records
+from fp8_compile.checkpoints.tables import SavedTable
 from fp8_compile.checkpoints.weights import FLOATS, SavedWeight
 from fp8_compile.layers import Slot
 
@@ -20,6 +21,7 @@ class Contents:
         self.path = folder.path
         self.entries: dict[str, Entry] = {}
         self._records: dict[str, tuple[Record, File]] = {}
+        self._tables: dict[str, TableRecord] = {}
         for shard in folder.shards():
             for key, entry in shard.entries.items():
                 if (first := self.entries.setdefault(plain_name(key), entry)) is not entry:
@@ -27,7 +29,9 @@ class Contents:
                         f"{first} is there again as {entry}. The files are not of one "
                         "checkpoint: download or save it again."
                     )
-            self._records |= read_records(folder, shard)
+            records, tables = read_records(folder, shard)
+            self._records |= records
+            self._tables |= tables
         if not self.entries:
             raise ValueError(f"The checkpoint in {self.path} has no tensors. Save it again.")
         # What no part of the model has asked for yet.
@@ -48,6 +52,14 @@ class Contents:
         """The FP8 weights under these keys, which are for these slots, each one checked."""
         forms = self.layout.forms_of({owner(key): slot for key, slot in slots.items()})
         return {key: self._weight(key, forms[owner(key)]) for key in slots}
+
+    def take_table(self, key: str) -> SavedTable | None:
+        """The packed table under a key, if the metadata says that it is one."""
+        if key not in self._tables:
+            return None
+        table = SavedTable(self.take(key), self._tables[key])
+        table.check()
+        return table
 
     def take_copy(self, key: str) -> SavedWeight | None:
         """The FP8 weight that a float tensor stands for, if `save_checkpoint` kept one."""

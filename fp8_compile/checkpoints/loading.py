@@ -13,12 +13,14 @@ from fp8_compile.checkpoints.files import Entry, Folder
 from fp8_compile.checkpoints.keys import keys_for
 from fp8_compile.checkpoints.meta_buffers import rebuild_buffers
 from fp8_compile.checkpoints.model_state import Held, declared_ties, held_tensors, join, owner
+from fp8_compile.checkpoints.tables import SavedTable
 from fp8_compile.checkpoints.weights import FLOATS, SavedWeight
-from fp8_compile.layers import unwrapped
+from fp8_compile.embeddings.stored_tables import PackedTable
+from fp8_compile.layers import Slot, unwrapped
 from fp8_compile.stored import QuantizedWeight
 from fp8_compile.weight_cache import invalidate
 
-Source = Entry | SavedWeight
+Source = Entry | SavedWeight | SavedTable
 
 # These only lower the precision of something that stays in high precision here.
 _UNNEEDED_SCALES = (
@@ -32,8 +34,8 @@ _FP8_ERROR = 0.0625
 def load_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Load a folder of safetensors into `model`, which may be on the meta device.
 
-    FP8 weights keep their bytes and scales, and a later compile follows their scheme. The whole
-    checkpoint is checked before the model is changed.
+    FP8 weights keep their bytes and scales, and a later compile follows their scheme. Packed tables
+    stay packed. The whole checkpoint is checked before the model is changed.
     """
     model = unwrapped(model, "load_checkpoint")
     default = torch.get_default_device()
@@ -79,14 +81,33 @@ def _plan(
     weights = contents.take_weights(fp8)
     sources: dict[str, Source] = {}
     for name, key in keys.items():
-        sources[name] = weights.get(key) or contents.take_copy(key) or contents.take(key)
-        _check_fit(sources[name], slots[name].get())
+        stored = contents.take_table(key) or weights.get(key) or contents.take_copy(key)
+        sources[name] = stored or contents.take(key)
+        _check_fit(sources[name], slots[name])
     state = _with_declared_ties(model, state, sources)
     if missing := [wanted[next(iter(x.names))] for x in state if not x.names.keys() & sources]:
         raise _lacks(contents, missing)
     notes = _check_unused(contents, set(wanted.values()))
     plan = [(x, _one_of([sources[n] for n in x.names if n in sources], notes)) for x in state]
+    for held, source in plan:
+        if isinstance(source, SavedTable):
+            _check_readers(source, held, notes)
     return plan, notes
+
+
+def _check_readers(table: SavedTable, held: Held, notes: list[str]) -> None:
+    for slot in held.slots:
+        fqn = slot.fqn or "the model"
+        if slot.has_max_norm():
+            raise ValueError(
+                f"{table} is a packed table, and the max_norm of {fqn} would write to it. Set "
+                "max_norm to None, or use a checkpoint with a float table."
+            )
+        if slot.is_linear():
+            notes.append(
+                f"{table} is a packed table, and the linear {fqn} will dequantize all of it in "
+                "each call. Save the model with its head, so that the table is not packed."
+            )
 
 
 def _lacks(contents: Contents, missing: Sequence[str]) -> ValueError:
@@ -106,12 +127,20 @@ def _lacks(contents: Contents, missing: Sequence[str]) -> ValueError:
     )
 
 
-def _check_fit(source: Source, target: Tensor) -> None:
+def _check_fit(source: Source, slot: Slot) -> None:
+    target = slot.get()
     dtype = source.dtype if isinstance(source, Entry) else torch.float32
-    if dtype != target.dtype and not (dtype in FLOATS and target.dtype in FLOATS):
+    if dtype == torch.uint8 and target.dtype in FLOATS and slot.is_table():
         raise ValueError(
-            f"{source} is {dtype if isinstance(source, Entry) else 'FP8'}, and the model's is "
-            f"{target.dtype}. Only FP8 and float weights can be read, not integer or packed ones: "
+            f"{source} is torch.uint8, and the file's metadata gives no format and dimension for "
+            "it. Use the file as save_checkpoint wrote it: a tool that rewrites it may drop the "
+            "metadata. For rows that were packed elsewhere, see unpack_rows."
+        )
+    if dtype != target.dtype and not (dtype in FLOATS and target.dtype in FLOATS):
+        kind = {SavedWeight: "FP8", SavedTable: "a packed table"}.get(type(source), dtype)
+        raise ValueError(
+            f"{source} is {kind}, and the model's is {target.dtype}. Only FP8 and float weights "
+            "and the tables that quantize_ packs can be read, not other integer or packed ones: "
             "use another checkpoint, or build the model from this one's config."
         )
     if source.shape != tuple(target.shape):
@@ -156,6 +185,10 @@ def _one_of(sources: Sequence[Source], notes: list[str]) -> Source:
 
 
 def _are_equal(first: Source, second: Source) -> bool:
+    if isinstance(first, SavedTable) and isinstance(second, SavedTable):
+        return first.record == second.record and torch.equal(first.rows.read(), second.rows.read())
+    if isinstance(first, SavedTable) or isinstance(second, SavedTable):
+        return False
     if isinstance(first, Entry):
         values = first.read()
         if isinstance(second, Entry):
@@ -170,7 +203,7 @@ def _are_equal(first: Source, second: Source) -> bool:
 
 
 def _is_rounding_of(weight: Source, exact: Entry) -> bool:
-    if isinstance(weight, Entry):
+    if not isinstance(weight, SavedWeight):
         return False
     values = exact.read()
     error = weight.values(values.dtype).sub_(values)
@@ -238,4 +271,6 @@ def _load(held: Held, source: Source, home: torch.device) -> None:
 def _storage_kind(tensor: Tensor) -> object:
     if isinstance(tensor, QuantizedWeight):
         return tensor.scheme, tensor.stride(), tensor.qdata.shape, tensor.input_scale is None
+    if isinstance(tensor, PackedTable):
+        return tensor.format, tensor.stride(), tensor.packed.shape
     return None

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fp8_compile import _torch
+from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.layers import Slot
 from fp8_compile.stored import QuantizedWeight
 
@@ -43,7 +44,7 @@ def held_tensors(model: nn.Module) -> list[Held]:
                 "checkpoint holds only those. Register it as a buffer, or use torch.save."
             )
         held = found[id(tensor)]
-        is_plain = type(tensor) in (Tensor, nn.Parameter, QuantizedWeight)
+        is_plain = type(tensor) in (Tensor, nn.Parameter, QuantizedWeight, PackedTable)
         if not is_plain or any(_torch.is_sharded(slot.module) for slot in held.slots):
             raise ValueError(
                 f"{name!r} is sharded or of a special kind ({type(tensor).__name__}). Load and "

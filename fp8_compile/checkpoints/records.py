@@ -4,12 +4,13 @@ Every later release must read what is written here: add to it only under a new v
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from fp8_compile.checkpoints.files import File, Folder, parse_object
 from fp8_compile.checkpoints.layouts import Form, parse_block, parse_bound
+from fp8_compile.embeddings.graph_ops import FORMATS, layout_of
 from fp8_compile.errors import check_bool
 from fp8_compile.recipes import parse_recipe
 from fp8_compile.schemes import Scheme
@@ -17,6 +18,8 @@ from fp8_compile.schemes import Scheme
 KEY = "fp8_compile"
 VERSION = 1
 _FLAGS = ("in_extras", "transposed", "fnuz")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,17 @@ class Record:
     fnuz: bool
 
 
-def to_metadata(records: Mapping[str, Record], extras: str | None) -> dict[str, str]:
+@dataclass(frozen=True)
+class TableRecord:
+    """What the bytes of a table's fused rows do not say."""
+
+    format: str
+    dim: int
+
+
+def to_metadata(
+    records: Mapping[str, Record], tables: Mapping[str, TableRecord], extras: str | None
+) -> dict[str, str]:
     weights = {
         name: {
             "recipe": asdict(record.form.scheme.recipe),
@@ -43,13 +56,17 @@ def to_metadata(records: Mapping[str, Record], extras: str | None) -> dict[str, 
         for name, record in records.items()
     }
     ours = {"version": VERSION, "extras": extras, "weights": weights}
+    if tables:
+        ours["tables"] = {name: asdict(record) for name, record in tables.items()}
     return {"format": "pt", KEY: json.dumps(ours)}
 
 
-def read_records(folder: Folder, shard: File) -> dict[str, tuple[Record, File]]:
-    """For each weight of a shard, its record and the file with its extras."""
+def read_records(
+    folder: Folder, shard: File
+) -> tuple[dict[str, tuple[Record, File]], dict[str, TableRecord]]:
+    """For each weight of a shard, its record and the file with its extras; and its tables."""
     if KEY not in shard.metadata:
-        return {}
+        return {}, {}
     where = f"The {KEY!r} metadata of {shard.path}"
     ours = parse_object(shard.metadata[KEY], where)
     if ours.get("version") != VERSION:
@@ -57,20 +74,36 @@ def read_records(folder: Folder, shard: File) -> dict[str, tuple[Record, File]]:
             f"{where} has version {ours.get('version')!r}, and this release reads version "
             f"{VERSION}. Upgrade fp8_compile."
         )
-    weights, name = ours.get("weights"), ours.get("extras")
-    if not (isinstance(weights, dict) and isinstance(name, str | None)):
+    weights, tables, name = ours.get("weights"), ours.get("tables", {}), ours.get("extras")
+    if not (
+        isinstance(weights, dict) and isinstance(tables, dict) and isinstance(name, str | None)
+    ):
         raise ValueError(f"{where} is damaged. Save the checkpoint again.")
+    records, packed = _each(_record, weights, where), _each(_table_record, tables, where)
+    needy = next((key for key, x in records.items() if x.in_extras or x.fnuz), None)
+    extras = shard if name is None else folder.open(name, needy)
+    return {key: (record, extras) for key, record in records.items()}, packed
+
+
+def _each(parse: Callable[[Any], T], given: Mapping[str, Any], where: str) -> dict[str, T]:
     records = {}
-    for key, fields in weights.items():
+    for key, fields in given.items():
         try:
-            records[key] = _record(fields)
+            records[key] = parse(fields)
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(
                 f"{where} is damaged at {key!r} ({error!r}). Save the checkpoint again."
             ) from None
-    needy = next((key for key, x in records.items() if x.in_extras or x.fnuz), None)
-    extras = shard if name is None else folder.open(name, needy)
-    return {key: (record, extras) for key, record in records.items()}
+    return records
+
+
+def _table_record(fields: Any) -> TableRecord:
+    format, dim = fields["format"], fields["dim"]
+    if format not in FORMATS:
+        raise ValueError(f"the format {format!r} is none of {list(FORMATS)}")
+    if type(dim) is not int or dim <= 0 or dim % layout_of(format, dim).codec.dim_multiple:
+        raise ValueError(f"no {format!r} row has dimension {dim!r}")
+    return TableRecord(format, dim)
 
 
 def _record(fields: Any) -> Record:

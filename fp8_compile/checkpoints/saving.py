@@ -27,8 +27,9 @@ from fp8_compile.checkpoints.model_state import (
     join,
     owner,
 )
-from fp8_compile.checkpoints.records import Record, to_metadata
+from fp8_compile.checkpoints.records import Record, TableRecord, to_metadata
 from fp8_compile.checkpoints.weights import tensors_of
+from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.layers import unwrapped
 from fp8_compile.stored import QuantizedWeight
 
@@ -44,6 +45,7 @@ class _Shard:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     extras: dict[str, Tensor] = field(default_factory=dict)
     records: dict[str, Record] = field(default_factory=dict)
+    tables: dict[str, TableRecord] = field(default_factory=dict)
 
 
 def save_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -76,6 +78,8 @@ def _check(state: Sequence[Held]) -> None:
         name, tensor = next(iter(held.names)), held.get()
         if tensor.is_meta:
             raise ValueError(f"{name!r} is on the meta device and has no values. Load them first.")
+        if isinstance(tensor, PackedTable):
+            _check_table(name, tensor)
         if not isinstance(tensor, QuantizedWeight):
             continue
         if not tensor._is_whole():
@@ -88,11 +92,25 @@ def _check(state: Sequence[Held]) -> None:
                 f"{name!r} has a scale that is not finite: the weight held a NaN or an infinity "
                 "when it was quantized. Mend the float weight and quantize it again."
             )
-    if not any(isinstance(held.get(), QuantizedWeight) for held in state):
+    if not any(isinstance(held.get(), QuantizedWeight | PackedTable) for held in state):
         warnings.warn(
             "The model has no weight that is stored in FP8, so this is a checkpoint in high "
             "precision. Call quantize_ first for an FP8 one.",
             stacklevel=3,
+        )
+
+
+def _check_table(name: str, table: PackedTable) -> None:
+    if not table._is_whole():
+        raise ValueError(
+            f"{name!r} is a view of a packed table, which a checkpoint cannot hold. Replace it "
+            "with nn.Parameter(weight.dequantize()) and call quantize_."
+        )
+    if table.packed.shape == table.shape:
+        warnings.warn(
+            f"The {table.format!r} rows of {name!r} have as many bytes as values, so another "
+            "reader may take the bytes for the values. Read them only with load_checkpoint.",
+            stacklevel=4,
         )
 
 
@@ -166,6 +184,7 @@ def _shards(
             shard.tensors |= part.tensors
             shard.extras |= part.extras
             shard.records |= part.records
+            shard.tables |= part.tables
             size += added
     yield shard
 
@@ -181,6 +200,9 @@ def _names_to_write(model: nn.Module, held: Held, in_layout: Collection[str]) ->
 
 
 def _contents(name: str, tensor: Tensor, is_in_layout: bool) -> _Shard:
+    if isinstance(tensor, PackedTable):
+        table = TableRecord(tensor.format, tensor.columns)
+        return _Shard({name: tensor.packed.to("cpu", copy=True)}, tables={name: table})
     if not isinstance(tensor, QuantizedWeight):
         return _Shard({name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)})
     parts = tensors_of(tensor)
@@ -208,7 +230,8 @@ def _write_shards(shards: Iterator[_Shard], stage: Path, folder: Path) -> dict[s
             # vLLM reads every *.safetensors file, and fails on a name that it does not know.
             extras = staging.free_name(folder, f"fp8_compile-{number:05}", ".extras")
             files[extras] = _write(stage / extras, shard.extras, {"format": "pt"})
-        path = _write(stage / str(number), shard.tensors, to_metadata(shard.records, extras))
+        metadata = to_metadata(shard.records, shard.tables, extras)
+        path = _write(stage / str(number), shard.tensors, metadata)
         written.append((path, list(shard.tensors)))
         size += sum(tensor.nbytes for tensor in shard.tensors.values())
     if len(written) == 1:

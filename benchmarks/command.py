@@ -14,14 +14,16 @@ import torch
 HAS_TORCHAO = importlib.util.find_spec("torchao") is not None
 
 
-def parse(parser: argparse.ArgumentParser, needs_gpu: bool = True) -> argparse.Namespace:
+def parse(
+    parser: argparse.ArgumentParser, needs_gpu: bool = True, peer: str | None = "torchao"
+) -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
     if args.json and not args.json.parent.is_dir():
         parser.error(f"--json: there is no folder {args.json.parent}")
     if needs_gpu and not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU, and torch sees none")
-    if not HAS_TORCHAO:
+    if peer == "torchao" and not HAS_TORCHAO:
         print("torchao is left out: it is not installed. pip install '.[benchmarks]' brings it.")
     print(", ".join(f"{key} {value}" for key, value in _setup().items()))
     return args
@@ -29,7 +31,10 @@ def parse(parser: argparse.ArgumentParser, needs_gpu: bool = True) -> argparse.N
 
 def write_json(args: argparse.Namespace, results: Sequence[Any]) -> None:
     if args.json:
-        content = {**_setup(), "results": list(map(asdict, results))}
+        content = {
+            **_setup(),
+            "results": [x if isinstance(x, dict) else asdict(x) for x in results],
+        }
         args.json.write_text(json.dumps(content, indent=2))
 
 

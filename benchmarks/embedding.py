@@ -1,20 +1,19 @@
-"""Pooled look-ups and unpacking, to bf16: ours, FBGEMM's CUDA kernel and a plain copy.
+"""Pooled look-ups and unpacking, to bf16: ours, FBGEMM, Inductor and a plain copy.
 
 python -m benchmarks.embedding [--fbgemm FOLDER] [--json FILE]
 """
 
 import argparse
 import importlib.util
-import json
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from benchmarks import measure
+from benchmarks import command, measure
 from fp8_compile import TableBatchedEmbedding, pack_rows, unpack_rows
 
 TABLES, ROWS, DIM, BATCH, MEAN_LENGTH = 32, 1_000_000, 128, 2048, 20
@@ -33,15 +32,6 @@ FBGEMM_LIBRARIES = (
 # The numbers by which its op knows types and modes.
 FBGEMM_ROW_TYPES = {"int8": 2, "int4": 3, "int2": 4}
 FBGEMM_BF16, FBGEMM_SUM, FBGEMM_ON_DEVICE = 5, 0, 0
-
-
-def graphed(step: measure.Step) -> measure.Step:
-    """`step` as a CUDA graph, which leaves the host's time out."""
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return graph.replay
 
 
 def batches() -> dict[str, tuple[Tensor, Tensor]]:
@@ -91,12 +81,15 @@ def time_look_ups(row_type: str, with_fbgemm: bool) -> list[dict[str, Any]]:
     results = []
     for bags, inputs in batches().items():
         ours = partial(module, *inputs)
-        steps = {"ours": graphed(ours), "unchecked": graphed(partial(unchecked, *inputs))}
+        steps = {
+            "ours": measure.graphed(ours),
+            "unchecked": measure.graphed(partial(unchecked, *inputs)),
+        }
         steps["eager"] = ours
         result: dict[str, Any] = {"type": row_type, "bags": bags}
         if with_fbgemm and row_type in FBGEMM_ROW_TYPES:
             theirs = partial(fbgemm_look_up(module, row_type), *inputs)
-            steps["fbgemm"] = graphed(theirs)
+            steps["fbgemm"] = measure.graphed(theirs)
             result["dB from fbgemm"] = measure.sqnr(theirs(), ours())
         ms = measure.interleaved_ms(steps)
         result |= {f"{name} us": 1e3 * time for name, time in ms.items()}
@@ -104,6 +97,41 @@ def time_look_ups(row_type: str, with_fbgemm: bool) -> list[dict[str, Any]]:
             result["speedup"] = ms["fbgemm"] / ms["ours"]
         results.append(result | {"repeats": torch.equal(ours(), ours())})
     return results
+
+
+class Bags(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        like = {"device": "cuda", "dtype": torch.bfloat16}
+        self.tables = nn.ModuleList(
+            nn.EmbeddingBag(ROWS, DIM, mode="sum", **like) for _ in range(TABLES)
+        )
+
+    def forward(self, indices: list[Tensor], offsets: list[Tensor]) -> Tensor:
+        bags = zip(self.tables, indices, offsets, strict=True)
+        return torch.cat([table(*bag) for table, *bag in bags], 1)
+
+
+@torch.no_grad()
+def time_compiled_bags() -> list[dict[str, Any]]:
+    """Plain `nn.EmbeddingBag`s through torch.compile, beside bf16 Inductor."""
+    model, count = Bags(), BATCH * MEAN_LENGTH
+    indices = [torch.randint(ROWS, (count,), device="cuda") for _ in range(TABLES)]
+    offsets = [torch.arange(0, count, MEAN_LENGTH, device="cuda") for _ in range(TABLES)]
+    compiled = {"bf16": torch.compile(model)}
+    for format in ("fp8", "int8"):
+        compiled[format] = torch.compile(model, backend="fp8", options={"embedding": format})
+    steps = {name: partial(run, indices, offsets) for name, run in compiled.items()}
+    ms = measure.interleaved_ms({name: measure.graphed(step) for name, step in steps.items()})
+    return [
+        {
+            "nn.EmbeddingBag": name,
+            "us": 1e3 * ms[name],
+            "speedup": ms["bf16"] / ms[name],
+            "dB": measure.sqnr(model(indices, offsets), step()),
+        }
+        for name, step in steps.items()
+    ]
 
 
 def time_unpacking(format: str) -> dict[str, Any]:
@@ -131,15 +159,10 @@ def main() -> None:
     parser.add_argument(
         "--fbgemm", type=Path, help="a folder of FBGEMM's CUDA libraries, if it is not installed"
     )
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    args = parser.parse_args()
+    args = command.parse(parser, peer=None)
     libraries = [args.fbgemm / f"{name}.so" for name in FBGEMM_LIBRARIES] if args.fbgemm else []
     if missing := [str(library) for library in libraries if not library.is_file()]:
         parser.error(f"--fbgemm: there is no {missing[0]}")
-    if args.json and not args.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {args.json.parent}")
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a GPU, and torch sees none")
 
     with_fbgemm = bool(libraries or importlib.util.find_spec("fbgemm_gpu"))
     for library in libraries:
@@ -149,11 +172,10 @@ def main() -> None:
     elif not libraries:
         importlib.import_module("fbgemm_gpu")
 
-    setup = show({"gpu": torch.cuda.get_device_name(), "torch": torch.__version__})
     results = [show(found) for name in ROW_TYPES for found in time_look_ups(name, with_fbgemm)]
     results += [show(time_unpacking(format)) for format in FORMATS]
-    if args.json:
-        args.json.write_text(json.dumps({**setup, "results": results}, indent=2))
+    results += map(show, time_compiled_bags())
+    command.write_json(args, results)
 
 
 if __name__ == "__main__":

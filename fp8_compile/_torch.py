@@ -266,6 +266,13 @@ def _index(description: Any) -> int | None:
     return getattr(description, "idx", None)
 
 
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """All the arguments of an op's node, defaults included."""
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    given = dict(zip((x.name for x in schema), node.args, strict=False))
+    return {x.name: x.default_value for x in schema} | given | node.kwargs
+
+
 def is_tangent(node: fx.Node) -> bool:
     return node.op == "placeholder" and "tangents" in str(node.target)
 

@@ -16,10 +16,12 @@ from fp8_compile import _torch, devices, lowerings, weight_cache
 from fp8_compile.names import Names
 from fp8_compile.options import Options, parse_options
 from fp8_compile.passes import (
+    bags,
     expose,
     few_tokens,
     fuse,
     hoist,
+    look_ups,
     match,
     residuals,
     rewrite,
@@ -72,7 +74,7 @@ def compile_graph(
     lowerings.register()
     expose.unfuse_attention(module)
 
-    compile_part = _PartCompiler(reports)
+    compile_part = _PartCompiler(reports, keeps=options.cache_weights is not False)
 
     # Where Inductor skips a bfloat16 rounding depends on what it fuses, and FP8 turns a change in
     # the last bit into a whole step. A checkpointed block would be recomputed with other values.
@@ -108,7 +110,7 @@ def _dropping_copies(compiled: Callable[..., Any], positions: Sequence[int]) -> 
 
     @functools.wraps(compiled)
     def step(*inputs: Any) -> Any:
-        weight_cache.drop(inputs[position] for position in positions)
+        weight_cache.drop([inputs[position] for position in positions], frozen_tables=False)
         return compiled(*inputs)
 
     return step
@@ -117,12 +119,13 @@ def _dropping_copies(compiled: Callable[..., Any], positions: Sequence[int]) -> 
 class _PartCompiler:
     """Compiles a forward, backward or inference graph."""
 
-    def __init__(self, reports: Sequence[Report]) -> None:
-        self.reports, self.reads_cache = reports, False
+    def __init__(self, reports: Sequence[Report], keeps: bool) -> None:
+        self.reports, self.keeps, self.reads_cache = reports, keeps, False
 
     def __call__(self, part: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         is_inference = kwargs.get("is_inference", False)
-        groups = hoist.hoist_weights(part, merge=is_inference)
+        groups = hoist.hoist_weights(part, merge=is_inference) if self.keeps else []
+        bags.merge_bags(part)
         for report in self.reports:
             report.graphs.append(fx.GraphModule(part, copy.deepcopy(part.graph)))
         if is_inference:
@@ -131,7 +134,8 @@ class _PartCompiler:
         fuse.fuse_quantizes(part)
         if not groups:
             return _torch.generate_code(part, inputs, **kwargs)
-        self.reads_cache = True
+        # Training leaves the copies of frozen tables alone.
+        self.reads_cache |= is_inference or any(group[0].format is None for group in groups)
         added = [x.meta["val"] for x in part.graph.find_nodes(op="placeholder")[len(inputs) :]]
         # CUDA graphs read static inputs in place.
         static = range(len(inputs), len(inputs) + len(added))
@@ -172,9 +176,11 @@ class _JointPass(_torch.CustomGraphPass):
         weights.share_dequantizes(graph)
         linears = match.find_linears(graph, names, cached, serving)
         choices = [select.choose(linear, options, names.is_stored) for linear in linears]
-        for report in self.reports:
-            report.ops.extend(choice.entry() for choice in choices)
+        entries = [choice.entry() for choice in choices]
         rewrite.rewrite_linears(graph, choices, cached)
+        entries[:0] = look_ups.rewrite_look_ups(graph, names, options, serving)
+        for report in self.reports:
+            report.ops.extend(entries)
 
     def uuid(self) -> Any:
         """None turns the caches off, as a pass of the user's with no uuid would by itself."""
@@ -201,6 +207,7 @@ def _cache_key(
         sorted(names.activations),
         sorted(names.computed),
         sorted(names.lasting),
+        sorted(names.trained),
         names.is_stored,
         _torch.in_autograd_function(),
         _devices(inputs),

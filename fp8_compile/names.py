@@ -84,6 +84,7 @@ class Names:
             and type(value) in (Tensor, nn.Parameter)
             and id(value) not in sharded
         )
+        self.trained = frozenset(i for i in self.weights if getattr(inputs[i], "requires_grad", 0))
         # Results of an earlier graph, which are no weights even where F.linear takes them as such.
         self.computed = frozenset(
             i for i in self.activations if getattr(inputs[i], "grad_fn", None)

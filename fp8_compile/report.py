@@ -17,6 +17,8 @@ class Op:
     the model lays them out. A dynamic size is the one first seen, or None if it depends on data.
     `matmuls` names those of "output", "grad_input" and "grad_weight" that were rewritten. `reason`
     says why the op, or a part of it that the recipe covers, stays in high precision.
+
+    An embedding has the shapes of its indices and its table, and a `format` in place of a recipe.
     """
 
     fqn: str
@@ -27,6 +29,7 @@ class Op:
     weight_shape: tuple[int | None, ...]
     recipe: Recipe | None
     matmuls: tuple[str, ...]
+    format: str | None = None
 
 
 @dataclass(eq=False)
@@ -47,11 +50,14 @@ class Report:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         rewritten = sum(op.rewritten for op in self.ops)
-        return "\n".join([*table, f"{rewritten} of {len(self.ops)} ops run in FP8."])
+        how = "are quantized" if any(op.format for op in self.ops) else "run in FP8"
+        return "\n".join([*table, f"{rewritten} of {len(self.ops)} ops {how}."])
 
 
 def _row(op: Op) -> tuple[str, ...]:
-    if op.recipe is None:
+    if op.format is not None:
+        result = f"{op.format} rows"
+    elif op.recipe is None:
         result = f"high precision: {op.reason}"
     else:
         result = f"{recipe_name(op.recipe) or 'custom recipe'}: {', '.join(op.matmuls)}"

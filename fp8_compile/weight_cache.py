@@ -1,4 +1,4 @@
-"""FP8 copies of weights, kept between calls: one per weight, shared by all compiled graphs.
+"""Quantized copies of weights and tables, kept between calls and shared by all compiled graphs.
 
 A copy belongs to its weight's storage and is freed with it. It is refreshed in place, so that CUDA
 graphs keep their addresses.
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from fp8_compile import _torch, devices, reference
+from fp8_compile.embeddings.graph_ops import layout_of
+from fp8_compile.embeddings.packing import pack_rows
 from fp8_compile.layers import unwrapped
 from fp8_compile.lowerings import refresh
 from fp8_compile.passes.hoist import Part
@@ -27,7 +29,7 @@ class _Copy:
     storage: int
     start: int
     target: refresh.Target
-    version: int
+    version: int | None
 
 
 @dataclass(eq=False)
@@ -104,6 +106,8 @@ class CachedWeights:
         if has_changed:
             for copy, part in plan.parts.items():
                 if copy.version != (version := _torch.version(inputs[part.input])):
+                    if part.format and not is_capturing:
+                        _check_table(_matrix(inputs, part), part.format)
                     refresh.mark_stale(copy.target.state)
                     # What is captured has not run yet.
                     copy.version = copy.version if is_capturing else version
@@ -134,11 +138,23 @@ def invalidate(model: nn.Module) -> None:
                 refresh.mark_stale(copy.target.state)
 
 
-def drop(tensors: Iterable[Any]) -> None:
+def drop(tensors: Sequence[Any], frozen_tables: bool = True) -> None:
     """Free the copies of these weights, apart from those that a CUDA graph reads."""
     if _storages:
         with _lock:
-            _remove({buffer for buffer in _buffers_of(tensors) if not buffer.captured})
+            found = {buffer for buffer in _buffers_of(tensors) if not buffer.captured}
+            if found and not frozen_tables:
+                trained = _buffers_of(x for x in tensors if x.requires_grad)
+                found = {x for x in found if x in trained or not x.copies[0].target.format}
+            _remove(found)
+
+
+def _check_table(table: Tensor, format: str) -> None:
+    """Raise the error that `pack_rows` would, which a kernel cannot. This waits for the GPU."""
+    try:
+        pack_rows(torch.stack(table.aminmax(dim=1) * 2, 1), format)
+    except ValueError as error:
+        raise ValueError(f"In the {table.size(0)} x {table.size(1)} table: {error}") from None
 
 
 def _buffers_of(tensors: Iterable[Any]) -> set[_Buffer]:
@@ -191,10 +207,10 @@ def _plan(groups: Sequence[Sequence[Part]], inputs: Sequence[Any]) -> _Plan:
         rows = slice(copies[0].start, copies[-1].start + group[-1].size[0])
         has_one_scale = len(group) == 1 and not group[0].rowwise
         scale = buffer.scale[rows.start] if has_one_scale else buffer.scale[rows]
-        plan.inputs += [buffer.data[rows], scale]
+        plan.inputs += [buffer.data] if group[0].format else [buffer.data[rows], scale]
         plan.buffers.add(buffer)
         plan.parts.update(zip(copies, group, strict=True))
-    by_kernel = [copy for copy in plan.parts if devices.facts(copy.target.data.device).native]
+    by_kernel = [copy for copy in plan.parts if devices.facts(copy.target.data.device).runs_triton]
     plan.on_host = [copy for copy in plan.parts if copy not in by_kernel]
     matrices = [_matrix(inputs, plan.parts[copy]) for copy in by_kernel]
     plan.launches = refresh.launches(matrices, [copy.target for copy in by_kernel])
@@ -217,18 +233,20 @@ def _find_or_make(group: Sequence[Part], inputs: Sequence[Any]) -> tuple[_Buffer
             return buffer, copies
 
     device, rows = weights[0].device, sum(part.size[0] for part in group)
-    data = torch.empty(
-        rows, reference.padded(group[0].size[1]), dtype=group[0].dtype, device=device
+    format, columns = group[0].format, group[0].size[1]
+    width = layout_of(format, columns).width if format else reference.padded(columns)
+    data = torch.empty(rows, width, dtype=group[0].dtype, device=device)
+    buffer = _Buffer(
+        data, torch.empty(rows, 0 if format else 1, dtype=torch.float32, device=device), []
     )
-    buffer = _Buffer(data, torch.empty(rows, 1, dtype=torch.float32, device=device), [])
     start = 0
-    for key, storage, weight, part in zip(keys, storages, weights, group, strict=True):
+    for key, storage, part in zip(keys, storages, group, strict=True):
         own = slice(start, start + part.size[0])
-        arithmetic = part.read_as, part.rowwise, part.power_of_two
+        arithmetic = part.read_as, part.rowwise, part.power_of_two, format
         target = refresh.Target(
             data[own], buffer.scale[own], refresh.new_state(device), *arithmetic
         )
-        buffer.copies.append(_Copy(key, storage, start, target, _torch.version(weight)))
+        buffer.copies.append(_Copy(key, storage, start, target, version=None))
         start = own.stop
     # A graph that ran some of these projections apart will read them from here too.
     older = (old for old in _buffers_of(weights) if not old.captured)

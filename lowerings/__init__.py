@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from fp8_compile import _torch, devices, ops
-from fp8_compile.lowerings import matmul, pointwise, quantize, serving
+from fp8_compile.embeddings import graph_ops
+from fp8_compile.lowerings import gather, matmul, pointwise, quantize, serving
 
 
 @functools.cache
@@ -20,13 +21,16 @@ def register() -> None:
         (ops.scaled_mm, matmul.scaled_mm),
         (ops.serving_mm, serving.serving_mm),
     ):
-        _register(op, lowering)
+        _register(op, lowering, lambda facts: facts.native)
+    _register(graph_ops.embedding, gather.embedding, lambda facts: facts.runs_triton)
 
 
-def _register(op: Any, lowering: Callable[..., Any]) -> None:
-    """Lower to Triton on a device with FP8, and to a call of the op's reference elsewhere."""
+def _register(
+    op: Any, lowering: Callable[..., Any], can_run: Callable[[devices.Device], bool]
+) -> None:
+    """Lower to Triton on a device that can run it, and to the op's reference elsewhere."""
     call_reference = _torch.fallback_handler(op, add_to_fallback_set=False)
 
     @_torch.register_lowering(op, type_promotion_kind=None)
     def lower(x: Any, *args: Any) -> Any:
-        return (lowering if devices.facts(x.get_device()).native else call_reference)(x, *args)
+        return (lowering if can_run(devices.facts(x.get_device())) else call_reference)(x, *args)

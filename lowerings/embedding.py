@@ -29,12 +29,12 @@ def unpack_rows(packed: Tensor, layout: RowLayout, dtype: torch.dtype, facts: De
     n_rows, stride, tile = packed.size(0), packed.stride(0), facts.unpack_tile
     out = packed.new_empty(n_rows, layout.dim, dtype=dtype)
     per_word = 32 // layout.codec.bits
-    n_words, block = n_rows * _blocks(layout.dim, per_word), tile.values // per_word
+    n_words, block = n_rows * blocks(layout.dim, per_word), tile.values // per_word
     # The last word of codes is read whole, so the row has to end on a word too.
     aligned = row_formats.is_aligned(layout, packed.data_ptr(), stride)
     aligned &= layout.width % row_formats.WORD == 0
     with torch.cuda.device_of(packed):
-        kernels.fp8_unpack_rows[(_blocks(n_words, block),)](
+        kernels.fp8_unpack_rows[(blocks(n_words, block),)](
             packed,
             out,
             n_rows,
@@ -44,7 +44,7 @@ def unpack_rows(packed: Tensor, layout: RowLayout, dtype: torch.dtype, facts: De
             SCALE_AT=layout.scale_at,
             CODEC=layout.codec,
             ALIGNED=aligned,
-            CONVERTS_E4M3=_converts_e4m3(facts),
+            CONVERTS_E4M3=converts_e4m3(facts),
             BLOCK=block,
             num_warps=tile.warps,
         )
@@ -77,19 +77,19 @@ def look_up(
     tile, offsets = facts.bag_tile, offsets.contiguous()
     n_indices, n_offsets = indices.numel(), offsets.numel()
     batch = (n_offsets - 1) // len(dims)
-    span = max(_power_of_two(_blocks(n_offsets, SPANS)), OFFSETS_BLOCK)
-    columns = min(tile.columns, _power_of_two(max(dims)))
+    span = max(power_of_two(blocks(n_offsets, SPANS)), OFFSETS_BLOCK)
+    columns = min(tile.columns, power_of_two(max(dims)))
     bags = tile.warps * facts.warp_size // tile.lanes
     if pooled:
-        per_feature = _blocks(batch, bags)
+        per_feature = blocks(batch, bags)
     else:
         # The host does not know each feature's share of the indices. Its programs loop over it.
-        per_feature = _blocks(n_indices, len(dims) * bags * tile.ahead)
+        per_feature = blocks(n_indices, len(dims) * bags * tile.ahead)
 
     with torch.cuda.device_of(storage):
         if repair_offsets:
             given, offsets = offsets, torch.empty_like(offsets)
-            kernels.fp8_repair_offsets[(_blocks(n_offsets, span),)](
+            kernels.fp8_repair_offsets[(blocks(n_offsets, span),)](
                 given,
                 offsets,
                 n_faults,
@@ -100,7 +100,7 @@ def look_up(
                 BLOCK=OFFSETS_BLOCK,
                 num_warps=OFFSETS_WARPS,
             )
-        kernels.fp8_look_up[(len(dims) * per_feature, _blocks(max(dims), columns))](
+        kernels.fp8_look_up[(len(dims) * per_feature, blocks(max(dims), columns))](
             storage,
             descriptors,
             remappings,
@@ -119,7 +119,7 @@ def look_up(
             FIELDS=descriptors.size(1),
             POOLED=pooled,
             SPANS=SPANS if repair_offsets else 0,
-            CONVERTS_E4M3=_converts_e4m3(facts),
+            CONVERTS_E4M3=converts_e4m3(facts),
             DIM_MULTIPLE=math.gcd(WIDEST_STORE, *dims),
             BAGS=bags,
             LANES=tile.lanes,
@@ -131,13 +131,13 @@ def look_up(
         )
 
 
-def _converts_e4m3(facts: Device) -> bool:
+def converts_e4m3(facts: Device) -> bool:
     return facts.native and facts.e4m3 == torch.float8_e4m3fn
 
 
-def _blocks(size: int, block: int) -> int:
+def blocks(size: int, block: int) -> int:
     return (size + block - 1) // block
 
 
-def _power_of_two(size: int) -> int:
+def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()

@@ -292,6 +292,15 @@ def _fetch(
 
 
 @triton.jit
+def _load_ids(indices_ptr: tl.tensor, mask: tl.tensor, VARIANT: tl.constexpr):
+    """-1 where there is nothing to read."""
+    ids = tl.load(indices_ptr, mask=mask, other=-1)
+    if VARIANT.as_torch:
+        ids = tl.where(mask & (ids == -1), -2, ids)
+    return ids
+
+
+@triton.jit
 def _part(x: tl.tensor, INDEX: tl.constexpr):
     """`x[:, INDEX]` of a 4-D float32 tile. As a sum of integers, it compiles to nothing."""
     chosen = tl.arange(0, x.shape[1])[None, :, None, None] == INDEX
@@ -325,12 +334,12 @@ def _walk(
     n_read = tl.zeros((THREADS,), tl.int32)
     faults = tl.zeros((THREADS,), tl.int32)
     at, left = _unroll(start.to(tl.int64), AHEAD, 1), _unroll(length, AHEAD, -1)
-    ids = tl.load(indices_ptr + at, mask=left > 0, other=-1)
+    ids = _load_ids(indices_ptr + at, left > 0, VARIANT)
     for step in range(0, tl.max(length), AHEAD):
         loaded, live, bad = _fetch(
             ids, _unroll(word, AHEAD), table, remappings_ptr, VARIANT, WORDS, LANES
         )
-        ids = tl.load(indices_ptr + step + AHEAD + at, mask=left > step + AHEAD, other=-1)
+        ids = _load_ids(indices_ptr + step + AHEAD + at, left > step + AHEAD, VARIANT)
         values = _decode(loaded, CODEC, CONVERTS_E4M3)
         if VARIANT.max:
             values = tl.where(_unroll(live, WORDS)[:, None], values, NOTHING)
@@ -497,7 +506,7 @@ def fp8_look_up(
     dim = _known_multiple(tl.load(fields + 4), DIM_MULTIPLE)
     codes_address, scale_address = address + tl.load(fields + 5), address + tl.load(fields + 6)
     out_column = _known_multiple(tl.load(fields + 7), DIM_MULTIPLE)
-    padding, remapping_at, n_ids = tl.load(fields + 8), tl.load(fields + 9), tl.load(fields + 10)
+    remapping_at, n_ids = tl.load(fields + 8), tl.load(fields + 9)
 
     thread = tl.arange(0, BAGS * LANES)
     first_bag, first_row = feature.to(tl.int64) * batch, part.to(tl.int64) * BAGS
@@ -528,7 +537,7 @@ def fp8_look_up(
             first_word = first_column // (32 // BITS)
             word = first_word + thread % LANES
             table = (
-                codes_address, scale_address, (dim * BITS + 7) // 8, stride, n_rows, padding,
+                codes_address, scale_address, (dim * BITS + 7) // 8, stride, n_rows, -1,
                 remapping_at, n_ids,
             )  # fmt: skip
             if POOLED:

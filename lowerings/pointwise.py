@@ -117,40 +117,40 @@ def _row_bits(x: TensorBox) -> TensorBox:
 
 def _floats(bits: TensorBox) -> TensorBox:
     load = bits.make_loader()
-    return _pointwise(bits, torch.float32, lambda index: _float(load(index)))
+    return _pointwise(bits, torch.float32, lambda index: as_float(load(index)))
 
 
 def _scale(amax: Any, dtype: torch.dtype, power_of_two: bool) -> Any:
     largest, amax_bits = torch.finfo(dtype).max, _magnitude_bits(amax)
     if power_of_two:
-        excess = op.add(amax_bits, _int(reference.MANTISSA_MASK - reference.float_bits(largest)))
-        exponent = op.add(op.bitwise_right_shift(excess, _int(23)), _int(127))
-        bits = op.bitwise_left_shift(exponent, _int(23))
+        excess = op.add(amax_bits, integer(reference.MANTISSA_MASK - reference.float_bits(largest)))
+        exponent = op.add(op.bitwise_right_shift(excess, integer(23)), integer(127))
+        bits = op.bitwise_left_shift(exponent, integer(23))
     else:
         bits = _magnitude_bits(op.mul(amax, op.constant(1.0 / largest, torch.float32)))
-    is_finite = op.lt(amax_bits, _int(reference.INFINITY))
-    bits = op.maximum(bits, _int(reference.SMALLEST_NORMAL))
-    return _float(op.where(is_finite, bits, _int(reference.NAN)))
+    is_finite = op.lt(amax_bits, integer(reference.INFINITY))
+    bits = op.maximum(bits, integer(reference.SMALLEST_NORMAL))
+    return as_float(op.where(is_finite, bits, integer(reference.NAN)))
 
 
 def _reciprocal(scale: Any, power_of_two: bool) -> Any:
     """Correctly rounded, which Triton's float32 division is not."""
     if power_of_two:
         bits = _magnitude_bits(scale)
-        inverse = _float(op.sub(_int(2 * reference.float_bits(1.0)), bits))
-        return op.where(op.lt(bits, _int(reference.INFINITY)), inverse, scale)
+        inverse = as_float(op.sub(integer(2 * reference.float_bits(1.0)), bits))
+        return op.where(op.lt(bits, integer(reference.INFINITY)), inverse, scale)
     wide = op.truediv(op.constant(1.0, torch.float64), op.to_dtype(scale, torch.float64))
     return op.to_dtype(wide, torch.float32)
 
 
 def _magnitude_bits(x: Any) -> Any:
     bits = op.to_dtype_bitcast(x, torch.int32, torch.float32)
-    return op.bitwise_and(bits, _int(reference.MAGNITUDE_MASK))
+    return op.bitwise_and(bits, integer(reference.MAGNITUDE_MASK))
 
 
-def _float(bits: Any) -> Any:
+def as_float(bits: Any) -> Any:
     return op.to_dtype_bitcast(bits, torch.float32, torch.int32)
 
 
-def _int(value: int) -> Any:
+def integer(value: int) -> Any:
     return op.constant(value, torch.int32)

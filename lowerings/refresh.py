@@ -13,6 +13,9 @@ import torch
 from torch import Tensor
 
 from fp8_compile import devices, reference
+from fp8_compile.embeddings.graph_ops import layout_of
+from fp8_compile.embeddings.packing import pack_rows
+from fp8_compile.embeddings.row_formats import RowLayout
 from fp8_compile.lowerings.serving import on_device
 
 # Spread evenly over the rows. A write to one element in a hundred is missed once in 30,000.
@@ -21,6 +24,8 @@ SAMPLES = 1024
 _SAMPLE_STEP = 1_000_003
 # The programs that share a weight. They are launched on every call, to find nothing to do.
 _PROGRAMS = 32
+# The values that a program packs at a time.
+_TABLE_TILE = 2048
 
 _TRITON_TYPES = {
     torch.float8_e4m3fn: "float8e4nv",
@@ -39,6 +44,8 @@ class Target(NamedTuple):
     read_as: torch.dtype
     rowwise: bool
     power_of_two: bool
+    # Set where `data` is a packed embedding table, which has no `scale`.
+    format: str | None
 
 
 def new_state(device: torch.device) -> Tensor:
@@ -56,7 +63,11 @@ def launches(matrices: Sequence[Tensor], targets: Sequence[Target]) -> list[Call
     for x, target in zip(matrices, targets, strict=True):
         addresses = [tensor.data_ptr() for tensor in (x, target.state, target.data, target.scale)]
         entry = [*addresses[:2], *x.stride(), *x.shape, *addresses[2:]]
-        groups[x.device, x.dtype, _unit_stride(x), target.data.dtype, *target[3:]].append(entry)
+        if target.format:
+            kind: Any = _repack, layout_of(target.format, x.size(1))
+        else:
+            kind = _requantize, _unit_stride(x), target.data.dtype, *target[3:6]
+        groups[x.device, x.dtype, *kind].append(entry)
     return [
         functools.partial(_launch, *_tables(rows, key[0]), *key) for key, rows in groups.items()
     ]
@@ -67,11 +78,14 @@ def refresh_on_host(x: Tensor, target: Target) -> None:
     now = x[sample * x.size(0) // SAMPLES, sample * _SAMPLE_STEP % x.size(1)]
     bits = now.float().view(torch.int32)
     if target.state[SAMPLES] or not torch.equal(bits, target.state[:SAMPLES]):
-        data, scale = reference.quantize_matrix(
-            x.to(target.read_as), target.data.dtype, target.rowwise, target.power_of_two
-        )
+        if target.format:
+            data = pack_rows(x, target.format)
+        else:
+            data, scale = reference.quantize_matrix(
+                x.to(target.read_as), target.data.dtype, target.rowwise, target.power_of_two
+            )
+            target.scale.copy_(scale)
         target.data.copy_(data)
-        target.scale.copy_(scale)
         target.state[:SAMPLES], target.state[SAMPLES:] = bits, 0
 
 
@@ -89,40 +103,74 @@ def _tables(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor
     return table.to(device, non_blocking=True), stale
 
 
+def triton_type(dtype: torch.dtype) -> Any:
+    return getattr(_kernels().tl, _TRITON_TYPES.get(dtype) or str(dtype).removeprefix("torch."))
+
+
 def _launch(
     table: Tensor,
     stale: Tensor,
     device: torch.device,
     dtype: torch.dtype,
+    refresh: Callable[..., None],
+    *kind: Any,
+) -> None:
+    count, fields = table.shape
+    shared = {
+        "table_ptr": table,
+        "stale_ptr": stale,
+        "WEIGHT": triton_type(dtype),
+        "FIELDS": fields,
+    }
+    with on_device(device):
+        _kernels().fp8_check_weights[(count,)](**shared, SAMPLES=SAMPLES, SAMPLE_STEP=_SAMPLE_STEP)
+        refresh((count, _PROGRAMS), devices.facts(device).cast_tile, shared, *kind)
+
+
+def _requantize(
+    grid: tuple[int, int],
+    tile: devices.Tile,
+    shared: dict[str, Any],
     unit_stride: int,
     fp8_dtype: torch.dtype,
     read_as: torch.dtype,
     rowwise: bool,
     power_of_two: bool,
 ) -> None:
+    for step in ("rowwise",) if rowwise else ("amax", "tensorwise"):
+        _kernels().fp8_refresh_weights[grid](
+            **shared,
+            READ_AS=triton_type(read_as),
+            FP8=triton_type(fp8_dtype),
+            SAMPLES=SAMPLES,
+            FP8_MAX=torch.finfo(fp8_dtype).max,
+            POWER_OF_TWO=power_of_two,
+            STEP=step,
+            UNIT_STRIDE=unit_stride,
+            LINES=tile.rows,
+            TERMS=tile.columns,
+            num_warps=tile.warps,
+        )
+
+
+def _repack(
+    grid: tuple[int, int], tile: devices.Tile, shared: dict[str, Any], layout: RowLayout
+) -> None:
+    columns = max(4, 1 << (layout.dim - 1).bit_length())
+    _kernels().fp8_refresh_tables[grid](
+        **shared,
+        CODEC=layout.codec,
+        DIM=layout.dim,
+        WIDTH=layout.width,
+        SCALE_AT=layout.scale_at,
+        ROWS=max(1, _TABLE_TILE // columns),
+        COLUMNS=columns,
+        num_warps=tile.warps,
+    )
+
+
+def _kernels() -> Any:
     # Imported late, because the CPU path works where there is no Triton.
-    from fp8_compile.lowerings import refresh_kernels as kernels
+    from fp8_compile.lowerings import refresh_kernels
 
-    def triton_type(dtype: torch.dtype) -> Any:
-        return getattr(kernels.tl, _TRITON_TYPES.get(dtype) or str(dtype).removeprefix("torch."))
-
-    count, fields = table.shape
-    tile = devices.facts(device).cast_tile
-    shared = {"WEIGHT": triton_type(dtype), "FIELDS": fields, "SAMPLES": SAMPLES}
-    with on_device(device):
-        kernels.fp8_check_weights[(count,)](table, stale, **shared, SAMPLE_STEP=_SAMPLE_STEP)
-        for step in ("rowwise",) if rowwise else ("amax", "tensorwise"):
-            kernels.fp8_refresh_weights[(count, _PROGRAMS)](
-                table,
-                stale,
-                **shared,
-                READ_AS=triton_type(read_as),
-                FP8=triton_type(fp8_dtype),
-                FP8_MAX=torch.finfo(fp8_dtype).max,
-                POWER_OF_TWO=power_of_two,
-                STEP=step,
-                UNIT_STRIDE=unit_stride,
-                LINES=tile.rows,
-                TERMS=tile.columns,
-                num_warps=tile.warps,
-            )
+    return refresh_kernels

@@ -103,3 +103,85 @@ def fp8_refresh_weights(
                     mask = (lines < n_lines)[:, None] & (terms < padded)[None, :]
                     offsets = lines.to(tl.int64)[:, None] * padded + terms[None, :]
                     tl.store(data_ptr + offsets, data, mask)
+
+
+@triton.jit
+def _nearest(x: tl.tensor, MOST: tl.constexpr):
+    """The nearest integer from 0 to MOST, ties to even. A sum with 2^23 has it in its low bits."""
+    return (tl.minimum(tl.maximum(x, 0.0), MOST) + 8388608.0).to(tl.int32, bitcast=True) & 0xFFF
+
+
+@triton.jit
+def _encode(x: tl.tensor, live: tl.tensor, CODEC: tl.constexpr):
+    """`row_reference.encode`: each value's code, and each row's scale and bias as one integer."""
+    amax_bits = tl.max(_magnitude_bits(x), 1, keep_dims=True)
+    if CODEC.exponent_bits > 0:
+        scale, inverse = _scale_and_inverse(amax_bits.to(tl.float32, bitcast=True), 448.0, False)
+        size = tl.minimum(tl.abs(x * inverse), 448.0)
+        exponent = tl.maximum((size.to(tl.int32, bitcast=True) >> 23) - 127, -6)
+        steps = size * ((130 - exponent) << 23).to(tl.float32, bitcast=True)
+        sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+        codes = (((exponent + 6) << 3) + _nearest(steps, 16.0)) | sign
+        tail = scale.to(tl.int32, bitcast=True).to(tl.int64)
+    else:
+        TOP: tl.constexpr = (1 << CODEC.bits) - 1.0
+        low = tl.min(tl.where(live, x, float("inf")), 1, keep_dims=True)
+        high = tl.max(tl.where(live, x, float("-inf")), 1, keep_dims=True)
+        # A minimum passes over a NaN, which must show in what the row decodes to.
+        low = tl.where(amax_bits < 0x7F800000, low, float("nan"))
+        top = tl.full(low.shape, TOP, tl.float32)
+        if CODEC.bits == 8:
+            codes = _nearest((x - low) * tl.div_rn(top, high - low + 1e-8), TOP)
+            scale_bits = tl.div_rn(high - low, top).to(tl.uint32, bitcast=True)
+            bias_bits = low.to(tl.uint32, bitcast=True)
+        else:
+            bias = low.to(tl.float16).to(tl.float32)
+            scale = tl.div_rn(high - bias, top).to(tl.float16).to(tl.float32)
+            scale = tl.where(scale == 0, 1.0, scale)
+            codes = _nearest(
+                (x - bias) * tl.div_rn(tl.full(low.shape, 1.0, tl.float32), scale), TOP
+            )
+            scale_bits = scale.to(tl.float16).to(tl.uint16, bitcast=True)
+            bias_bits = bias.to(tl.float16).to(tl.uint16, bitcast=True)
+        tail = scale_bits.to(tl.int64) | (bias_bits.to(tl.int64) << CODEC.scale_bits)
+    return codes, tail
+
+
+@triton.jit
+def fp8_refresh_tables(
+    table_ptr: tl.tensor,
+    stale_ptr: tl.tensor,
+    WEIGHT: tl.constexpr,
+    FIELDS: tl.constexpr,
+    CODEC: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SCALE_AT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Pack each stale embedding table into fused rows."""
+    if tl.load(stale_ptr + tl.program_id(0)) != 0:
+        entry = table_ptr + tl.program_id(0) * FIELDS
+        weight_ptr = tl.load(entry).to(tl.pointer_type(WEIGHT))
+        row_stride, column_stride, n_rows = (
+            tl.load(entry + 2),
+            tl.load(entry + 3),
+            tl.load(entry + 4),
+        )
+        packed_ptr = tl.load(entry + 6).to(tl.pointer_type(tl.uint8))
+        PER_BYTE: tl.constexpr = 8 // CODEC.bits
+        columns, at = tl.arange(0, COLUMNS), tl.arange(0, COLUMNS // PER_BYTE)[None, :]
+        tail_at = tl.arange(0, WIDTH - SCALE_AT)[None, :]
+        for first in range(tl.program_id(1) * ROWS, n_rows, tl.num_programs(1) * ROWS):
+            rows = first + tl.arange(0, ROWS)
+            x = _load_tile(weight_ptr, rows, columns, n_rows, DIM, row_stride, column_stride)
+            codes, tail = _encode(x, (columns < DIM)[None, :], CODEC)
+            codes = tl.reshape(codes, (ROWS, COLUMNS // PER_BYTE, PER_BYTE))
+            merged = tl.sum(codes << (tl.arange(0, PER_BYTE) * CODEC.bits)[None, None, :], 2)
+            row_ptr, live = (
+                packed_ptr + rows.to(tl.int64)[:, None] * WIDTH,
+                (rows < n_rows)[:, None],
+            )
+            tl.store(row_ptr + at, merged.to(tl.uint8), live & (at < SCALE_AT))
+            tl.store(row_ptr + SCALE_AT + tail_at, (tail >> (8 * tail_at)).to(tl.uint8), live)

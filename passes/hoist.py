@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from fp8_compile import _torch, ops
+from fp8_compile.embeddings import graph_ops
 from fp8_compile.passes.nodes import argument, emit, evaluate, is_view, results, value
 from fp8_compile.passes.projections import cached_weight, sharing_an_input, takes_any_strides
 from fp8_compile.reference import ALIGNMENT
@@ -30,12 +31,18 @@ class Part(NamedTuple):
     dtype: torch.dtype
     rowwise: bool
     power_of_two: bool
+    # Set for a `pack_table` instead, whose rows hold their own scales.
+    format: str | None = None
 
 
 def hoist_weights(module: fx.GraphModule, merge: bool) -> list[tuple[Part, ...]]:
-    """Returns what the graph now takes after its old inputs: `data` and `scale` for each group."""
+    """Returns what the graph now takes after its old inputs.
+
+    That is `data` and `scale` for each group of weights, and the rows for each table.
+    """
     graph = module.graph
-    if not graph.find_nodes(op="call_function", target=ops.quantize_weight):
+    tables = graph.find_nodes(op="call_function", target=graph_ops.pack_table)
+    if not (tables or graph.find_nodes(op="call_function", target=ops.quantize_weight)):
         return []
     inputs = _NewInputs(graph)
     for group in list(sharing_an_input(graph, _kind)) if merge else ():
@@ -44,6 +51,8 @@ def hoist_weights(module: fx.GraphModule, merge: bool) -> list[tuple[Part, ...]]
     for node in graph.find_nodes(op="call_function", target=ops.quantize_weight):
         for index, result in results(node).items():
             result.replace_all_uses_with(inputs.of([node])[index])
+    for node in tables:
+        node.replace_all_uses_with(inputs.table(node))
     graph.eliminate_dead_code()
     graph.lint()
     module.recompile()
@@ -68,6 +77,14 @@ class _NewInputs:
                     self._add("scale", scale.new_empty((rows, 1) if group[1:] else scale.shape)),
                 ]
         return self.groups[group]
+
+    def table(self, pack: fx.Node) -> fx.Node:
+        weight, size, stride, offset, format = (argument(pack, index) for index in range(5))
+        view = self.old[weight], tuple(size), tuple(stride), offset
+        group = (Part(*view, value(weight).dtype, torch.uint8, True, False, format),)
+        if group not in self.groups:
+            self.groups[group] = [self._add("table", value(pack))]
+        return self.groups[group][0]
 
     def _part(self, node: fx.Node) -> Part:
         weight, size, stride, *rest = (argument(node, index) for index in range(len(node.args)))

@@ -6,18 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import simulator
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime import interpreter
 
 from fp8_compile import devices
-
-TARGETS = {**simulator.TARGETS, "sm80": GPUTarget("cuda", 80, 32)}
-
-
-def _fused_multiply_add(builder, x, y, z):
-    """The interpreter's own rounds twice."""
-    exact = x.data.astype(np.float64) * y.data + z.data
-    return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
 
 
 @contextmanager
@@ -28,19 +18,7 @@ def interpret(name):
     def run(kernel, *args, grid, warmup, num_warps, num_stages=None, **constants):
         launches.append(kernel.__name__)
         with simulator._interpreting(), np.errstate(all="ignore"):
-            slow_call = triton.JITFunction.__call__
-
-            # Our kernels share one module, for which the launch has patched the language already.
-            def call(function, *args, **kwargs):
-                if function.fn.__module__ != kernel.fn.__module__:
-                    return slow_call(function, *args, **kwargs)
-                return simulator._interpreted(function.fn).rewrite()(*args, **kwargs)
-
-            with simulator._patched(
-                (triton.JITFunction, "__call__", call),
-                (interpreter.InterpreterBuilder, "create_fma", _fused_multiply_add),
-            ):
-                simulator._interpreted(kernel.fn)[grid](*args, **constants)
+            simulator._interpreted(kernel.fn)[grid](*args, **constants)
 
     with simulator._patched(
         (devices, "_architecture", lambda _: name), (triton.JITFunction, "run", run)
@@ -55,7 +33,7 @@ def compile_only(name):
     active = SimpleNamespace(
         get_current_device=lambda: name,
         get_current_stream=lambda _: 0,
-        get_current_target=lambda: TARGETS[name],
+        get_current_target=lambda: simulator.TARGETS[name],
     )
 
     def run(kernel, *args, warmup, **kwargs):

@@ -31,7 +31,11 @@ from triton.runtime.jit import mangle_type
 
 from fp8_compile import _torch, devices
 
-TARGETS = {"sm90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
+TARGETS = {
+    "sm80": GPUTarget("cuda", 80, 32),
+    "sm90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
 
 _FLOATS = {
     tl.float64: torch.float64,
@@ -109,14 +113,15 @@ class DirectLaunch(Kernel):
         signature = {
             n: "constexpr" if n in fixed else mangle_type(values[n]) for n in function.arg_names
         }
-        pointers = [i for i, kind in enumerate(signature.values()) if kind.startswith("*")]
+        pointers = [i for i, kind in enumerate(signature.values()) if kind[0] == "*"]
         aligned = {(i,): [["tt.divisibility", 16]] for i in pointers}
         self.triton_meta = {"signature": signature, "configs": [aligned]}
 
 
-def _launch_directly(gpu, function, *args, grid, warmup, num_warps=4, **kwargs):
+def _launch_directly(gpu, function, *args, grid, warmup, **kwargs):
+    options = {key: kwargs.pop(key) for key in list(kwargs) if key not in function.arg_names}
     values = dict(zip(function.arg_names, args, strict=False)) | kwargs
-    gpu.launches.append(DirectLaunch(gpu, function, values, {"num_warps": num_warps}))
+    gpu.launches.append(DirectLaunch(gpu, function, values, options))
     if gpu.run:
         with _interpreting(), np.errstate(all="ignore"):
             _interpreted(function.fn)[grid](**values)
@@ -151,15 +156,31 @@ def _dot(builder, a, b, acc, *_):
     return interpreter.TensorHandle(product.numpy() + acc.data, acc.dtype.scalar)
 
 
+def _fused_multiply_add(builder, x, y, z):
+    """The interpreter's own rounds twice."""
+    exact = x.data.astype(np.float64) * y.data + z.data
+    return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+
+def _assert(builder, condition, message):
+    assert condition.data.all(), message
+
+
 @contextmanager
 def _interpreting():
     builder = interpreter.InterpreterBuilder
     fnuz = ("fp8e4b8", "fp8e5b16")
     options = interpreter.InterpreterOptions(
-        supported_fp8_dtypes=("fp8e4nv", "fp8e5", *fnuz), deprecated_fp8_dot_operand_dtypes=()
+        supported_fp8_dtypes=("fp8e4nv", "fp8e5", *fnuz),
+        deprecated_fp8_dot_operand_dtypes=(),
+        debug=True,
+        sanitize_overflow=False,
     )
 
     def call(function, *args, **kwargs):
+        # The launch has patched the language that our kernels' modules use, which is slow.
+        if function.fn.__module__.startswith("fp8_compile"):
+            return _interpreted(function.fn).rewrite()(*args, **kwargs)
         scope = interpreter._patch_lang(function.fn)
         try:
             return _interpreted(function.fn).rewrite()(*args, **kwargs)
@@ -180,6 +201,8 @@ def _interpreting():
         (builder, "cast_impl", _cast),
         (builder, "create_fp_to_fp", _cast),
         (builder, "create_dot", _dot),
+        (builder, "create_fma", _fused_multiply_add),
+        (builder, "create_assert", _assert),
         # The interpreter has no libdevice, and runs a custom reduction element by element.
         (libdevice, "exp", lambda x: tl.exp(x)),
         (libdevice, "erf", lambda x: tl.erf(x)),

@@ -1,10 +1,9 @@
-"""The look-up kernel against its reference and `F.embedding_bag`, and as each card compiles it."""
+"""The look-up kernel against its reference, and as each card compiles it."""
 
 import re
 
 import pytest
 import torch
-import torch.nn.functional as F
 from embedding_helpers import (
     KERNELS,
     REFERENCE_AND_KERNEL,
@@ -22,54 +21,6 @@ from fp8_compile.embeddings import bags, embedding_ops, row_formats
 pytestmark = pytest.mark.filterwarnings("ignore:TableBatchedEmbedding repaired")
 
 LONG = devices.BagTile().long
-
-
-def fused_look_up(device, packed, specs, indices, offsets, weights=None):
-    """One look-up in fused tables. Each spec is a format, a pooling and a padding index."""
-    features, address = [], 0
-    for rows, (format, pooling, padding_index) in zip(packed, specs, strict=True):
-        layout = row_formats.layout_for_width(format, "fused", rows.size(1), None)
-        table = bags.Table(layout=layout, rows=len(rows), stride=layout.width, address=address)
-        features.append(bags.Feature(table=table, pooling=pooling, padding_index=padding_index))
-        address += rows.numel()
-    descriptors, variants = bags.describe(features)
-    storage = torch.cat([rows.flatten() for rows in packed])
-    tensors = storage, torch.tensor(descriptors), None, indices, offsets, weights
-    on_device = (x if x is None else x.to(device) for x in tensors)
-    dims = [descriptor.dim for descriptor in descriptors]
-    return embedding_ops.look_up(*on_device, variants, dims, True, False, torch.float32).cpu()
-
-
-@REFERENCE_AND_KERNEL
-@pytest.mark.parametrize("weighted", [False, True])
-def test_fused_tables_pool_as_embedding_bag_does(where, weighted):
-    specs = [("fp8", "sum", 2), ("int8", "mean", 0), ("int4", "max", 3), ("int2", "mean", None)]
-    if weighted:
-        specs = [("int8", "sum", None), ("int4", "sum", 1)]
-    dims = (16, 140, 10, 12)
-    packed = [pack_rows(torch.randn(5, d) - 2, s[0]) for s, d in zip(specs, dims, strict=False)]
-    lengths = [3, 0, LONG + 3, 1]
-    indices, offsets = random_bags(lengths * len(specs), 5, torch.int64)
-    indices = indices.abs().view(len(specs), -1)
-    # A bag of nothing but padding.
-    indices[:, -1] = torch.tensor([padding or 0 for *_, padding in specs])
-    weights = torch.randn(indices.shape) if weighted else None
-
-    expected = [
-        F.embedding_bag(
-            indices[at],
-            unpack_rows(packed[at], format),
-            offsets[: len(lengths)],
-            mode=pooling,
-            padding_idx=padding,
-            per_sample_weights=weights[at] if weighted else None,
-        )
-        for at, (format, pooling, padding) in enumerate(specs)
-    ]
-    with running_on(where) as device:
-        flat = weights.flatten() if weighted else None
-        got = fused_look_up(device, packed, specs, indices.flatten(), offsets, flat)
-    torch.testing.assert_close(got, torch.cat(expected, 1), rtol=1e-5, atol=1e-5)
 
 
 @KERNELS

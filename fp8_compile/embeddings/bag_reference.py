@@ -88,7 +88,7 @@ def look_up(
         bounds = offsets[feature * batch : (feature + 1) * batch + 1]
         start, end = int(bounds[0]), int(bounds[-1])
         own = rows[start:end]
-        read = ((own >= 0) & (own != descriptor.padding_index)).nonzero().flatten() + start
+        read = (own >= 0).nonzero().flatten() + start
         values = row_reference.decode(table.index_select(0, rows[read]), layout, torch.float32)
         if pooled:
             columns = slice(descriptor.first_column, descriptor.first_column + dim)
@@ -106,10 +106,9 @@ def _pool(
         torch.arange(read.numel(), device=read.device),
         values,
         bounds_in_values[:-1],
-        mode="max" if variant.max else "sum",
-        per_sample_weights=None if weights is None or variant.max else weights[read],
+        mode="sum",
+        per_sample_weights=None if weights is None else weights[read],
     )
     if variant.mean:
-        counts = (bounds_in_values if variant.skips_padding else bounds).diff()
-        pooled *= counts.clamp_min(1).float().reciprocal()[:, None]
+        pooled *= bounds.diff().clamp_min(1).float().reciprocal()[:, None]
     return pooled

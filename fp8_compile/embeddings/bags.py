@@ -34,10 +34,7 @@ class Table:
 @dataclass(frozen=True, kw_only=True)
 class Feature:
     table: Table
-    # "max" applies no weights.
-    pooling: Literal["sum", "mean", "max"] = "sum"
-    # A row that is skipped. With one, a mean divides by the rows read and not the bag's length.
-    padding_index: int | None = None
+    pooling: Literal["sum", "mean"] = "sum"
     # The part of the look-up's remappings that turns this feature's indices into rows, if any.
     remapping: range = range(0)
 
@@ -49,8 +46,12 @@ class Variant:
     codec: Codec
     aligned: bool
     mean: bool
-    max: bool
-    skips_padding: bool
+    # Only torch's bags have the rest. A maximum applies no weights.
+    max: bool = False
+    # One row is skipped, and a mean divides by the rows read and not by the bag's length.
+    skips_padding: bool = False
+    # An index of -1 is a fault like any other.
+    as_torch: bool = False
 
 
 class Descriptor(NamedTuple):
@@ -64,7 +65,6 @@ class Descriptor(NamedTuple):
     codes_at: int
     scale_at: int
     first_column: int
-    padding_index: int
     remapping_at: int
     remapping_size: int
 
@@ -80,8 +80,6 @@ def describe(features: Sequence[Feature]) -> tuple[list[Descriptor], tuple[int, 
             codec=layout.codec,
             aligned=row_formats.is_aligned(layout, table.address, table.stride),
             mean=feature.pooling == "mean",
-            max=feature.pooling == "max",
-            skips_padding=feature.padding_index is not None,
         )
         descriptors.append(
             Descriptor(
@@ -93,7 +91,6 @@ def describe(features: Sequence[Feature]) -> tuple[list[Descriptor], tuple[int, 
                 codes_at=layout.codes_at,
                 scale_at=layout.scale_at,
                 first_column=first_column,
-                padding_index=-1 if feature.padding_index is None else feature.padding_index,
                 remapping_at=feature.remapping.start,
                 remapping_size=len(feature.remapping),
             )

@@ -35,7 +35,7 @@ class Bag(NamedTuple):
     include_last_offset: bool
 
     def batch(self) -> Any:
-        return self.offsets.size(0) - self.include_last_offset
+        return self.offsets.size(0) - int(self.include_last_offset)
 
 
 def layout_of(format: str, dim: int) -> row_formats.RowLayout:

@@ -1,0 +1,137 @@
+"""Match, select and rewrite the look-ups in embedding tables.
+
+    embedding(weight, ...)       -> fp8.embedding(pack_table(weight), ...)
+    _embedding_bag(weight, ...)  -> fp8.embedding_bags([pack_table(weight)], ...)
+
+A table that `quantize_` has packed is traced as those ops already, and is only reported.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8_compile import _torch, devices
+from fp8_compile.embeddings import graph_ops
+from fp8_compile.names import Names
+from fp8_compile.options import Options
+from fp8_compile.passes import select
+from fp8_compile.passes.nodes import argument, emit, never_save, origin, results, value
+from fp8_compile.passes.operands import follow_checkpoint
+from fp8_compile.passes.weights import as_view
+from fp8_compile.report import Op
+
+aten = torch.ops.aten
+
+
+def rewrite_look_ups(graph: fx.Graph, names: Names, options: Options, serving: bool) -> list[Op]:
+    entries = []
+    rewriter = _Rewriter(graph, names, options, serving)
+    for node in list(graph.nodes):
+        if node.target in (graph_ops.embedding, graph_ops.embedding_bags):
+            entries.append(rewriter.stored_entry(node))
+        elif options.embedding and node.target in (aten.embedding.default, *_torch.EMBEDDING_BAGS):
+            entries.append(rewriter.rewrite(node))
+    if entries:
+        graph.eliminate_dead_code()
+    return entries
+
+
+class _Rewriter:
+    def __init__(self, graph: fx.Graph, names: Names, options: Options, serving: bool) -> None:
+        self.names, self.options, self.serving = names, options, serving
+        self.written = _torch.written_inputs(graph)
+        self.packed: dict[Any, fx.Node] = {}
+
+    def fqn(self, node: fx.Node, table: fx.Node) -> str:
+        weight = self.names.weights.get(_torch.input_index(origin(table)))  # type: ignore[arg-type]
+        return self.names.linear(_torch.module_ids(node), [weight] if weight else [])
+
+    def stored_entry(self, node: fx.Node) -> Op:
+        if node.target is graph_ops.embedding:
+            table, indices, format, dim = (argument(node, index) for index in range(4))
+        else:
+            table, indices, _, _, format, dim, *_ = graph_ops.from_arguments(node.args)[0]
+        fqn = self.fqn(node, table)
+        if select.wanted_format(fqn, self.options)[0] not in (None, format):
+            raise ValueError(
+                f"The table of {fqn or 'the model'} is stored as {format!r}, which conflicts with "
+                "the embedding option. Leave that out, or start again from the float table."
+            )
+        return _entry(fqn, indices, (value(table).size(0), dim), format, None)
+
+    def rewrite(self, node: fx.Node) -> Op:
+        table, indices = argument(node, 0), argument(node, 1)
+        fqn = self.fqn(node, table)
+        format, reason = select.wanted_format(fqn, self.options)
+        if format is not None and (reason := self.obstacle(node, format)) is None:
+            with node.graph.inserting_before(node):
+                self.replace(node, format)
+        return _entry(fqn, indices, value(table).shape, None if reason else format, reason)
+
+    def obstacle(self, node: fx.Node, format: str) -> str | None:
+        table, base = value(argument(node, 0)), origin(argument(node, 0))
+        index = _torch.input_index(base) if base.op == "placeholder" else None
+        if base.target is aten.embedding_renorm.default:
+            return "max_norm changes its table on every call"
+        if base in self.written:
+            return "the same call changes its table in place"
+        if index in self.names.trained and not self.serving:
+            return "its table is being trained; freeze it, or call without gradients"
+        if index not in self.names.lasting or as_view(argument(node, 0)) is None:
+            return "its table is not a whole parameter or buffer that lasts from call to call"
+        if table.dtype not in select.DTYPES or value(base).dtype not in select.DTYPES:
+            return f"its dtype is {table.dtype}; bfloat16, float16 and float32 can be rewritten"
+        if table.numel() == 0:
+            return "its table is empty"
+        if table.size(1) % (multiple := graph_ops.layout_of(format, 4).codec.dim_multiple):
+            return f"{format} rows need a dimension that is a multiple of {multiple}"
+        if table.device.type != "cpu" and not (facts := devices.facts(table.device)).runs_triton:
+            return f"there are no kernels for {facts.name}"
+        if node.target is not aten.embedding.default and set(results(node)) - {0}:
+            return "its per-sample weights need a gradient"
+        return None
+
+    def replace(self, node: fx.Node, format: str) -> None:
+        def op(*args: Any) -> fx.Node:
+            return follow_checkpoint(emit(node, *args), node)
+
+        table, view = value(argument(node, 0)), as_view(argument(node, 0))
+        if (view, format) not in self.packed:
+            self.packed[view, format] = emit(node, graph_ops.pack_table, *view, format)  # type: ignore[misc]
+            never_save(self.packed[view, format])
+        packed, dim = self.packed[view, format], table.size(1)
+        if node.target is aten.embedding.default:
+            found = op(graph_ops.embedding, packed, node.args[1], format, dim, table.dtype)
+            node.replace_all_uses_with(found)
+            return
+        given = _torch.named_arguments(node)
+        bag = graph_ops.Bag(
+            table=packed,
+            indices=given["indices"],
+            offsets=given["offsets"],
+            weights=given["per_sample_weights"],
+            format=format,
+            dim=dim,
+            mode=given["mode"],
+            padding_index=given["padding_idx"],
+            include_last_offset=given["include_last_offset"],
+        )
+        pooled = op(graph_ops.embedding_bags, *graph_ops.as_arguments([bag]), [1], table.dtype)
+        for result in results(node).values():
+            result.replace_all_uses_with(op(operator.getitem, pooled, 0))
+
+
+def _entry(fqn: str, indices: fx.Node, shape: Any, format: str | None, reason: str | None) -> Op:
+    return Op(
+        fqn=fqn,
+        kind="embedding",
+        rewritten=format is not None,
+        reason=reason,
+        input_shape=tuple(map(_torch.size_hint, value(indices).shape)),
+        weight_shape=tuple(map(_torch.size_hint, shape)),
+        recipe=None,
+        matmuls=(),
+        format=format,
+    )

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame, eval_frame, register_backend, reset_code
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as functorch_config
 from torch._guards import detect_fake_mode
@@ -162,6 +164,13 @@ def frame_modules() -> list[nn.Module]:
                 found[id(module)] = module
                 break
     return list(found.values())
+
+
+def guard_on_autograd_function() -> None:
+    """Have the frame compiled again where `in_autograd_function` gives another answer."""
+    module = InstructionTranslator.current_tx().import_source(__name__)
+    answer = CallFunctionNoArgsSource(AttrSource(module, in_autograd_function.__name__))
+    install_guard(answer.make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
 def running_modules() -> list[nn.Module]:

@@ -71,6 +71,8 @@ def compile_graph(
     """`inspect` is shown the joint graph before it is rewritten."""
     names = Names(_torch.frame_modules(), _torch.running_modules(), inputs)
     _warn_once(_caveats(inputs, options, names))
+    if names.weights and not torch.is_grad_enabled():
+        _torch.guard_on_autograd_function()
     lowerings.register()
     expose.unfuse_attention(module)
 
@@ -79,7 +81,7 @@ def compile_graph(
     # Where Inductor skips a bfloat16 rounding depends on what it fuses, and FP8 turns a change in
     # the last bit into a whole step. A checkpointed block would be recomputed with other values.
     settings = {"emulate_precision_casts": True} if options.quantizes() else {}
-    settings.update(options.inductor)
+    settings.update(options.inductor, freezing=False)
     with _torch.inductor_config.patch(settings):
         if not _torch.inductor_config.use_joint_graph_passes:
             raise ValueError(
@@ -233,6 +235,11 @@ def _devices(inputs: Sequence[Any]) -> list[devices.Device]:
 
 def _caveats(inputs: Sequence[Any], options: Options, names: Names) -> Iterator[str]:
     """What to warn of. It is worked out apart from the passes, which a cache hit skips."""
+    if options.inductor.get("freezing", _torch.inductor_config.freezing):
+        yield (
+            "Inductor's freezing is off under the fp8 backend, which keeps quantized weights "
+            "itself, and keeps them fresh."
+        )
     matrices = [inputs[index] for index in names.weights]
     if options.quantizes():
         for device in _devices(matrices or inputs):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fp8_compile import _torch
+from fp8_compile import _torch, weight_cache
 from fp8_compile.backend import compile_graph
 from fp8_compile.options import parse_options
 from fp8_compile.report import Report, open_reports
@@ -55,6 +55,7 @@ def explain(
         return model(*args, **kwargs)
 
     with _torch.throwaway_compiles(), _state_kept(modules), undo, torch.set_grad_enabled(backward):
+        undo.enter_context(weight_cache.temporary_copies())
         args, kwargs = _copies((args, dict(kwargs or {})), shared=[*modules, *parameters])
         outputs = torch.compile(run, backend=backend, dynamic=False)(*args, **kwargs)
         if backward:

@@ -12,6 +12,7 @@ from fp8_compile import _torch
 from fp8_compile.schemes import Scheme
 from fp8_compile.stored import QuantizedWeight
 
+_IN_STORED_MODEL = "_fp8_compile_in_stored_model"
 _PARAMETRIZATION = re.compile(r"(^|\.)parametrizations\.[^.]+$")
 
 _VIEW_STEPS = ("ToCopyBackward", "TBackward", "TransposeBackward", "PermuteBackward")
@@ -38,7 +39,9 @@ class Names:
     ) -> None:
         modules = list({id(m): m for m in (_widest(m, running) for m in modules)}.values())
         inner = {id(part) for module in modules for part in list(module.modules())[1:]}
-        self.roots = [module for module in modules if id(module) not in inner]
+        roots = [module for module in modules if id(module) not in inner]
+        # Their classes' names. Torch keeps this object for as long as the compiled code lives.
+        self.roots = sorted({type(root).__name__ for root in roots})
         self.modules: dict[int, str] = {}
         # Modules with a matrix of their own, which is all that a pattern can take effect on.
         self.holders: list[str] = []
@@ -46,17 +49,18 @@ class Names:
         owners: dict[int, list[str]] = {}
         embeddings = set()
         sharded: set[int] = set()
-        # Whether any weight under the roots is stored in FP8.
+        # Whether the model has weights that are stored in FP8.
         self.is_stored = False
-        for root in self.roots:
+        for root in roots:
             for fqn, module in root.named_modules():
                 self.modules.setdefault(id(module), fqn)
                 owner = _PARAMETRIZATION.sub("", fqn)
                 for parameter in module.parameters(recurse=False):
                     owners.setdefault(id(parameter), []).append(owner)
-                    if isinstance(module, nn.Embedding):
+                    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                         embeddings.add(id(parameter))
                 tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+                self.is_stored |= _IN_STORED_MODEL in vars(module)
                 self.is_stored |= any(isinstance(tensor, QuantizedWeight) for tensor in tensors)
                 if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                     self.tables.add(owner)
@@ -70,7 +74,7 @@ class Names:
             for value in [_before_break(given)]
             if isinstance(value, nn.Parameter | QuantizedWeight) or id(value) in owners
         }
-        buffers = {id(buffer) for root in self.roots for buffer in root.buffers()}
+        buffers = {id(buffer) for root in roots for buffer in root.buffers()}
         self.activations = frozenset(
             index
             for index, value in enumerate(inputs)
@@ -103,6 +107,15 @@ class Names:
         owners = {owner for weight in weights for owner in weight.owners}
         inside = [owner for owner in owners if caller in _lineage(owner)]
         return inside[0] if len(inside) == 1 else caller
+
+
+def mark_if_stored(model: nn.Module) -> None:
+    """Let a block that is compiled alone know whether its model has weights stored in FP8."""
+    is_stored = any(isinstance(weight, QuantizedWeight) for weight in model.parameters())
+    for module in model.modules():
+        vars(module).pop(_IN_STORED_MODEL, None)
+        if is_stored:
+            vars(module)[_IN_STORED_MODEL] = True
 
 
 def _scheme(value: object) -> Scheme | None:

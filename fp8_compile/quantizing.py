@@ -12,7 +12,7 @@ from fp8_compile.embeddings.graph_ops import layout_of
 from fp8_compile.embeddings.packing import pack_rows
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.layers import TABLES, Slot, slots_by_parameter, unwrapped
-from fp8_compile.names import Names
+from fp8_compile.names import Names, mark_if_stored
 from fp8_compile.options import Options, parse_options
 from fp8_compile.passes import select
 from fp8_compile.recipes import Recipe
@@ -37,6 +37,7 @@ def quantize_(model: nn.Module, options: Mapping[str, Any] | None = None) -> Non
     for slots, form in plan:
         if form is not None:
             _store(slots, form)
+    mark_if_stored(model)
     if not any(isinstance(weight, QuantizedWeight | PackedTable) for weight in model.parameters()):
         warnings.warn(
             "quantize_ changed nothing: the options select no weight of an nn.Linear, a Conv1D or "

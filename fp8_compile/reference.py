@@ -128,7 +128,7 @@ def _pieces(matrix: Tensor) -> list[slice]:
 
 def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """data * scale, padding included. A value that was rounded up past `dtype` stays finite."""
-    largest = torch.finfo(dtype).max
+    largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
     return (data.float() * scale).clamp_(-largest, largest).to(dtype)
 
 

@@ -96,6 +96,20 @@ class QuantizedWeight(Tensor):
         Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
         vars(self).update(zip(_FIELDS, values._fields(), strict=True), _context=values._context)
 
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def share_memory_(self) -> "QuantizedWeight":
+        for part in self.__tensor_flatten__()[0]:
+            getattr(self, part).share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.qdata.is_shared()
+
     def storage(self) -> Any:
         # What safetensors and `save_pretrained` ask for first.
         raise RuntimeError(
@@ -145,6 +159,8 @@ class QuantizedWeight(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = dict(zip(_FIELDS, self._fields(), strict=True), scheme=asdict(self.scheme))
+        # The pickle module alone cannot load a tensor of an FP8 type.
+        state |= {"qdata": self.qdata.view(torch.uint8), "fp8_dtype": self.qdata.dtype}
         size, stride, offset = self._geometry()
         state |= {"dtype": self.dtype, "size": size, "stride": stride, "offset": offset}
         state |= {"is_parameter": isinstance(self, nn.Parameter), "version": _PICKLE_VERSION}
@@ -183,7 +199,8 @@ def unpickle(state: dict[str, Any]) -> Tensor:
         raise ValueError("This FP8 weight was saved by a newer fp8_compile. Upgrade to read it.")
     scheme = Scheme(**{**state["scheme"], "recipe": parse_recipe(state["scheme"]["recipe"])})
     view = state["size"], state["stride"], state["offset"]
-    data, *scales = _for_device(state["qdata"], state["scale"], scheme), state["input_scale"]
+    data = state["qdata"].view(state["fp8_dtype"])
+    data, *scales = _for_device(data, state["scale"], scheme), state["input_scale"]
     weight = QuantizedWeight(*data, *scales, scheme, state["columns"], state["dtype"], view)
     return nn.Parameter(weight, requires_grad=False) if state["is_parameter"] else weight
 
@@ -199,8 +216,8 @@ def _geometry(x: Tensor, transposed: bool = False) -> tuple[Any, Any, Any]:
 def _read_only(what: str) -> RuntimeError:
     return RuntimeError(
         f"{what} cannot change a weight that is stored in FP8: rounding would lose a small change. "
-        "Merge adapters or train before quantize_, or put a float parameter in its place, such as "
-        "nn.Parameter(weight.dequantize())."
+        "Merge adapters before quantize_, exclude a layer that is to be trained, or put a "
+        "float parameter in its place, such as nn.Parameter(weight.dequantize())."
     )
 
 
@@ -264,6 +281,9 @@ def _overwrite(weight: QuantizedWeight, source: Tensor) -> Tensor:
                 "load_state_dict(..., assign=True) replaces the weight instead."
             )
         source = _copy(source, None, weight.device)
+    elif _has_values(weight, source):
+        # As when DDP sends every weight from the first rank. Quantizing again might change it.
+        return weight
     elif weight.scheme.block:
         raise _read_only("Copying a float tensor")
     else:
@@ -273,6 +293,12 @@ def _overwrite(weight: QuantizedWeight, source: Tensor) -> Tensor:
         if theirs is not None:
             ours.copy_(theirs)
     return weight
+
+
+def _has_values(weight: QuantizedWeight, values: Tensor) -> bool:
+    if type(weight.qdata) is not Tensor or weight.is_meta or values.is_meta:
+        return False
+    return torch.equal(values.to(weight.device), weight.dequantize())
 
 
 def _look_up(table: QuantizedWeight, indices: Tensor) -> Tensor:

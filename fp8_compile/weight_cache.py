@@ -4,14 +4,17 @@ A copy belongs to its weight's storage and is freed with it. It is refreshed in 
 graphs keep their addresses.
 """
 
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fp8_compile import _torch, devices, reference
 from fp8_compile.embeddings.graph_ops import layout_of
@@ -56,14 +59,17 @@ class _Plan:
     parts: dict[_Copy, Part] = field(default_factory=dict)
     on_host: list[_Copy] = field(default_factory=list)
     launches: list[Callable[[], None]] = field(default_factory=list)
+    gpus: set[torch.device] = field(default_factory=set)
     versions: list[int] | None = None
 
 
 # By the `id` of a storage: its address, and the buffers that hold copies of it.
 _storages: dict[int, tuple[int, list[_Buffer]]] = {}
 _graphs: "weakref.WeakSet[CachedWeights]" = weakref.WeakSet()
-# By device: the stream that last requantized at the host's word, and an event after that.
-_last_write: dict[torch.device, tuple[Any, Any]] = {}
+# By GPU: the stream of the last refresh, and an event after it.
+_last_refresh: dict[torch.device, tuple[Any, Any]] = {}
+# Rises when an optimizer has changed a weight that has a copy.
+_optimizer_steps = 0
 _lock = threading.RLock()
 
 
@@ -95,32 +101,73 @@ class CachedWeights:
             with torch.inference_mode(False), torch.no_grad():
                 plan = _plan(self.groups, inputs)
             self.plans[addresses] = plan
-        if is_capturing:
-            for buffer in plan.buffers:
-                buffer.captured += [] if plan in buffer.captured else [plan]
-        elif plan.launches:
-            _wait_for_other_streams()
-
-        versions = list(map(_torch.version, weights))
-        has_changed = versions != plan.versions
-        if has_changed:
-            for copy, part in plan.parts.items():
-                if copy.version != (version := _torch.version(inputs[part.input])):
-                    if part.format and not is_capturing:
-                        _check_table(_matrix(inputs, part), part.format)
-                    refresh.mark_stale(copy.target.state)
-                    # What is captured has not run yet.
-                    copy.version = copy.version if is_capturing else version
-        for launch in plan.launches:
-            launch()
+        for buffer in plan.buffers if is_capturing else ():
+            buffer.captured += [] if plan in buffer.captured else [plan]
+        with _in_turn(() if is_capturing else plan.gpus):
+            versions = [_optimizer_steps, *map(_torch.version, weights)]
+            if versions != plan.versions:
+                _mark_changed(plan, inputs, is_capturing)
+                plan.versions = versions
+            for launch in plan.launches:
+                launch()
         for copy in plan.on_host:
             refresh.refresh_on_host(_matrix(inputs, plan.parts[copy]), copy.target)
-        if has_changed and not is_capturing:
-            plan.versions = versions
-            for device in {weight.device for weight in weights if weight.is_cuda}:
-                stream = torch.cuda.current_stream(device)
-                _last_write[device] = stream, stream.record_event()
         return plan.inputs
+
+
+def _mark_changed(plan: _Plan, inputs: Sequence[Any], is_capturing: bool) -> None:
+    for copy, part in plan.parts.items():
+        if copy.version != (version := _torch.version(inputs[part.input])):
+            if part.format and not is_capturing:
+                _check_table(_matrix(inputs, part), part.format)
+            # Kept out of a capture, or every replay would requantize.
+            aside = torch.cuda.Stream(copy.target.state.device) if is_capturing else None
+            with torch.cuda.stream(aside) if aside else nullcontext():
+                refresh.mark_stale(copy.target.state)
+            copy.version = version
+
+
+@contextmanager
+def _in_turn(gpus: Iterable[torch.device]) -> Iterator[None]:
+    """Put this refresh after the last one, which may have been on another stream."""
+    streams = {gpu: torch.cuda.current_stream(gpu) for gpu in gpus}
+    for gpu, stream in streams.items():
+        if gpu in _last_refresh and _last_refresh[gpu][0] != stream:
+            stream.wait_event(_last_refresh[gpu][1])
+    yield
+    for gpu, stream in streams.items():
+        event = _last_refresh[gpu][1] if gpu in _last_refresh else None
+        _last_refresh[gpu] = stream, stream.record_event(event)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """A fused step counts no write, and with sparse gradients the samples may miss it too."""
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_optimizer_step))
+
+
+def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    global _optimizer_steps
+    groups = optimizer.param_groups if _storages else ()
+    stepped = _storages_of(p for group in groups for p in group["params"] if p.grad is not None)
+    with _lock:
+        for buffer in _buffers_in(stepped):
+            _optimizer_steps += 1
+            for copy in (copy for copy in buffer.copies if copy.storage in stepped):
+                copy.version = None
+                if buffer.captured:
+                    refresh.mark_stale(copy.target.state)
+
+
+@contextmanager
+def temporary_copies() -> Iterator[None]:
+    """Free the copies that are made inside the block."""
+    before = _buffers_in(list(_storages))
+    try:
+        yield
+    finally:
+        with _lock:
+            _remove(_buffers_in(list(_storages)) - before)
 
 
 def invalidate(model: nn.Module) -> None:
@@ -157,9 +204,17 @@ def _check_table(table: Tensor, format: str) -> None:
         raise ValueError(f"In the {table.size(0)} x {table.size(1)} table: {error}") from None
 
 
-def _buffers_of(tensors: Iterable[Any]) -> set[_Buffer]:
+def _storages_of(tensors: Iterable[Any]) -> set[int]:
     plain = (x for x in tensors if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided)
-    return {buffer for x in plain for buffer in _storages.get(id(x.untyped_storage()), (0, ()))[1]}
+    return {id(x.untyped_storage()) for x in plain}
+
+
+def _buffers_in(storages: Iterable[int]) -> set[_Buffer]:
+    return {buffer for storage in storages for buffer in _storages.get(storage, (0, ()))[1]}
+
+
+def _buffers_of(tensors: Iterable[Any]) -> set[_Buffer]:
+    return _buffers_in(_storages_of(tensors))
 
 
 def _remove(buffers: set[_Buffer]) -> None:
@@ -201,6 +256,7 @@ def _matrix(inputs: Sequence[Any], part: Part) -> Tensor:
 
 
 def _plan(groups: Sequence[Sequence[Part]], inputs: Sequence[Any]) -> _Plan:
+    _watch_optimizers()
     plan = _Plan()
     for group in groups:
         buffer, copies = _find_or_make(group, inputs)
@@ -210,6 +266,7 @@ def _plan(groups: Sequence[Sequence[Part]], inputs: Sequence[Any]) -> _Plan:
         plan.inputs += [buffer.data] if group[0].format else [buffer.data[rows], scale]
         plan.buffers.add(buffer)
         plan.parts.update(zip(copies, group, strict=True))
+    plan.gpus = {x.device for x in plan.inputs if x.is_cuda}
     by_kernel = [copy for copy in plan.parts if devices.facts(copy.target.data.device).runs_triton]
     plan.on_host = [copy for copy in plan.parts if copy not in by_kernel]
     matrices = [_matrix(inputs, plan.parts[copy]) for copy in by_kernel]
@@ -254,11 +311,3 @@ def _find_or_make(group: Sequence[Part], inputs: Sequence[Any]) -> tuple[_Buffer
     for storage in set(storages):
         _storages[storage][1].append(buffer)
     return buffer, buffer.copies
-
-
-def _wait_for_other_streams() -> None:
-    for device, (stream, event) in list(_last_write.items()):
-        if event.query():
-            del _last_write[device]
-        elif (current := torch.cuda.current_stream(device)) != stream:
-            current.wait_event(event)

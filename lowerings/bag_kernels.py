@@ -51,9 +51,10 @@ def fp8_embedding_bags(
             start = tl.load(offsets_ptr + bag, live, 0).to(tl.int64)
             end = tl.load(offsets_ptr + bag + 1, live & (bag + 1 < n_offsets), 0).to(tl.int64)
             end = tl.where(live & (bag + 1 == n_offsets), n_indices, end)
-            is_valid = (
-                (start >= 0) & (start <= end) & (end <= n_indices) & ((bag > 0) | (start == 0))
-            )
+            is_valid = (start >= 0) & (start <= end) & (end <= n_indices)
+            is_valid &= (bag > 0) | (start == 0)
+            # As in torch's kernel, the last bag runs to the end even where an offset follows it.
+            end = tl.where(bag + 1 == batch, n_indices, end)
             tl.device_assert(is_valid, "embedding_bag: offsets must rise from 0 within the indices")
             table = address, scale_address, (dim * BITS + 7) // 8, stride, n_rows, padding, 0, 0
             faults = _pool_bags(

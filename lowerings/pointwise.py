@@ -61,7 +61,7 @@ def dequantize_weight(
 ) -> TensorBox:
     # Fused with the cast that makes it, `data` would be read before it has been rounded.
     data.realize()
-    load, largest = data.make_loader(), torch.finfo(dtype).max
+    load, largest = data.make_loader(), min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
     load_scale = _per_block(scale, block) if block else _per_line(scale)
 
     def value(index: Sequence[Any]) -> Any:

@@ -17,7 +17,15 @@ from fp8_compile.embeddings import graph_ops
 from fp8_compile.names import Names
 from fp8_compile.options import Options
 from fp8_compile.passes import select
-from fp8_compile.passes.nodes import argument, emit, never_save, origin, results, value
+from fp8_compile.passes.nodes import (
+    argument,
+    emit,
+    is_derivative,
+    never_save,
+    origin,
+    results,
+    value,
+)
 from fp8_compile.passes.operands import follow_checkpoint
 from fp8_compile.passes.weights import as_view
 from fp8_compile.report import Op
@@ -28,7 +36,7 @@ aten = torch.ops.aten
 def rewrite_look_ups(graph: fx.Graph, names: Names, options: Options, serving: bool) -> list[Op]:
     entries = []
     rewriter = _Rewriter(graph, names, options, serving)
-    for node in list(graph.nodes):
+    for node in [node for node in graph.nodes if not is_derivative(node)]:
         if node.target in (graph_ops.embedding, graph_ops.embedding_bags):
             entries.append(rewriter.stored_entry(node))
         elif options.embedding and node.target in (aten.embedding.default, *_torch.EMBEDDING_BAGS):

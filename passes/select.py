@@ -196,7 +196,7 @@ def idle_patterns(options: Options, names: Names) -> Iterator[str]:
 def _why_idle(key: str, glob: str, options: Options, names: Names) -> str | None:
     covered = [fqn for fqn in names.holders if covers(glob, fqn)]
     if not covered:
-        seen = " or ".join(sorted({type(root).__name__ for root in names.roots})) or "this function"
+        seen = " or ".join(names.roots) or "this function"
         return (
             f"it names no module with a weight matrix in {seen}, whose names are like "
             f"{names.holders[:4]}. Where Dynamo compiles a block on its own, as it does after some "

@@ -133,6 +133,20 @@ def test_bags_that_are_joined_share_a_result_at_any_batch_size(where, dtype):
     assert len(launch.meta["val"]) == 1 and len(launch.args[0]) == 3
 
 
+def test_stored_tables_compile_to_the_same_launch(where):
+    model, inputs = recommender().to(where), batch(6, device=where)
+    stored = copy.deepcopy(model)
+    fp8_compile.quantize_(stored, {"recipe": None, "embedding": "int4"})
+    with torch.no_grad():
+        with fp8_compile.capture() as report:
+            got = fp8(stored, recipe=None)(*inputs)
+        torch.testing.assert_close(got, fp8(model, recipe=None, embedding="int4")(*inputs))
+        with pytest.raises(Exception, match="stored as 'int4', which conflicts"):
+            fp8(stored, embedding="int8")(*inputs)
+    assert len(nodes(report, fp8_ops.embedding_bags)) == 1
+    assert rewritten(report) == [f"tables.{index}" for index in range(3)]
+
+
 @pytest.mark.usefixtures("no_codegen")
 def test_a_bag_that_waits_for_another_comes_after_it():
     def forward(m, ids):

@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import pickle
 import weakref
 
 import pytest
@@ -327,3 +328,21 @@ def test_eager_calls_are_weight_only():
 def test_a_plain_save_names_the_way_out(tmp_path):
     with pytest.raises(RuntimeError, match="save_checkpoint"):
         quantized(gpt2()).save_pretrained(tmp_path)
+
+
+def test_what_else_people_do_with_a_weight():
+    model, x = quantized(mlp(20, 8), recipe="tensorwise"), torch.randn(4, 20)
+    weight, expected = model[0].weight, model(x)
+    assert torch.equal(pickle.loads(pickle.dumps(model))(x), expected)
+    assert weight.detach().float().cpu().numpy().tolist() == weight.tolist()
+    assert model.share_memory()[0].weight.is_shared()
+    before = weight.qdata.float(), weight.scale.clone()
+    weight.copy_(weight.dequantize())
+    assert torch.equal(weight.qdata.float(), before[0]) and torch.equal(weight.scale, before[1])
+    torch.testing.assert_close(model.double()(x.double()).float(), expected)
+
+
+@pytest.mark.usefixtures("no_codegen")
+def test_a_block_that_was_left_out_stays_so_when_it_is_compiled_alone():
+    model = copy.deepcopy(quantized(nn.Sequential(mlp(16, 16), mlp(16, 16)), exclude="0"))
+    assert "left out" in reasons(explain(model[0], torch.ones(4, 16)))["0"]

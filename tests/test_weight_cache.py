@@ -290,3 +290,66 @@ def test_projections_merged_in_one_graph_and_apart_in_another_have_one_copy():
         compiled(x, False)
         assert torch.equal(compiled(x, True), first)
     assert len(buffers()) == 1 and cached_bytes() == 3 * 32 * 32
+
+
+@pytest.mark.usefixtures("no_codegen")
+def test_a_fused_step_on_a_few_rows_is_seen():
+    model, x = mlp(16, 4096, bias=False), torch.ones(1, 16)
+    with torch.no_grad():
+        before = fp8(model)(x)
+        model[0].weight.grad = torch.zeros(4096, 16).index_fill(0, torch.tensor(1), 1)
+        torch.optim.Adam(model.parameters(), lr=1, fused=True).step()
+        assert (fp8(model)(x) - before)[0, 1] < -15
+
+
+def test_a_model_that_has_trained_is_freed_with_its_copies(quantizations):
+    model = mlp(32, 32)
+    fp8(model, cache_weights=True)(torch.ones(4, 32)).sum().backward()
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert quantizations and reference() is None and not buffers()
+
+
+def test_explain_keeps_no_copy(quantizations):
+    model = mlp(32, 32)
+    fp8_compile.explain(model, (torch.ones(4, 32),))
+    assert quantizations and not buffers()
+
+
+@pytest.mark.parametrize("train_first", [False, True])
+def test_a_reentrant_checkpoint_and_an_evaluation_get_their_own_code(quantizations, train_first):
+    compiled, x = fp8(mlp(32, 32)), randn(4, 32, dtype=torch.float32)
+    for is_training in (train_first, not train_first):
+        before = len(quantizations)
+        if is_training:
+            weight_cache._remove(buffers())
+            checkpoint(compiled, x, use_reentrant=True).sum().backward()
+        else:
+            with torch.no_grad():
+                compiled(x)
+        assert len(quantizations) - before == (not is_training)
+
+
+def test_inductors_freezing_is_turned_off(quantizations):
+    model, x = mlp(32, 32, bias=False), torch.ones(4, 32)
+    with torch.no_grad(), pytest.warns(UserWarning, match="freezing is off"):
+        before = fp8(model, freezing=True)(x)
+        model[0].weight.mul_(2)
+        assert torch.equal(fp8(model, freezing=True)(x), 2 * before) and quantizations
+
+
+@pytest.mark.gpu
+def test_a_write_between_the_warm_up_and_the_capture_is_applied_once():
+    model, x = mlp(4096, 16, bias=False).cuda(), torch.ones(1, 4096, device="cuda")
+    compiled, graph = fp8(model), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        compiled(x)
+        model[0].weight[0, 1] = 100
+        with torch.cuda.graph(graph):
+            output = compiled(x)
+    graph.replay()
+    assert output[0, 0] > 90
+    model[0].weight.data[0, 1] = 0  # Unseen, unless every replay requantizes.
+    graph.replay()
+    assert output[0, 0] > 90

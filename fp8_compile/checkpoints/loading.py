@@ -17,6 +17,7 @@ from fp8_compile.checkpoints.tables import SavedTable
 from fp8_compile.checkpoints.weights import FLOATS, SavedWeight
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.layers import Slot, unwrapped
+from fp8_compile.names import mark_if_stored
 from fp8_compile.stored import QuantizedWeight
 from fp8_compile.weight_cache import invalidate
 
@@ -56,6 +57,7 @@ def load_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             _load(held, source, home)
         for held, values in buffers:
             held.put(values.to(home))
+    mark_if_stored(model)
     invalidate(model)
 
 

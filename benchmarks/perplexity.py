@@ -62,7 +62,7 @@ def convert(name: str, model: nn.Module) -> nn.Module:
 
 
 @torch.no_grad()
-def compare(model_name: str, count: int) -> list[Result]:
+def compare(model_name: str, recipes: list[str], count: int) -> list[Result]:
     text = "\n".join(topics[key] for key in sorted(topics))
     ids = AutoTokenizer.from_pretrained(model_name)(text, return_tensors="pt", verbose=False)
     windows = ids.input_ids[0].unfold(0, WINDOW, WINDOW)
@@ -72,7 +72,7 @@ def compare(model_name: str, count: int) -> list[Result]:
     head = original.lm_head.weight.float()
 
     results, exact = [], None
-    for name in contenders.names(list(contenders.RECIPES), ("torchao", "fp8")):
+    for name in contenders.names(recipes, ("torchao", "fp8")):
         body = convert(name, copy.deepcopy(original.base_model))
         hidden = (body(window, use_cache=False).last_hidden_state[0, :-1] for window in windows)
         pairs = zip(hidden, windows, strict=True)
@@ -82,13 +82,19 @@ def compare(model_name: str, count: int) -> list[Result]:
         figures = 100 * math.expm1(change.mean()), 100 * float(change.std()) / len(change) ** 0.5
         label = "bf16" if name == contenders.BASELINE else name
         results.append(Result(model_name, label, math.exp(losses.mean()), *figures))
-        print(f"{label:24}{results[-1].perplexity:8.3f}  {figures[0]:+.2f}% +- {figures[1]:.2f}")
+        print(
+            f"{label:24}{results[-1].perplexity:8.3f}  {figures[0]:+.2f}% +- {figures[1]:.2f}",
+            flush=True,
+        )
     return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", default=MODELS, help="hub names or folders")
+    parser.add_argument(
+        "--recipes", nargs="+", choices=contenders.RECIPES, default=contenders.RECIPES
+    )
     parser.add_argument("--windows", type=int, default=24, help=f"of {WINDOW} tokens each")
     args = command.parse(parser, needs_gpu=False)
     if args.windows < 2:
@@ -96,7 +102,7 @@ def main() -> None:
     results = []
     for model_name in args.models:
         print(f"\n{model_name}")
-        results += compare(model_name, args.windows)
+        results += compare(model_name, args.recipes, args.windows)
     command.write_json(args, results)
 
 

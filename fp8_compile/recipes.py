@@ -110,6 +110,16 @@ def recipe_name(recipe: Recipe) -> str | None:
     return next((name for name, named in RECIPES.items() if named == recipe), None)
 
 
+def as_served(recipe: Recipe) -> Recipe:
+    """Without gradients, the rowwise recipes leave their scales unrounded.
+
+    A line's largest value is then exact, which the outliers of a trained model repay.
+    """
+    if recipe.output != _BY_ROWS or recipe_name(recipe) is None:
+        return recipe
+    return replace(recipe, output=Matmul(left=Operand(), right=Operand()))
+
+
 def parse_recipe(given: object) -> Recipe | None:
     """A name, a Recipe, a dict of a Recipe's fields, or None."""
     if given is None or isinstance(given, Recipe):

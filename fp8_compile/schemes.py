@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fp8_compile.recipes import RECIPES, Operand, Recipe, recipe_name
+from fp8_compile.recipes import RECIPES, Operand, Recipe, as_served, recipe_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,8 +19,9 @@ class Scheme:
 
     @property
     def weight(self) -> Operand:
-        assert self.recipe.output is not None and self.recipe.output.right is not None
-        return self.recipe.output.right
+        output = as_served(self.recipe).output
+        assert output is not None and output.right is not None
+        return output.right
 
     def shared(self) -> "Scheme":
         """The one object for all equal schemes, so that Dynamo's guards compare by identity."""

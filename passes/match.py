@@ -55,8 +55,10 @@ class Linear:
     reads_embedding: bool
     picks_top_k: bool = False
     stored: Stored | None = None
-    # Whether it runs without gradients, on a weight that is quantized ahead of the call.
+    # Whether it runs without gradients.
     is_served: bool = False
+    # Whether its weight is quantized ahead of the call.
+    is_ready: bool = False
     # Why the whole op cannot be rewritten, whatever the options.
     obstacle: str | None = None
     # Backward matmuls that fit no formula.
@@ -95,7 +97,8 @@ def find_linears(
             site = linear.sites[0]
             weight = operands(site.node)[site.right]
             linear.stored, view = find_stored(weight, site.right, names), as_view(weight)
-            linear.is_served = serving and bool(linear.stored or (view and view.base in cached))
+            linear.is_served = serving
+            linear.is_ready = bool(linear.stored or (view and view.base in cached))
             if linear.stored and linear.stored.rows is None:
                 linear.obstacle = "its weight is stored in FP8, and is not read by whole rows"
     return linears

@@ -10,7 +10,7 @@ from fp8_compile.names import Names, covers, names_exactly
 from fp8_compile.options import Options
 from fp8_compile.passes.match import Linear, Site
 from fp8_compile.passes.nodes import is_always
-from fp8_compile.recipes import ROLES, Matmul, Recipe
+from fp8_compile.recipes import ROLES, Matmul, Recipe, as_served
 from fp8_compile.report import Op
 from fp8_compile.schemes import Scheme
 
@@ -32,7 +32,8 @@ class Choice:
     reason: str | None = None
 
     def matmuls(self) -> list[tuple[Site, Matmul]]:
-        pairs = ((site, getattr(self.recipe, site.role, None)) for site in self.linear.sites)
+        recipe = as_served(self.recipe) if self.recipe and self.linear.is_served else self.recipe
+        pairs = ((site, getattr(recipe, site.role, None)) for site in self.linear.sites)
         return [(site, matmul) for site, matmul in pairs if matmul is not None]
 
     def entry(self) -> Op:
@@ -159,7 +160,7 @@ def _not_worthwhile(linear: Linear, options: Options) -> str | None:
     n, k = _torch.size_hint(linear.out_features), _torch.size_hint(linear.in_features)
     if n and k and (min(n, k) < MIN_FEATURES or n * k < MIN_WEIGHT_ELEMENTS):
         return f"a {n} x {k} weight is too small for FP8 to be faster; see force"
-    if tokens is not None and tokens < MIN_TOKENS and not linear.is_served:
+    if tokens is not None and tokens < MIN_TOKENS and not (linear.is_served and linear.is_ready):
         return f"{tokens} tokens are too few for FP8 to be faster; see force"
     return None
 

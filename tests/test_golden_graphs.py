@@ -49,7 +49,7 @@ def test_inference_with_bias_and_padding():
         summary(*report.graphs),
         """\
 amax(bf16[7, 20], rows) -> f32[7, 1]
-quantize(bf16[7, 20], f32[7, 1], e4m3, True, False) -> e4m3[7, 32], f32[7, 1]
+quantize(bf16[7, 20], f32[7, 1], e4m3, False, False) -> e4m3[7, 32], f32[7, 1]
 scaled_mm(e4m3[7, 32], f32[7, 1], e4m3[48, 32], f32[48, 1], bf16[48], bf16, True) -> bf16[7, 48]""",
     )
 
@@ -135,7 +135,7 @@ def test_weight_only():
         summary(*report.graphs),
         """\
 amax(bf16[48, 32], rows) -> f32[48, 1]
-quantize(bf16[48, 32], f32[48, 1], e4m3, False, False) -> e4m3[48, 32], f32[48, 1]
+quantize(bf16[48, 32], f32[48, 1], e4m3, True, False) -> e4m3[48, 32], f32[48, 1]
 scaled_mm(bf16[7, 32], None, e4m3[48, 32], f32[48, 1], None, bf16, True) -> bf16[7, 48]""",
     )
 
@@ -177,7 +177,7 @@ def test_shared_input():
         summary(*explain(model, randn(2, 4, 32)).graphs),
         """\
 amax(bf16[8, 32], rows) -> f32[8, 1]
-quantize(bf16[8, 32], f32[8, 1], e4m3, True, False) -> e4m3[8, 32], f32[8, 1]
+quantize(bf16[8, 32], f32[8, 1], e4m3, False, False) -> e4m3[8, 32], f32[8, 1]
 scaled_mm(e4m3[8, 32], f32[8, 1], e4m3[64, 32], f32[64, 1], None, bf16, True) -> bf16[8, 64]
 add(bf16[2, 4, 48], 1) -> bf16[2, 4, 48]
 clone(bf16[8, 16]) -> bf16[8, 16]""",
@@ -190,7 +190,7 @@ def test_batch_folded_into_tokens():
         summary(*explain(model, randn(2, 4, 32)).graphs),
         """\
 amax(bf16[8, 32], rows) -> f32[8, 1]
-quantize(bf16[8, 32], f32[8, 1], e4m3, True, False) -> e4m3[8, 32], f32[8, 1]
+quantize(bf16[8, 32], f32[8, 1], e4m3, False, False) -> e4m3[8, 32], f32[8, 1]
 scaled_mm(e4m3[8, 32], f32[8, 1], e4m3[48, 32], f32[48, 1], None, bf16, True) -> bf16[8, 48]""",
     )
 

@@ -194,3 +194,11 @@ def test_generate(quick_device, cache):
     assert 20 < sqnr(exact, torch.stack(found.logits, 1)) < 45
     assert not counters["inductor"]["cudagraph_skips"]
     assert 1 <= len(report.graphs) <= 3 and len(rewritten(report)) == 7 * len(report.graphs)
+
+
+@pytest.mark.usefixtures("no_codegen")
+def test_a_served_tokens_largest_value_is_exact_unless_the_recipe_is_your_own():
+    model, x = Model(lambda m, x: x @ m.w, w=0.7 * torch.eye(16)), 1.3 * torch.eye(16)
+    own = {"base": "rowwise", "grad_input": None}
+    with torch.no_grad():
+        assert sqnr(model(x), fp8(model)(x)) > 100 > 50 > sqnr(model(x), fp8(model, recipe=own)(x))

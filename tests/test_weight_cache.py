@@ -142,7 +142,7 @@ def test_the_refresh_kernels_give_the_references_bytes(
             (buffer,) = buffers()
             lines = (model.w.T if transposed else model.w).cpu()
             data, scale = reference.quantize_matrix(
-                lines, buffer.data.dtype, *[recipe != "tensorwise"] * 2
+                lines, buffer.data.dtype, recipe != "tensorwise", recipe == "weight_only"
             )
             assert torch.equal(buffer.data.cpu().view(torch.int8), data.view(torch.int8))
             assert torch.equal(buffer.scale.cpu(), scale.expand(shape[0], 1))

@@ -1,5 +1,6 @@
 """Quantized copies of matmul operands, each made once however many matmuls read it."""
 
+import math
 import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -153,7 +154,7 @@ def _clipped_copy(
         bound: Any = stored.scheme.input_bound
         clipped = op(aten.clamp_max.default, op(aten.clamp_min.default, x, -bound), bound)
     # An infinity must not be clipped out of sight, and x - x is NaN there.
-    is_infinite = op(aten.isinf.default, x)
+    is_infinite = op(aten.eq.Scalar, op(aten.abs.default, x), math.inf)
     clipped = op(aten.where.self, is_infinite, op(aten.sub.Tensor, x, x), clipped)
     if stored.input_scale is None:
         extent = "rows" if operand.granularity == "rowwise" else "tensor"

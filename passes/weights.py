@@ -123,7 +123,8 @@ def cacheable_inputs(graph: fx.Graph, names: Names) -> set[fx.Node]:
         if _torch.input_index(node) in names.lasting and not _torch.is_tangent(node):
             x = value(node)
             # A GPU that only emulates FP8 has no kernel to keep a copy fresh without a host sync.
-            can_refresh = x.device.type == "cpu" or devices.facts(x.device).native
+            facts = devices.facts(x.device)
+            can_refresh = facts.native or facts.name == devices.CPU.name
             if can_refresh and x.dtype in (torch.bfloat16, torch.float16, torch.float32):
                 found.add(node)
     return found - _torch.written_inputs(graph)

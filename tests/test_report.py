@@ -54,8 +54,7 @@ def test_graphs_hold_backward_and_can_be_run():
     report = explain(model, x, backward=True)
     assert [type(graph).__mro__[1] for graph in report.graphs] == [torch.fx.GraphModule] * 2
     assert len(nodes(report, torch.ops.fp8.scaled_mm)) == 2
-    with torch.no_grad():
-        assert torch.equal(report.graphs[0](model.weight, x)[0], fp8(model)(x))
+    assert torch.equal(report.graphs[0](model.weight.detach(), x)[0], fp8(model)(x))
 
 
 def test_explain_leaves_everything_as_it_was():

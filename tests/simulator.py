@@ -207,6 +207,7 @@ def _interpreting():
         (libdevice, "exp", lambda x: tl.exp(x)),
         (libdevice, "erf", lambda x: tl.erf(x)),
         (libdevice, "isinf", lambda x: tl.abs(x) == float("inf")),
+        (libdevice, "isnan", lambda x: x != x),
         (libdevice, "rsqrt", lambda x: tl.rsqrt(x)),
         (triton_helpers, "max2", lambda x, dim: tl.max(x, dim)),
     ):

@@ -134,13 +134,17 @@ def _scale(amax: Any, dtype: torch.dtype, power_of_two: bool) -> Any:
 
 
 def _reciprocal(scale: Any, power_of_two: bool) -> Any:
-    """Correctly rounded, which Triton's float32 division is not."""
+    """Correctly rounded, which Triton's division is not, unless the mantissa is all ones."""
     if power_of_two:
         bits = _magnitude_bits(scale)
         inverse = as_float(op.sub(integer(2 * reference.float_bits(1.0)), bits))
         return op.where(op.lt(bits, integer(reference.INFINITY)), inverse, scale)
-    wide = op.truediv(op.constant(1.0, torch.float64), op.to_dtype(scale, torch.float64))
-    return op.to_dtype(wide, torch.float32)
+    # Newton's steps, which the compiler can lift out of a loop as it does not a float64 division.
+    one = op.constant(1.0, torch.float32)
+    inverse = op.truediv(one, scale)
+    for _ in range(2):
+        inverse = op.fma(inverse, op.fma(op.neg(scale), inverse, one), inverse)
+    return inverse
 
 
 def _magnitude_bits(x: Any) -> Any:

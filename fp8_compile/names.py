@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fp8_compile import _torch
+from fp8_compile.layers import TABLES
 from fp8_compile.schemes import Scheme
 from fp8_compile.stored import QuantizedWeight
 
@@ -57,12 +58,12 @@ class Names:
                 owner = _PARAMETRIZATION.sub("", fqn)
                 for parameter in module.parameters(recurse=False):
                     owners.setdefault(id(parameter), []).append(owner)
-                    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                    if isinstance(module, TABLES):
                         embeddings.add(id(parameter))
                 tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
                 self.is_stored |= _IN_STORED_MODEL in vars(module)
                 self.is_stored |= any(isinstance(tensor, QuantizedWeight) for tensor in tensors)
-                if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                if isinstance(module, TABLES):
                     self.tables.add(owner)
                 if _torch.is_sharded(module):
                     sharded.update(map(id, tensors))

@@ -15,8 +15,14 @@ from fp8_compile import reference
 _LIBRARY = torch.library.Library("fp8", "DEF")
 
 
-def define(name: str, schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
-    _LIBRARY.define(name + schema, tags=(torch.Tag.flexible_layout,))
+def define(
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    shapes: Callable[..., Any],
+    tags: Sequence[torch.Tag] = (torch.Tag.flexible_layout,),
+) -> Any:
+    _LIBRARY.define(name + schema, tags=tuple(tags))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fp8::{name}", shapes, lib=_LIBRARY)
     return getattr(torch.ops.fp8, name).default

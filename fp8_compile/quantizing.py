@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fp8_compile import _torch
 from fp8_compile.embeddings.graph_ops import layout_of
-from fp8_compile.embeddings.packing import pack_rows
+from fp8_compile.embeddings.packing import check_rows_fit
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.layers import TABLES, Slot, slots_by_parameter, unwrapped
 from fp8_compile.names import Names, mark_if_stored
@@ -143,10 +143,8 @@ def _check_table(fqn: str, table: Tensor, format: str) -> None:
             f"{what} has dimension {dim}, and {format!r} rows need a multiple of {multiple}. Give "
             "it 'int8' or 'fp8', or exclude it."
         )
-    # Whether a row fits depends on its extremes alone. Four values make a row of any format.
-    extremes = torch.stack([table.amin(1), table.amax(1)] * 2, 1)
     try:
-        pack_rows(extremes, format)
+        check_rows_fit(table, format)
     except ValueError as error:
         raise ValueError(f"{what} cannot be stored. {error}") from None
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from fp8_compile import _torch, devices, ops, reference
 from fp8_compile.recipes import parse_recipe
 from fp8_compile.schemes import Scheme
+from fp8_compile.wrappers import Geometry, geometry, lazy_view, stays_quantized
 
 aten = torch.ops.aten
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _PICKLE_VERSION = 1
 
 
@@ -78,11 +78,11 @@ class QuantizedWeight(Tensor):
         matrix = ops.dequantize_weight(
             self.qdata, self.scale, self.columns, self.scheme.block, self.dtype
         )
-        if self._geometry() == _geometry(matrix):
+        if geometry(self) == geometry(matrix):
             return matrix
-        if self._geometry() == _geometry(matrix, transposed=True):
+        if geometry(self) == geometry(matrix, transposed=True):
             return matrix.permute(1, 0)
-        return matrix.as_strided(*self._geometry())
+        return matrix.as_strided(*geometry(self))
 
     @property
     def data(self) -> Tensor:
@@ -126,13 +126,13 @@ class QuantizedWeight(Tensor):
     def _fields(self) -> list[Any]:
         return [getattr(self, name) for name in _FIELDS]
 
-    def _geometry(self) -> tuple[Any, Any, Any]:
-        return _geometry(self)
+    def _viewed(self, view: Geometry) -> Tensor:
+        return QuantizedWeight(*self._fields(), self.dtype, view)
 
     def _is_whole(self) -> bool:
         rows = self.qdata.size(0)
         whole = ((rows, self.columns), (self.columns, 1), 0)
-        return self._geometry() in (whole, (whole[0][::-1], whole[1][::-1], 0))
+        return geometry(self) in (whole, (whole[0][::-1], whole[1][::-1], 0))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         # A compiled call comes here three times for each weight, which a step of decoding feels.
@@ -150,18 +150,18 @@ class QuantizedWeight(Tensor):
 
     def _stable_hash_for_caching(self) -> str:
         parts = [x if x is None else (x.shape, x.dtype, x.device) for x in self._fields()[:3]]
-        return repr((parts, self.__tensor_flatten__(), self._geometry(), self.requires_grad))
+        return repr((parts, self.__tensor_flatten__(), geometry(self), self.requires_grad))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:  # type: ignore[override]
         tensors = (x if x is None else x.clone() for x in self._fields()[:3])
-        copy: Any = QuantizedWeight(*tensors, *self._fields()[3:], self.dtype, self._geometry())
+        copy: Any = QuantizedWeight(*tensors, *self._fields()[3:], self.dtype, geometry(self))
         return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = dict(zip(_FIELDS, self._fields(), strict=True), scheme=asdict(self.scheme))
         # The pickle module alone cannot load a tensor of an FP8 type.
         state |= {"qdata": self.qdata.view(torch.uint8), "fp8_dtype": self.qdata.dtype}
-        size, stride, offset = self._geometry()
+        size, stride, offset = geometry(self)
         state |= {"dtype": self.dtype, "size": size, "stride": stride, "offset": offset}
         state |= {"is_parameter": isinstance(self, nn.Parameter), "version": _PICKLE_VERSION}
         return unpickle, (state,)
@@ -179,8 +179,10 @@ class QuantizedWeight(Tensor):
             if op is aten.copy_.default:
                 return _overwrite(first, args[1])
             if op.is_view and op is not aten.view.dtype:
-                return _view(op, first, args, kwargs)
-            if op in (_torch.TO_COPY, aten.clone.default) and _stays_quantized(first, kwargs):
+                return lazy_view(
+                    op, args, kwargs, first.qdata.size(0) * first.columns, first._viewed
+                )
+            if op in (_torch.TO_COPY, aten.clone.default) and stays_quantized(first, kwargs):
                 return _copy(first, kwargs.get("dtype"), kwargs.get("device"))
             if op is aten.embedding.default and first._is_whole() and first.is_contiguous():
                 return _look_up(first, args[1])
@@ -208,36 +210,11 @@ def unpickle(state: dict[str, Any]) -> Tensor:
 torch.serialization.add_safe_globals([unpickle])
 
 
-def _geometry(x: Tensor, transposed: bool = False) -> tuple[Any, Any, Any]:
-    step = -1 if transposed else 1
-    return tuple(x.shape)[::step], x.stride()[::step], x.storage_offset()
-
-
 def _read_only(what: str) -> RuntimeError:
     return RuntimeError(
         f"{what} cannot change a weight that is stored in FP8: rounding would lose a small change. "
         "Merge adapters before quantize_, exclude a layer that is to be trained, or put a "
         "float parameter in its place, such as nn.Parameter(weight.dequantize())."
-    )
-
-
-def _view(op: Any, weight: QuantizedWeight, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    def like(view: Tensor) -> Tensor:
-        return QuantizedWeight(*weight._fields(), weight.dtype, _geometry(view))
-
-    with _torch.untraced(), torch.inference_mode(weight.is_inference()):
-        matrix = torch.empty(weight.qdata.size(0) * weight.columns, device="meta")
-        views = op(matrix.as_strided(*weight._geometry()), *args[1:], **kwargs)
-        views = _torch.tree_map_only(Tensor, like, views)
-    return _torch.return_and_correct_aliasing(op, args, kwargs, views)
-
-
-def _stays_quantized(weight: QuantizedWeight, kwargs: dict[str, Any]) -> bool:
-    same_layout = kwargs.get("memory_format") in (None, torch.preserve_format)
-    return (
-        weight._is_whole()
-        and (same_layout or weight.is_contiguous())
-        and (kwargs.get("dtype") or weight.dtype) in _FLOATS
     )
 
 
@@ -252,7 +229,7 @@ def _copy(weight: QuantizedWeight, dtype: Any, device: Any) -> QuantizedWeight:
         weight.scheme,
         weight.columns,
         dtype or weight.dtype,
-        weight._geometry(),
+        geometry(weight),
     )
 
 
@@ -269,12 +246,12 @@ def _for_device(data: Tensor, scale: Tensor, scheme: Scheme) -> tuple[Tensor, Te
 
 def _overwrite(weight: QuantizedWeight, source: Tensor) -> Tensor:
     """`copy_`, as `load_state_dict` calls it."""
-    is_transposed = weight._geometry()[1] != (weight.columns, 1)
+    is_transposed = geometry(weight)[1] != (weight.columns, 1)
     if not weight._is_whole():
         raise _read_only("Copying into a part")
     if isinstance(source, QuantizedWeight):
         has_input_scale = (source.input_scale is None) == (weight.input_scale is None)
-        same = source.scheme == weight.scheme and source._geometry() == weight._geometry()
+        same = source.scheme == weight.scheme and geometry(source) == geometry(weight)
         if not (same and has_input_scale):
             raise RuntimeError(
                 f"Cannot copy {source!r} into {weight!r}, which is stored differently. "

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fp8_compile import _torch, devices, reference
 from fp8_compile.embeddings.graph_ops import layout_of
-from fp8_compile.embeddings.packing import pack_rows
+from fp8_compile.embeddings.packing import check_rows_fit
 from fp8_compile.layers import unwrapped
 from fp8_compile.lowerings import refresh
 from fp8_compile.passes.hoist import Part
@@ -199,7 +199,7 @@ def drop(tensors: Sequence[Any], frozen_tables: bool = True) -> None:
 def _check_table(table: Tensor, format: str) -> None:
     """Raise the error that `pack_rows` would, which a kernel cannot. This waits for the GPU."""
     try:
-        pack_rows(torch.stack(table.aminmax(dim=1) * 2, 1), format)
+        check_rows_fit(table, format)
     except ValueError as error:
         raise ValueError(f"In the {table.size(0)} x {table.size(1)} table: {error}") from None
 

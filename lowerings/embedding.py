@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,8 +79,8 @@ def look_up(
     n_indices, n_offsets = indices.numel(), offsets.numel()
     batch = (n_offsets - 1) // len(dims)
     span = max(power_of_two(blocks(n_offsets, SPANS)), OFFSETS_BLOCK)
-    columns = min(tile.columns, power_of_two(max(dims)))
-    bags = tile.warps * facts.warp_size // tile.lanes
+    settings = pooling_settings(facts, dims)
+    bags, columns = settings["BAGS"], settings["COLUMNS"]
     if pooled:
         per_feature = blocks(batch, bags)
     else:
@@ -119,16 +120,24 @@ def look_up(
             FIELDS=descriptors.size(1),
             POOLED=pooled,
             SPANS=SPANS if repair_offsets else 0,
-            CONVERTS_E4M3=converts_e4m3(facts),
-            DIM_MULTIPLE=math.gcd(WIDEST_STORE, *dims),
-            BAGS=bags,
-            LANES=tile.lanes,
-            COLUMNS=columns,
-            AHEAD=tile.ahead,
-            LONG=tile.long,
-            num_warps=tile.warps,
-            num_stages=1,
+            **settings,
         )
+
+
+def pooling_settings(facts: Device, dims: Sequence[int]) -> dict[str, Any]:
+    """The tile and launch options of a kernel that pools bags of these dimensions."""
+    tile = facts.bag_tile
+    return {
+        "CONVERTS_E4M3": converts_e4m3(facts),
+        "DIM_MULTIPLE": math.gcd(WIDEST_STORE, *dims),
+        "BAGS": tile.warps * facts.warp_size // tile.lanes,
+        "LANES": tile.lanes,
+        "COLUMNS": min(tile.columns, power_of_two(max(dims))),
+        "AHEAD": tile.ahead,
+        "LONG": tile.long,
+        "num_warps": tile.warps,
+        "num_stages": 1,
+    }
 
 
 def converts_e4m3(facts: Device) -> bool:

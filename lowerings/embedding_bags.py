@@ -1,6 +1,5 @@
 """The launch of all a graph's bags. Each has tensors of its own, so none is copied to join them."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from fp8_compile.embeddings import row_formats
 from fp8_compile.embeddings.bags import Variant
 from fp8_compile.embeddings.graph_ops import MODES, Bag, layout_of
 from fp8_compile.lowerings import bag_kernels as kernels
-from fp8_compile.lowerings.embedding import WIDEST_STORE, blocks, converts_e4m3, power_of_two
+from fp8_compile.lowerings.embedding import blocks, pooling_settings
 from fp8_compile.lowerings.refresh import triton_type
 
 # A kernel's arguments may take 4 KB. Their count is rounded up, since each count is compiled.
@@ -42,9 +41,8 @@ def launch(bags: Sequence[Bag], outs: Sequence[Tensor], facts: Device) -> None:
         return
     kinds: dict[Kind, int] = {}
     values = [x for bag, out in zip(bags, outs, strict=True) for x in _fields(bag, out, kinds)]
-    tile = facts.bag_tile
-    columns = min(tile.columns, power_of_two(max(dims)))
-    side_by_side = tile.warps * facts.warp_size // tile.lanes
+    settings = pooling_settings(facts, dims)
+    side_by_side, columns = settings["BAGS"], settings["COLUMNS"]
     with torch.cuda.device_of(outs[0]):
         fields = _on_device(values, outs[0].device)
         kernels.fp8_embedding_bags[
@@ -54,15 +52,7 @@ def launch(bags: Sequence[Bag], outs: Sequence[Tensor], facts: Device) -> None:
             KINDS=tuple(kinds),
             FIELDS=len(values) // len(bags),
             OUT=triton_type(outs[0].dtype),
-            CONVERTS_E4M3=converts_e4m3(facts),
-            DIM_MULTIPLE=math.gcd(WIDEST_STORE, *dims),
-            BAGS=side_by_side,
-            LANES=tile.lanes,
-            COLUMNS=columns,
-            AHEAD=tile.ahead,
-            LONG=tile.long,
-            num_warps=tile.warps,
-            num_stages=1,
+            **settings,
             # Keeps the kernel's assertions, and adds none of Triton's.
             debug=True,
             sanitize_overflow=False,

@@ -16,7 +16,6 @@ from fp8_compile import devices, reference
 from fp8_compile.embeddings.graph_ops import layout_of
 from fp8_compile.embeddings.packing import pack_rows
 from fp8_compile.embeddings.row_formats import RowLayout
-from fp8_compile.lowerings.serving import on_device
 
 # Spread evenly over the rows. A write to one element in a hundred is missed once in 30,000.
 SAMPLES = 1024
@@ -122,7 +121,7 @@ def _launch(
         "WEIGHT": triton_type(dtype),
         "FIELDS": fields,
     }
-    with on_device(device):
+    with torch.cuda.device_of(table):
         _kernels().fp8_check_weights[(count,)](**shared, SAMPLES=SAMPLES, SAMPLE_STEP=_SAMPLE_STEP)
         refresh((count, _PROGRAMS), devices.facts(device).cast_tile, shared, *kind)
 

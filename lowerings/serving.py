@@ -1,7 +1,6 @@
 """The lowering of serving_mm: our kernel for few tokens, or a choice made as the call runs."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import sympy
@@ -86,7 +85,7 @@ def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> 
         Tensor, _aligned, [left, left_scale, *args]
     )
     facts, weights = devices.facts(left.device), list(zip(rights, scales, biases, strict=True))
-    with on_device(left.device), torch.autocast(left.device.type, enabled=False):
+    with torch.cuda.device_of(left), torch.autocast(left.device.type, enabled=False):
         if left.size(0) > facts.few_tokens(left_scale is None, max(map(len, rights))):
             if left_scale is None:
                 return [F.linear(left, _dequantize(w, s, left, block), b) for w, s, b in weights]
@@ -108,11 +107,6 @@ def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> 
 _by_token_count = ops.define(
     "mm_by_token_count", ops.SERVING_SCHEMA, _run_by_token_count, ops.serving_shapes
 )
-
-
-def on_device(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton launches on the current device."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _aligned(x: Tensor) -> Tensor:

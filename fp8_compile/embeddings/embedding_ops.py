@@ -5,31 +5,20 @@ They are opaque to `torch.compile`, so eager and compiled code give the same bit
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8_compile import devices
+from fp8_compile import devices, ops
 from fp8_compile.embeddings import bag_reference, bags, row_formats, row_reference
-
-_LIBRARY = torch.library.Library("fp8", "FRAGMENT")
 
 _LOOK_UP_ARGUMENTS = (
     "Tensor storage, Tensor descriptors, Tensor? remappings, Tensor indices, Tensor offsets,"
     " Tensor? weights, int[] variants, int[] dims, bool pooled, bool repair_offsets,"
     " ScalarType dtype"
 )
-
-
-def _define(
-    name: str, schema: str, run: Callable[..., Tensor], shape: Callable[..., Tensor], *tags: Any
-) -> Any:
-    _LIBRARY.define(name + schema, tags=tags)
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fp8::{name}", shape, lib=_LIBRARY)
-    return getattr(torch.ops.fp8, name).default
 
 
 def _unpacked(packed: Tensor, format: str, layout: str, dim: int, dtype: torch.dtype) -> Tensor:
@@ -158,24 +147,26 @@ def _launches() -> Any:
     return embedding
 
 
-unpack_rows = _define(
+unpack_rows = ops.define(
     "unpack_rows",
     "(Tensor packed, str format, str layout, SymInt dim, ScalarType dtype) -> Tensor",
     _unpack_rows,
     _unpacked,
+    tags=(),
 )
-look_up = _define("look_up", f"({_LOOK_UP_ARGUMENTS}) -> Tensor", _look_up, _looked_up)
+look_up = ops.define("look_up", f"({_LOOK_UP_ARGUMENTS}) -> Tensor", _look_up, _looked_up, tags=())
 # An op of its own, because Inductor fails on one that may write to an argument and is given None.
-look_up_and_warn = _define(
+look_up_and_warn = ops.define(
     "look_up_and_warn",
     f"({_LOOK_UP_ARGUMENTS}, Tensor(a!) n_faults) -> Tensor",
     _look_up,
     _looked_up,
+    tags=(),
 )
-look_up_or_raise = _define(
+look_up_or_raise = ops.define(
     "look_up_or_raise",
     f"({_LOOK_UP_ARGUMENTS}) -> Tensor",
     functools.partial(_look_up, fatal=True),
     _looked_up,
-    torch.Tag.cudagraph_unsafe,
+    tags=[torch.Tag.cudagraph_unsafe],
 )

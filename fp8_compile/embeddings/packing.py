@@ -42,6 +42,12 @@ def pack_rows(table: Tensor, format: str, *, layout: str = "fused") -> Tensor:
     return packed.view(*table.shape[:-1], row.width)
 
 
+def check_rows_fit(table: Tensor, format: str) -> None:
+    """Raise what `pack_rows` would for a table's values, in a fraction of its time and memory."""
+    # Whether a row fits depends on its extremes alone. Four values make a row of any format.
+    pack_rows(torch.stack([table.amin(1), table.amax(1)] * 2, 1), format)
+
+
 def unpack_rows(
     packed: Tensor,
     format: str,

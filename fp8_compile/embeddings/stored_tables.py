@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from fp8_compile import _torch
 from fp8_compile.embeddings import graph_ops
 from fp8_compile.embeddings.packing import OUTPUT_DTYPES, pack_rows, unpack_rows
-from fp8_compile.stored import QuantizedWeight, _geometry, _stays_quantized
+from fp8_compile.stored import QuantizedWeight
+from fp8_compile.wrappers import Geometry, geometry, lazy_view, stays_quantized
 
 aten = torch.ops.aten
 
@@ -61,7 +62,7 @@ class PackedTable(Tensor):
         """Its values, as a plain tensor."""
         if self._is_whole():
             return self._decode(self.packed)
-        size, stride, offset = _geometry(self)
+        size, stride, offset = geometry(self)
         # A row or a slice of a huge table must not cost the whole of it.
         reach = sum((count - 1) * step for count, step in zip(size, stride, strict=True))
         if not (isinstance(offset + reach, int) and self.numel()):
@@ -106,12 +107,15 @@ class PackedTable(Tensor):
         dtype = self.dtype if self.dtype in OUTPUT_DTYPES else torch.float32
         return unpack_rows(rows, self.format, dim=self.columns, dtype=dtype).to(self.dtype)
 
+    def _viewed(self, view: Geometry) -> Tensor:
+        return PackedTable(self.packed, self.format, self.columns, self.dtype, view)
+
     def _is_whole(self) -> bool:
-        return _geometry(self) == ((self.packed.size(0), self.columns), (self.columns, 1), 0)
+        return geometry(self) == ((self.packed.size(0), self.columns), (self.columns, 1), 0)
 
     def _over(self, packed: Tensor, dtype: torch.dtype | None = None) -> "PackedTable":
         """The same view of other rows."""
-        return PackedTable(packed, self.format, self.columns, dtype or self.dtype, _geometry(self))
+        return PackedTable(packed, self.format, self.columns, dtype or self.dtype, geometry(self))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         # A compiled call comes here three times for each table.
@@ -126,14 +130,14 @@ class PackedTable(Tensor):
 
     def _stable_hash_for_caching(self) -> str:
         rows = self.packed.shape, self.packed.device
-        return repr((rows, self._context, _geometry(self), self.requires_grad))
+        return repr((rows, self._context, geometry(self), self.requires_grad))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:  # type: ignore[override]
         copy = self._over(self.packed.clone())
         return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        size, stride, offset = _geometry(self)
+        size, stride, offset = geometry(self)
         state = {"packed": self.packed, "format": self.format, "columns": self.columns}
         state |= {"dtype": self.dtype, "size": size, "stride": stride, "offset": offset}
         state |= {"is_parameter": isinstance(self, nn.Parameter), "version": _PICKLE_VERSION}
@@ -152,8 +156,10 @@ class PackedTable(Tensor):
             if op is aten.copy_.default:
                 return _overwrite(first, args[1])
             if op.is_view and op is not aten.view.dtype:
-                return _view(op, first, args, kwargs)
-            if op in (_torch.TO_COPY, aten.clone.default) and _stays_quantized(args[0], kwargs):
+                return lazy_view(
+                    op, args, kwargs, first.packed.size(0) * first.columns, first._viewed
+                )
+            if op in (_torch.TO_COPY, aten.clone.default) and stays_quantized(args[0], kwargs):
                 packed = first.packed.to(kwargs.get("device") or first.device, copy=True)
                 return first._over(packed, kwargs.get("dtype"))
             if op is aten.embedding.default and first._is_whole():
@@ -194,17 +200,6 @@ def _read_only(what: str) -> RuntimeError:
         "renormalize or train it before quantize_, or put a float parameter in its place, such as "
         "nn.Parameter(weight.dequantize())."
     )
-
-
-def _view(op: Any, table: PackedTable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    def like(view: Tensor) -> Tensor:
-        return PackedTable(table.packed, table.format, table.columns, table.dtype, _geometry(view))
-
-    with _torch.untraced(), torch.inference_mode(table.is_inference()):
-        values = torch.empty(table.packed.size(0) * table.columns, device="meta")
-        views = op(values.as_strided(*_geometry(table)), *args[1:], **kwargs)
-        views = _torch.tree_map_only(Tensor, like, views)
-    return _torch.return_and_correct_aliasing(op, args, kwargs, views)
 
 
 def _overwrite(table: PackedTable, source: Tensor) -> Tensor:

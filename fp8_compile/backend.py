@@ -1,6 +1,5 @@
 """The `fp8` backend of `torch.compile`: Inductor, with our passes and lowerings."""
 
-import copy
 import functools
 import hashlib
 import warnings
@@ -15,19 +14,8 @@ from torch import fx
 from fp8_compile import _torch, devices, lowerings, weight_cache
 from fp8_compile.names import Names
 from fp8_compile.options import Options, parse_options
-from fp8_compile.passes import (
-    bags,
-    expose,
-    few_tokens,
-    fuse,
-    hoist,
-    look_ups,
-    match,
-    residuals,
-    rewrite,
-    select,
-    weights,
-)
+from fp8_compile.parts import PartCompiler
+from fp8_compile.passes import expose, look_ups, match, rewrite, select, weights
 from fp8_compile.report import Report, open_reports
 
 
@@ -76,7 +64,7 @@ def compile_graph(
     lowerings.register()
     expose.unfuse_attention(module)
 
-    compile_part = _PartCompiler(reports, keeps=options.cache_weights is not False)
+    compile_part = PartCompiler(reports, keeps=options.cache_weights is not False)
 
     # Where Inductor skips a bfloat16 rounding depends on what it fuses, and FP8 turns a change in
     # the last bit into a whole step. A checkpointed block would be recomputed with other values.
@@ -116,35 +104,6 @@ def _dropping_copies(compiled: Callable[..., Any], positions: Sequence[int]) -> 
         return compiled(*inputs)
 
     return step
-
-
-class _PartCompiler:
-    """Compiles a forward, backward or inference graph."""
-
-    def __init__(self, reports: Sequence[Report], keeps: bool) -> None:
-        self.reports, self.keeps, self.reads_cache = reports, keeps, False
-
-    def __call__(self, part: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        is_inference = kwargs.get("is_inference", False)
-        groups = hoist.hoist_weights(part, merge=is_inference) if self.keeps else []
-        bags.merge_bags(part)
-        for report in self.reports:
-            report.graphs.append(fx.GraphModule(part, copy.deepcopy(part.graph)))
-        if is_inference:
-            residuals.store_residuals(part.graph)
-        few_tokens.choose_matmuls(part, is_inference)
-        fuse.fuse_quantizes(part)
-        if not groups:
-            return _torch.generate_code(part, inputs, **kwargs)
-        # Training leaves the copies of frozen tables alone.
-        self.reads_cache |= is_inference or any(group[0].format is None for group in groups)
-        added = [x.meta["val"] for x in part.graph.find_nodes(op="placeholder")[len(inputs) :]]
-        # CUDA graphs read static inputs in place.
-        static = range(len(inputs), len(inputs) + len(added))
-        kwargs["static_input_idxs"] = [*kwargs["static_input_idxs"], *static]
-        compiled = _torch.generate_code(part, [*inputs, *added], **kwargs)
-        # AOTAutograd's cache stores only Inductor's own results, so no later hit can skip this.
-        return _torch.boxed(weight_cache.CachedWeights(compiled, groups))
 
 
 class _JointPass(_torch.CustomGraphPass):

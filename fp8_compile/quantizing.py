@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8_compile import _torch
+from fp8_compile.embeddings import tied_tables
 from fp8_compile.embeddings.graph_ops import layout_of
 from fp8_compile.embeddings.packing import check_rows_fit
 from fp8_compile.embeddings.stored_tables import PackedTable
@@ -37,6 +38,9 @@ def quantize_(model: nn.Module, options: Mapping[str, Any] | None = None) -> Non
     for slots, form in plan:
         if form is not None:
             _store(slots, form)
+        is_asked = any(slot.is_table() and _wanted_format(slot.fqn, parsed) for slot in slots)
+        if isinstance(slots[0].get(), QuantizedWeight) and (form or is_asked):
+            tied_tables.mark(slots, is_asked)
     mark_if_stored(model)
     if not any(isinstance(weight, QuantizedWeight | PackedTable) for weight in model.parameters()):
         warnings.warn(

@@ -3,7 +3,8 @@
     embedding(weight, ...)       -> fp8.embedding(pack_table(weight), ...)
     _embedding_bag(weight, ...)  -> fp8.embedding_bags([pack_table(weight)], ...)
 
-A table that `quantize_` has packed is traced as those ops already, and is only reported.
+A table that `quantize_` has packed is traced as those ops already, and is only reported. So is
+one that is the FP8 weight of a head.
 """
 
 import operator
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp8_compile import _torch, devices
+from fp8_compile import _torch, devices, ops
 from fp8_compile.embeddings import graph_ops
 from fp8_compile.names import Names
 from fp8_compile.options import Options
@@ -39,11 +40,23 @@ def rewrite_look_ups(graph: fx.Graph, names: Names, options: Options, serving: b
     for node in [node for node in graph.nodes if not is_derivative(node)]:
         if node.target in (graph_ops.embedding, graph_ops.embedding_bags):
             entries.append(rewriter.stored_entry(node))
-        elif options.embedding and node.target in (aten.embedding.default, *_torch.EMBEDDING_BAGS):
+        elif node.target is aten.embedding.default and _is_fp8_data(argument(node, 0)):
+            entries.append(rewriter.tied_entry(node))
+        elif node.target in (aten.embedding.default, *_torch.EMBEDDING_BAGS) and (
+            options.embedding or _is_dequantized(argument(node, 0))
+        ):
             entries.append(rewriter.rewrite(node))
     if entries:
         graph.eliminate_dead_code()
     return entries
+
+
+def _is_fp8_data(table: fx.Node) -> bool:
+    return _torch.input_part(origin(table)) == "qdata"
+
+
+def _is_dequantized(table: fx.Node) -> bool:
+    return origin(table).target is ops.dequantize_weight
 
 
 class _Rewriter:
@@ -69,11 +82,21 @@ class _Rewriter:
             )
         return _entry(fqn, indices, (value(table).size(0), dim), format, None)
 
+    def tied_entry(self, node: fx.Node) -> Op:
+        table, indices = argument(node, 0), argument(node, 1)
+        # The data has padding, which the dequantize of the rows cuts off.
+        dequantizes = node.graph.find_nodes(op="call_function", target=ops.dequantize_weight)
+        dims = (argument(x, 2) for x in dequantizes if origin(argument(x, 0)) is node)
+        shape = value(table).size(0), next(dims, value(table).size(1))
+        return _entry(self.fqn(node, table), indices, shape, "fp8", None)
+
     def rewrite(self, node: fx.Node) -> Op:
         table, indices = argument(node, 0), argument(node, 1)
         fqn = self.fqn(node, table)
         format, reason = select.wanted_format(fqn, self.options)
-        if format is not None and (reason := self.obstacle(node, format)) is None:
+        if _is_dequantized(table):
+            reason = "its table is an FP8 head's weight, which each call dequantizes whole"
+        elif format is not None and (reason := self.obstacle(node, format)) is None:
             with node.graph.inserting_before(node):
                 self.replace(node, format)
         return _entry(fqn, indices, value(table).shape, None if reason else format, reason)

@@ -106,6 +106,15 @@ def test_transformers_reads_our_checkpoint(tmp_path, monkeypatch, options, tied,
     assert torch.equal(logits(from_folder(tmp_path)), logits(model))
 
 
+def test_transformers_refuses_a_tied_table_that_is_stored_once(tmp_path):
+    model = gpt2()
+    quantize_(model, {"quantize_head": True, "embedding": {"*.wte": "fp8"}})
+    save_checkpoint(model, tmp_path)
+    assert torch.equal(logits(from_folder(tmp_path)), logits(model))
+    with pytest.raises(RuntimeError, match="mismatch"):
+        from_pretrained(tmp_path)
+
+
 def test_gpt2_is_right_for_both_readers_with_or_without_its_head(tmp_path):
     model = gpt2()
     quantize_(model, {"quantize_head": True})

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from fp8_compile import load_checkpoint, pack_rows, quantize_, save_checkpoint
+from fp8_compile import load_checkpoint, pack_rows, quantize_, save_checkpoint, unpack_rows
 from fp8_compile.checkpoints import saving
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.stored import QuantizedWeight
@@ -144,3 +144,64 @@ def test_rows_that_could_pass_for_values_and_views_are_named(tmp_path):
     model.weight = nn.Parameter(model.weight[:2], requires_grad=False)
     with pytest.raises(ValueError, match="'weight' is a view of a packed table"):
         save_checkpoint(model, tmp_path)
+
+
+def tied(device="cpu", **options):
+    model = Model(None, table=nn.Embedding(9, 10), head=nn.Linear(10, 9, bias=False)).to(device)
+    model.head.weight = model.table.weight
+    if options:
+        quantize_(model, {"quantize_head": True, **options})
+    return model
+
+
+def saved(folder):
+    files = (file for file in folder.iterdir() if file.name != "config.json")
+    return {name: x for file in files for name, x in load_file(file).items()}
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "weight_only"])
+def test_a_selected_table_and_its_fp8_head_are_on_disk_once(tmp_path, device, recipe):
+    model = tied(device, recipe=recipe, embedding="int4")
+    for target in (tied(device), tied(device, recipe=recipe)):
+        save_checkpoint(model, tmp_path)
+        ((name, rows),) = saved(tmp_path).items()
+        assert (name, rows.shape) == ("table.weight", (9, 16))
+        assert torch.equal(unpack_rows(rows, "fp8", dim=10), model.head.weight.dequantize().cpu())
+        with warnings.catch_warnings(action="error"):
+            load_checkpoint(target, tmp_path)
+        ours, theirs = target.head.weight, model.head.weight
+        assert ours is target.table.weight and ours.scheme == theirs.scheme
+        assert all(map(torch.equal, ours._parts(), theirs._parts()))
+        model = target
+
+
+def test_a_table_that_only_follows_its_head_stays_readable_by_others(tmp_path):
+    model = tied(recipe="rowwise")
+    save_checkpoint(model, tmp_path)
+    assert torch.equal(saved(tmp_path)["table.weight"], model.head.weight.dequantize())
+    load_checkpoint(target := tied(embedding="fp8"), tmp_path)
+    save_checkpoint(target, tmp_path)
+    assert saved(tmp_path)["table.weight"].dtype == torch.float32
+    quantize_(target, {"embedding": "fp8"})
+    save_checkpoint(target, tmp_path)
+    assert [x.dtype for x in saved(tmp_path).values()] == [torch.uint8]
+
+
+def test_a_tied_table_from_gfx942_keeps_its_bytes(tmp_path, pretend_to_be):
+    pretend_to_be("gfx942")
+    model = tied(embedding="fp8")
+    model.head.weight.qdata.view(torch.uint8)[0, :2] = torch.tensor([0x7F, 0x01])
+    save_checkpoint(model, tmp_path)
+    load_checkpoint(target := tied(), tmp_path)
+    assert target.head.weight.qdata.dtype == torch.float8_e4m3fnuz
+    assert all(map(torch.equal, target.head.weight._parts(), model.head.weight._parts()))
+
+
+def test_rows_that_lost_their_one_scale_are_refused(tmp_path):
+    save_checkpoint(tied(recipe="tensorwise", embedding="fp8"), tmp_path)
+    with safe_open(path := tmp_path / "model.safetensors", "pt") as file:
+        rows, metadata = file.get_tensor("table.weight").clone(), file.metadata()
+    rows[4, -1] += 1
+    save_file({"table.weight": rows}, path, metadata)
+    with pytest.raises(ValueError, match="changed after the save"):
+        load_checkpoint(tied(), tmp_path)

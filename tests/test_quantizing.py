@@ -153,7 +153,9 @@ def test_conv1d_and_a_tied_head_compile(autocast):
     with torch.no_grad(), torch.autocast("cpu", enabled=autocast), fp8_compile.capture() as report:
         got = torch.compile(model, backend="fp8", fullgraph=True)(IDS).logits
         assert 22 < sqnr(model(IDS).logits, got) < 40
-    assert len(rewritten(report)) == 5
+    look_up, *linears = report.ops
+    assert (look_up.fqn, look_up.format) == ("transformer.wte", "fp8")
+    assert [op.kind for op in linears if op.rewritten] == ["linear"] * 5
     assert len(nodes(report, torch.ops.fp8.dequantize_weight)) == 1  # The rows looked up.
 
 

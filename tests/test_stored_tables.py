@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Model
+from helpers import Model, explain, reasons
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -304,6 +304,35 @@ def test_a_table_tied_to_an_fp8_head_is_stored_once():
             quantize_(model, {"embedding": "int4", "quantize_head": True})
     assert model.a.weight is model.head.weight and isinstance(model.a.weight, QuantizedWeight)
     assert formats(model) == {"b.weight": "int4"}
+
+
+@pytest.mark.usefixtures("no_codegen")
+@pytest.mark.parametrize("options", [{}, {"embedding": "int4"}])
+def test_the_readers_of_a_tied_table_are_reported(options):
+    tie_head(model := tables())
+    model.b.weight = model.a.weight
+    model.function = lambda m, indices: (m.head(m.a(indices)), m.b(indices))
+    quantize_(model, {"quantize_head": True})
+    report = explain(model, INDICES[:6].view(2, 3), **options)
+    found = [(op.fqn, op.format, op.input_shape, op.weight_shape) for op in report.ops]
+    assert found[0] == ("a", "fp8", (2, 3), (20, 12)) and len(found) == 3
+    assert list(reasons(report)) == ["b"] and "dequantizes whole" in reasons(report)["b"]
+
+
+@pytest.mark.parametrize("format", [*graph_ops.FORMATS, None])
+def test_tables_and_weights_take_their_own_values_back_unchanged(monkeypatch, format):
+    monkeypatch.setattr(row_reference, "CPU_CHUNK", 64)
+    model = nn.Embedding(20, 12) if format else nn.Linear(12, 20)
+    quantize_(model.bfloat16(), {"embedding": format})
+    weight, before = model.weight, copy.deepcopy(model.weight)
+    values = weight.dequantize()
+    weight.copy_(values)  # As DDP's broadcast does on the first rank.
+    assert all(map(torch.equal, weight._parts(), before._parts()))
+    assert weight.tolist() == values.tolist() and weight.float().numpy().shape == (20, 12)
+    values[-1] = 3
+    assert weight.copy_(values)[-1].tolist() == [3] * 12
+    with pytest.raises(RuntimeError, match="view as another dtype"):
+        weight.view(torch.int16)
 
 
 @pytest.mark.parametrize(

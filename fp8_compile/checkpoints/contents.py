@@ -53,13 +53,27 @@ class Contents:
         forms = self.layout.forms_of({owner(key): slot for key, slot in slots.items()})
         return {key: self._weight(key, forms[owner(key)]) for key in slots}
 
-    def take_table(self, key: str) -> SavedTable | None:
-        """The packed table under a key, if the metadata says that it is one."""
+    def take_table(self, key: str) -> SavedTable | SavedWeight | None:
+        """The packed table under a key, if the metadata says that it is one.
+
+        One that was tied to an FP8 head comes back as that head's weight.
+        """
         if key not in self._tables:
             return None
         table = SavedTable(self.take(key), self._tables[key])
         table.check()
-        return table
+        if key not in self._records:
+            return table
+        form = self._records[key][0].form
+        weight = SavedWeight(
+            *table.data_and_scale(form.scheme.weight.granularity == "rowwise"),
+            self._extra(key, "input_scale") if form.has_input_scale else None,
+            form.scheme,
+            fnuz=self._fnuz(key),
+            is_table=True,
+        )
+        weight.check()
+        return weight
 
     def take_copy(self, key: str) -> SavedWeight | None:
         """The FP8 weight that a float tensor stands for, if `save_checkpoint` kept one."""

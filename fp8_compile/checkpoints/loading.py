@@ -15,6 +15,7 @@ from fp8_compile.checkpoints.meta_buffers import rebuild_buffers
 from fp8_compile.checkpoints.model_state import Held, declared_ties, held_tensors, join, owner
 from fp8_compile.checkpoints.tables import SavedTable
 from fp8_compile.checkpoints.weights import FLOATS, SavedWeight
+from fp8_compile.embeddings import tied_tables
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.layers import Slot, unwrapped
 from fp8_compile.names import mark_if_stored
@@ -55,6 +56,7 @@ def load_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             warnings.warn(note, stacklevel=2)
         for held, source in plan:
             _load(held, source, home)
+            tied_tables.mark(held.slots, isinstance(source, SavedWeight) and source.is_table)
         for held, values in buffers:
             held.put(values.to(home))
     mark_if_stored(model)
@@ -92,20 +94,20 @@ def _plan(
     notes = _check_unused(contents, set(wanted.values()))
     plan = [(x, _one_of([sources[n] for n in x.names if n in sources], notes)) for x in state]
     for held, source in plan:
-        if isinstance(source, SavedTable):
+        if not isinstance(source, Entry):
             _check_readers(source, held, notes)
     return plan, notes
 
 
-def _check_readers(table: SavedTable, held: Held, notes: list[str]) -> None:
+def _check_readers(table: SavedTable | SavedWeight, held: Held, notes: list[str]) -> None:
     for slot in held.slots:
         fqn = slot.fqn or "the model"
         if slot.has_max_norm():
             raise ValueError(
-                f"{table} is a packed table, and the max_norm of {fqn} would write to it. Set "
+                f"{table} is quantized, and the max_norm of {fqn} would write to it. Set "
                 "max_norm to None, or use a checkpoint with a float table."
             )
-        if slot.is_linear():
+        if slot.is_linear() and isinstance(table, SavedTable):
             notes.append(
                 f"{table} is a packed table, and the linear {fqn} will dequantize all of it in "
                 "each call. Save the model with its head, so that the table is not packed."

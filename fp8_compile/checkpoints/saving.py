@@ -28,8 +28,10 @@ from fp8_compile.checkpoints.model_state import (
     owner,
 )
 from fp8_compile.checkpoints.records import Record, TableRecord, to_metadata
+from fp8_compile.checkpoints.tables import fused_rows
 from fp8_compile.checkpoints.weights import tensors_of
 from fp8_compile.embeddings.stored_tables import PackedTable
+from fp8_compile.embeddings.tied_tables import is_saved_as_rows
 from fp8_compile.layers import unwrapped
 from fp8_compile.stored import QuantizedWeight
 
@@ -174,7 +176,7 @@ def _shards(
     shard, size = _Shard(), 0
     for held in state:
         for name in _names_to_write(model, held, in_layout):
-            part = _contents(name, held.get(), name in in_layout)
+            part = _contents(name, held, name in in_layout)
             added = sum(x.nbytes for x in (*part.tensors.values(), *part.extras.values()))
             if size and size + added > SHARD_BYTES:
                 yield shard
@@ -199,26 +201,32 @@ def _names_to_write(model: nn.Module, held: Held, in_layout: Collection[str]) ->
     return names[:1]
 
 
-def _contents(name: str, tensor: Tensor, is_in_layout: bool) -> _Shard:
+def _contents(name: str, held: Held, is_in_layout: bool) -> _Shard:
+    tensor = held.get()
     if isinstance(tensor, PackedTable):
         table = TableRecord(tensor.format, tensor.columns)
         return _Shard({name: tensor.packed.to("cpu", copy=True)}, tables={name: table})
     if not isinstance(tensor, QuantizedWeight):
         return _Shard({name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)})
-    parts = tensors_of(tensor)
-    record = Record(_form(tensor), not is_in_layout, _is_transposed(tensor), "fnuz_bytes" in parts)
+    parts, is_table = tensors_of(tensor), is_saved_as_rows(held.slots)
+    in_extras = not (is_in_layout or is_table)
+    record = Record(_form(tensor), in_extras, _is_transposed(tensor), "fnuz_bytes" in parts)
+    tables = {name: TableRecord("fp8", tensor.columns)} if is_table else {}
     if is_in_layout:
         tensors = {
             join(owner(name), theirs): parts.pop(ours)
             for ours, theirs in _LAYOUT_NAMES.items()
             if ours in parts
         }
+    elif is_table:
+        tensors = {name: fused_rows(parts.pop("data"), parts.pop("scale"))}
     else:
         values = reference.dequantize_weight(
             parts["data"], parts["scale"], tensor.columns, tensor.scheme.block, tensor.dtype
         )
         tensors = {name: values.T.contiguous() if record.transposed else values}
-    return _Shard(tensors, {f"{name}.{part}": x for part, x in parts.items()}, {name: record})
+    extras = {f"{name}.{part}": x for part, x in parts.items()}
+    return _Shard(tensors, extras, {name: record}, tables)
 
 
 def _write_shards(shards: Iterator[_Shard], stage: Path, folder: Path) -> dict[str, Path]:

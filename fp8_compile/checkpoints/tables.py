@@ -1,8 +1,9 @@
-"""One packed table, between its tensor in a file and a `PackedTable`."""
+"""One packed table, between its tensor in a file and a `PackedTable` or a tied head's weight."""
 
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile.checkpoints.files import Entry
@@ -36,3 +37,41 @@ class SavedTable:
 
     def read(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         return PackedTable(self.rows.read().to(device), self.record.format, self.record.dim, dtype)
+
+    def data_and_scale(self, rowwise: bool) -> tuple[Entry, Entry]:
+        """The parts that `fused_rows` joined."""
+        (count, dim), layout = self.shape, layout_of("fp8", self.record.dim)
+
+        def field(columns: int, dtype: torch.dtype, at: int, rows: int = count) -> Entry:
+            entry = self.rows
+            return _Field(entry.path, entry.name, (rows, columns), dtype, entry.handle, at)
+
+        scale = field(1, torch.float32, layout.scale_at)
+        if self.record.format != "fp8" or not (rowwise or scale.read().unique().numel() == 1):
+            raise ValueError(
+                f"{self.rows} does not have the FP8 rows and scales that the metadata says. The "
+                "file was changed after the save: save the checkpoint again."
+            )
+        data = field(dim, torch.float8_e4m3fn, layout.codes_at)
+        return data, scale if rowwise else field(1, torch.float32, layout.scale_at, rows=1)
+
+
+@dataclass(frozen=True)
+class _Field(Entry):
+    """The values that start at one byte of each packed row."""
+
+    at: int
+
+    def read(self) -> Tensor:
+        assert isinstance(self.dtype, torch.dtype)
+        values = torch.empty(self.shape, dtype=self.dtype)
+        raw = values.view(torch.uint8)
+        raw.copy_(super().read()[: raw.size(0), self.at : self.at + raw.size(1)])
+        return values
+
+
+def fused_rows(data: Tensor, scale: Tensor) -> Tensor:
+    """e4m3fn data with a scale for each row or for all, as "fp8" rows of the same values."""
+    count, dim = data.shape
+    codes = F.pad(data.view(torch.uint8), (0, layout_of("fp8", dim).scale_at - dim))
+    return torch.cat([codes, scale.view(torch.uint8).view(-1, 4).expand(count, 4)], 1)

@@ -25,6 +25,8 @@ class SavedWeight:
     transposed: bool = False
     # The positions and bytes that make the data what it was on a device with fnuz types.
     fnuz: tuple[Entry, Entry] | None = None
+    # Whether the file has it as the rows of a packed table.
+    is_table: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:

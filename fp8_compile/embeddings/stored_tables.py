@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8_compile import _torch
 from fp8_compile.embeddings import graph_ops
 from fp8_compile.embeddings.packing import OUTPUT_DTYPES, pack_rows, unpack_rows
-from fp8_compile.stored import QuantizedWeight
-from fp8_compile.wrappers import Geometry, geometry, lazy_view, stays_quantized
+from fp8_compile.embeddings.row_reference import chunks
+from fp8_compile.wrappers import StoredTensor, geometry
 
 aten = torch.ops.aten
 
@@ -19,19 +19,18 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 _PICKLE_VERSION = 1
 
 
-class PackedTable(Tensor):
+class PackedTable(StoredTensor):
     """A `[rows, columns]` table, or a view of one, whose values are the fused rows in `packed`.
 
-    A look-up or a bag decodes only the rows that it reads, as a node of `graph_ops`. Any other op
-    gets the dequantized values. A view is a `PackedTable` too, so that a write to it is refused.
+    A look-up or a bag decodes only the rows that it reads, as a node of `graph_ops`.
     """
 
     packed: Tensor
     format: str
-    columns: int
-    _context: tuple[str, int, torch.dtype, int]
 
-    __torch_function__ = _torch.NO_TORCH_FUNCTION
+    _FIELDS = ("packed", "format", "columns")
+    _WHAT = "packed table"
+    _INSTEAD = "Edit, renormalize or train it before quantize_"
 
     @staticmethod
     def __new__(
@@ -50,16 +49,12 @@ class PackedTable(Tensor):
         self._context = format, columns, dtype, offset
         return self
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
     @classmethod
     def of(cls, table: Tensor, format: str) -> "PackedTable":
         """A float `[rows, dim]` table, packed."""
         return cls(pack_rows(table, format), format, table.size(1), table.dtype)
 
     def dequantize(self) -> Tensor:
-        """Its values, as a plain tensor."""
         if self._is_whole():
             return self._decode(self.packed)
         size, stride, offset = geometry(self)
@@ -69,33 +64,6 @@ class PackedTable(Tensor):
             return self._decode(self.packed).as_strided(size, stride, offset)
         rows = self.packed[offset // self.columns : (offset + reach) // self.columns + 1]
         return self._decode(rows).as_strided(size, stride, offset % self.columns)
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, values: Tensor) -> None:
-        # Tensor's own setter would keep the old rows, and say nothing.
-        if not isinstance(values, PackedTable):
-            raise _read_only("Assigning a float tensor to its .data")
-        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
-        self.packed, self.format, self.columns = values.packed, values.format, values.columns
-        self._context = values._context
-
-    def storage(self) -> Any:
-        # What safetensors and `save_pretrained` ask for first.
-        raise RuntimeError(
-            "A packed table has no float storage. Save the model with "
-            "fp8_compile.save_checkpoint, or take the values with weight.dequantize()."
-        )
-
-    def share_memory_(self) -> "PackedTable":
-        self.packed.share_memory_()
-        return self
-
-    def is_shared(self) -> bool:
-        return self.packed.is_shared()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -107,18 +75,7 @@ class PackedTable(Tensor):
         dtype = self.dtype if self.dtype in OUTPUT_DTYPES else torch.float32
         return unpack_rows(rows, self.format, dim=self.columns, dtype=dtype).to(self.dtype)
 
-    def _viewed(self, view: Geometry) -> Tensor:
-        return PackedTable(self.packed, self.format, self.columns, self.dtype, view)
-
-    def _is_whole(self) -> bool:
-        return geometry(self) == ((self.packed.size(0), self.columns), (self.columns, 1), 0)
-
-    def _over(self, packed: Tensor, dtype: torch.dtype | None = None) -> "PackedTable":
-        """The same view of other rows."""
-        return PackedTable(packed, self.format, self.columns, dtype or self.dtype, geometry(self))
-
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        # A compiled call comes here three times for each table.
         return ["packed"], self._context
 
     @_torch.hidden_from_module_conversion
@@ -128,97 +85,49 @@ class PackedTable(Tensor):
         format, columns, dtype, offset = context
         return PackedTable(parts["packed"], format, columns, dtype, (size, stride, offset))
 
-    def _stable_hash_for_caching(self) -> str:
-        rows = self.packed.shape, self.packed.device
-        return repr((rows, self._context, geometry(self), self.requires_grad))
+    def _copy(self, device: Any, dtype: Any) -> "PackedTable":
+        packed = self.packed.to(device or self.device, copy=True)
+        return PackedTable(packed, self.format, self.columns, dtype or self.dtype, geometry(self))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:  # type: ignore[override]
-        copy = self._over(self.packed.clone())
-        return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
+    def _has_values(self, values: Tensor) -> bool:
+        return all(
+            torch.equal(values[rows].to(self.device), self._decode(self.packed[rows]))
+            for rows in chunks(self.size(0), self.columns, self.device)
+        )
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        size, stride, offset = geometry(self)
-        state = {"packed": self.packed, "format": self.format, "columns": self.columns}
-        state |= {"dtype": self.dtype, "size": size, "stride": stride, "offset": offset}
-        state |= {"is_parameter": isinstance(self, nn.Parameter), "version": _PICKLE_VERSION}
-        return unpickle, (state,)
+    def _overwrite(self, source: Tensor) -> None:
+        if not isinstance(source, PackedTable):
+            self.packed.copy_(pack_rows(source.to(self.dtype), self.format))
+        elif source._is_whole() and (source.format, source.shape) == (self.format, self.shape):
+            self.packed.copy_(source.packed)
+        else:
+            raise self._stored_differently(source)
+
+    def _pickled(self) -> tuple[Any, dict[str, Any]]:
+        state = dict(zip(self._FIELDS, self._fields(), strict=True))
+        return unpickle, state | {"version": _PICKLE_VERSION}
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        # Under inference_mode, ops such as `to` and `embedding_bag` come here whole.
-        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
-        first = args[0] if args else None
-        if isinstance(first, PackedTable):
-            if op is aten.copy_.default:
-                return _overwrite(first, args[1])
-            if op.is_view and op is not aten.view.dtype:
-                return lazy_view(
-                    op, args, kwargs, first.packed.size(0) * first.columns, first._viewed
-                )
-            if op in (_torch.TO_COPY, aten.clone.default) and stays_quantized(args[0], kwargs):
-                packed = first.packed.to(kwargs.get("device") or first.device, copy=True)
-                return first._over(packed, kwargs.get("dtype"))
-            if op is aten.embedding.default and first._is_whole():
-                # A nested tensor calls again with its values.
-                return NotImplemented if args[1].is_nested else _look_up(first, args[1])
-            # A table's own gradient needs the results that only torch's kernel gives.
-            is_trained = first.requires_grad and torch.is_grad_enabled()
-            if op in _torch.EMBEDDING_BAGS and first._is_whole() and not is_trained:
-                return _pool(*args, **kwargs)
-        if op is _torch.PER_SAMPLE_WEIGHTS_BACKWARD and isinstance(args[1], PackedTable):
+    def _dispatch(cls, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op is _torch.PER_SAMPLE_WEIGHTS_BACKWARD and isinstance(args[1], cls):
             return _per_sample_weights_gradient(*args, **kwargs)
-        if any(isinstance(x, PackedTable) for x in _torch.written_arguments(op, args, kwargs)):
-            raise _read_only(f"The in-place op {op.overloadpacket}")
-        if op is aten.view.dtype:
-            raise RuntimeError(
-                "A packed table has no float storage to view as another dtype. Its bytes are "
-                "weight.packed, and its values weight.dequantize()."
-            )
-        args, kwargs = _torch.tree_map_only(PackedTable, cls.dequantize, (args, kwargs))
-        return op(*args, **kwargs)
+        table = args[0] if args else None
+        if not (isinstance(table, cls) and table._is_whole()):
+            return None
+        if op is aten.embedding.default:
+            return _look_up(table, args[1])
+        # A table's own gradient needs the results that only torch's kernel gives.
+        is_trained = table.requires_grad and torch.is_grad_enabled()
+        return _pool(*args, **kwargs) if op in _torch.EMBEDDING_BAGS and not is_trained else None
 
 
 def unpickle(state: dict[str, Any]) -> Tensor:
     """Saved files name this function, so it stays here, and reads every earlier version."""
-    if state["version"] > _PICKLE_VERSION:
-        raise ValueError("This packed table was saved by a newer fp8_compile. Upgrade to read it.")
-    view = state["size"], state["stride"], state["offset"]
-    table = PackedTable(state["packed"], state["format"], state["columns"], state["dtype"], view)
-    return nn.Parameter(table, requires_grad=False) if state["is_parameter"] else table
+    PackedTable._check_version(state, _PICKLE_VERSION)
+    return PackedTable._unpickled(state, state["packed"], state["format"], state["columns"])
 
 
 torch.serialization.add_safe_globals([unpickle])
-
-
-def _read_only(what: str) -> RuntimeError:
-    return RuntimeError(
-        f"{what} cannot change a packed table: rounding would lose a small change. Edit, "
-        "renormalize or train it before quantize_, or put a float parameter in its place, such as "
-        "nn.Parameter(weight.dequantize())."
-    )
-
-
-def _overwrite(table: PackedTable, source: Tensor) -> Tensor:
-    """`copy_`, as `load_state_dict` calls it."""
-    if not table._is_whole():
-        raise _read_only("Copying into a view")
-    if isinstance(source, PackedTable):
-        if not (
-            source._is_whole() and (source.format, source.shape) == (table.format, table.shape)
-        ):
-            raise RuntimeError(
-                f"Cannot copy {source!r} into {table!r}, which is stored differently. "
-                "load_state_dict(..., assign=True) replaces the table instead."
-            )
-        table.packed.copy_(source.packed)
-    else:
-        values = source.dequantize() if isinstance(source, QuantizedWeight) else source
-        table.packed.copy_(pack_rows(values.to(table.dtype).expand(table.shape), table.format))
-    return table
 
 
 def _check_indices(caller: str, table: PackedTable, **tensors: Tensor) -> None:

@@ -101,7 +101,7 @@ class QuantizedWeight(StoredTensor):
         parts: dict[str, Tensor], context: Any, size: Sequence[int], stride: Sequence[int]
     ) -> "QuantizedWeight":
         scheme, columns, dtype, offset = context
-        tensors: Any = map(parts.get, QuantizedWeight._FIELDS[:3])
+        tensors = parts["qdata"], parts["scale"], parts.get("input_scale")
         return QuantizedWeight(*tensors, scheme, columns, dtype, (size, stride, offset))
 
     def _copy(self, device: Any, dtype: Any) -> "QuantizedWeight":

@@ -7,20 +7,25 @@ cat([embedding_bags(a), embedding_bags(b)], 1) -> the same, writing both into on
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import fx
 
 from fp8_compile.embeddings import graph_ops
-from fp8_compile.passes.nodes import argument, emit, results, unpack, value
+from fp8_compile.passes.nodes import CAST, argument, emit, results, unpack, value
 
 aten = torch.ops.aten
+
+# What the `arange` that gives the offsets of a 2-D input is traced as.
+_RANGE_STEPS = (torch.ops.prims.iota.default, aten.mul.Tensor, aten.add.Tensor, CAST)
 
 
 def merge_bags(module: fx.GraphModule) -> None:
     graph = module.graph
     if len(graph.find_nodes(op="call_function", target=graph_ops.embedding_bags)) < 2:
         return
+    _share_offsets(graph)
     waits: dict[fx.Node, int] = {}
     groups: dict[Hashable, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -38,6 +43,28 @@ def merge_bags(module: fx.GraphModule) -> None:
     graph.eliminate_dead_code()
     graph.lint()
     module.recompile()
+
+
+def _share_offsets(graph: fx.Graph) -> None:
+    """Equal ranges become one, since each would take a launch of its own."""
+    first: dict[Hashable, fx.Node] = {}
+    for node in graph.nodes:
+        if node.target is graph_ops.embedding_bags:
+            (bag, *others) = graph_ops.from_arguments(node.args)
+            if not others and (key := _range_key(bag.offsets)) is not None:
+                node.replace_input_with(bag.offsets, first.setdefault(key, bag.offsets))
+
+
+def _range_key(x: Any) -> Hashable | None:
+    """What a value is computed from, or None if that is anything but sizes."""
+    if not isinstance(x, fx.Node):
+        return str(x)
+    if isinstance(value(x), int | torch.SymInt):
+        return str(value(x))
+    if x.target not in _RANGE_STEPS:
+        return None
+    parts = [_range_key(part) for part in (*x.args, *x.kwargs.values())]
+    return None if None in parts else (x.target, *x.kwargs, *parts)
 
 
 def _merge(pooled: Sequence[fx.Node]) -> None:

@@ -133,6 +133,21 @@ def test_bags_that_are_joined_share_a_result_at_any_batch_size(where, dtype):
     assert len(launch.meta["val"]) == 1 and len(launch.args[0]) == 3
 
 
+@pytest.mark.usefixtures("no_codegen")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_bags_of_one_shape_share_their_offsets(dynamic):
+    def forward(m, ids, shorter):
+        return [m.a(ids), m.b(shorter), m.a(ids + 1), m.b(ids.int()), m.b(ids[1:]), m.b(ids)]
+
+    model = Model(forward, a=nn.EmbeddingBag(9, 8), b=nn.EmbeddingBag(9, 8)).requires_grad_(False)
+    inputs = torch.randint(8, (6, 4)), torch.randint(8, (6, 3))
+    with fp8_compile.capture() as report:
+        got = fp8(model, dynamic=dynamic, embedding="int8")(*inputs)
+    torch.testing.assert_close(got, rounded(model, dict.fromkeys("ab", "int8"))(*inputs))
+    (launch,) = nodes(report, fp8_ops.embedding_bags)
+    assert len(set(launch.args[2])) == 4
+
+
 def test_stored_tables_compile_to_the_same_launch(where):
     model, inputs = recommender().to(where), batch(6, device=where)
     stored = copy.deepcopy(model)

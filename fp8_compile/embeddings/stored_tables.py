@@ -162,11 +162,14 @@ def _pool(
     padding_idx: int = -1,
 ) -> tuple[Tensor, ...]:
     """`_embedding_bag`. Its last three results serve the table's gradient alone, and are empty."""
-    common = torch.promote_types(indices.dtype, offsets.dtype)
+    # Torch promotes the two. The kernel takes any mix of int and long, which saves a launch.
+    if not {indices.dtype, offsets.dtype} <= set(_INDEX_DTYPES):
+        common = torch.promote_types(indices.dtype, offsets.dtype)
+        indices, offsets = indices.to(common), offsets.to(common)
     bag = graph_ops.Bag(
         table=table.packed,
-        indices=indices.to(common),
-        offsets=offsets.to(common),
+        indices=indices,
+        offsets=offsets,
         weights=per_sample_weights,
         format=table.format,
         dim=table.columns,

@@ -35,6 +35,8 @@ class BagTile(NamedTuple):
     ahead: int = 4
     # A longer bag is shared by all the threads of its program.
     long: int = 48
+    # A thread's limit where codes take a byte or less. More programs then fit a processor.
+    registers: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +113,7 @@ _SM90 = Device(
         MatmulTile(32, 64, 256, 4, 4),
         MatmulTile(64, 64, 256, 4, 4),
     ),
+    bag_tile=BagTile(warps=2, registers=96),
 )
 _GFX950 = Device(
     name="gfx950",

@@ -7,9 +7,18 @@ from fp8_compile.lowerings.embedding_kernels import _known_multiple, _pool_bags
 
 
 @triton.jit
-def fp8_write_fields(fields_ptr: tl.tensor, marked: tl.tuple, MARK: tl.constexpr):
-    for i in tl.static_range(len(marked)):
-        tl.store(fields_ptr + i, (marked[i] - MARK) >> 1)
+def fp8_write_fields(fields_ptr: tl.tensor, marked: tl.tuple, EACH: tl.constexpr):
+    """A program stores EACH of the arguments, since one would take 10 microseconds for all."""
+    for part in tl.static_range(len(marked) // EACH):
+        if tl.program_id(0) == part:
+            for i in tl.static_range(part * EACH, (part + 1) * EACH):
+                tl.store(fields_ptr + i, marked[i])
+
+
+@triton.jit
+def _field(fields_ptr: tl.tensor, INDEX: tl.constexpr):
+    """Less the mark that `embedding_bags._on_device` gave it."""
+    return tl.load(fields_ptr + INDEX) << 2 >> 3
 
 
 @triton.jit
@@ -29,15 +38,15 @@ def fp8_embedding_bags(
     """A program pools COLUMNS of BAGS bags in one table. Bad input fails an assertion."""
     # In the order of `embedding_bags._fields`.
     fields = fields_ptr + tl.program_id(1) * FIELDS
-    kind, address, n_rows = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
-    stride = tl.load(fields + 3).to(tl.int32)
-    dim = _known_multiple(tl.load(fields + 4), DIM_MULTIPLE)
-    scale_address, padding = address + tl.load(fields + 5), tl.load(fields + 6)
-    indices, offsets, weights = tl.load(fields + 7), tl.load(fields + 8), tl.load(fields + 9)
-    n_indices, n_offsets = tl.load(fields + 10), tl.load(fields + 11)
-    out_ptr = tl.load(fields + 12).to(tl.pointer_type(OUT))
+    kind, address, n_rows = _field(fields, 0), _field(fields, 1), _field(fields, 2)
+    stride = _field(fields, 3).to(tl.int32)
+    dim = _known_multiple(_field(fields, 4), DIM_MULTIPLE)
+    scale_address, padding = address + _field(fields, 5), _field(fields, 6)
+    indices, offsets, weights = _field(fields, 7), _field(fields, 8), _field(fields, 9)
+    n_indices, n_offsets = _field(fields, 10), _field(fields, 11)
+    out_ptr = _field(fields, 12).to(tl.pointer_type(OUT))
     out_ptr = tl.multiple_of(out_ptr, DIM_MULTIPLE * OUT.primitive_bitwidth // 8)
-    batch, width = tl.load(fields + 13), _known_multiple(tl.load(fields + 14), DIM_MULTIPLE)
+    batch, width = _field(fields, 13), _known_multiple(_field(fields, 14), DIM_MULTIPLE)
 
     first_row, first_column = tl.program_id(0).to(tl.int64) * BAGS, tl.program_id(2) * COLUMNS
     bag = first_row + tl.arange(0, BAGS * LANES) // LANES

@@ -79,7 +79,7 @@ def look_up(
     n_indices, n_offsets = indices.numel(), offsets.numel()
     batch = (n_offsets - 1) // len(dims)
     span = max(power_of_two(blocks(n_offsets, SPANS)), OFFSETS_BLOCK)
-    settings = pooling_settings(facts, dims)
+    settings = pooling_settings(facts, dims, variants)
     bags, columns = settings["BAGS"], settings["COLUMNS"]
     if pooled:
         per_feature = blocks(batch, bags)
@@ -124,10 +124,14 @@ def look_up(
         )
 
 
-def pooling_settings(facts: Device, dims: Sequence[int]) -> dict[str, Any]:
+def pooling_settings(
+    facts: Device, dims: Sequence[int], variants: Sequence[Variant]
+) -> dict[str, Any]:
     """The tile and launch options of a kernel that pools bags of these dimensions."""
     tile = facts.bag_tile
+    is_light = all(variant.aligned and variant.codec.bits <= 8 for variant in variants)
     return {
+        **({"maxnreg": tile.registers} if tile.registers and is_light else {}),
         "CONVERTS_E4M3": converts_e4m3(facts),
         "DIM_MULTIPLE": math.gcd(WIDEST_STORE, *dims),
         "BAGS": tile.warps * facts.warp_size // tile.lanes,

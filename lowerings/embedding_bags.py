@@ -18,6 +18,7 @@ from fp8_compile.lowerings.refresh import triton_type
 # A kernel's arguments may take 4 KB. Their count is rounded up, since each count is compiled.
 _MOST_ARGUMENTS = 480
 _ARGUMENT_STEP = 120
+_EACH = 15
 # Triton compiles anew for an integer that is 1, a multiple of 16 or below 2^31. Doubled and with
 # this added, none is.
 _MARK = 2**62 + 1
@@ -41,7 +42,7 @@ def launch(bags: Sequence[Bag], outs: Sequence[Tensor], facts: Device) -> None:
         return
     kinds: dict[Kind, int] = {}
     values = [x for bag, out in zip(bags, outs, strict=True) for x in _fields(bag, out, kinds)]
-    settings = pooling_settings(facts, dims)
+    settings = pooling_settings(facts, dims, [kind.variant for kind in kinds])
     side_by_side, columns = settings["BAGS"], settings["COLUMNS"]
     with torch.cuda.device_of(outs[0]):
         fields = _on_device(values, outs[0].device)
@@ -94,5 +95,5 @@ def _on_device(values: Sequence[int], device: torch.device) -> Tensor:
     fields = torch.empty(count, dtype=torch.int64, device=device)
     for start in range(0, count, _MOST_ARGUMENTS):
         own = tuple(marked[start : start + _MOST_ARGUMENTS])
-        kernels.fp8_write_fields[(1,)](fields[start:], own, MARK=_MARK, num_warps=1)
+        kernels.fp8_write_fields[(len(own) // _EACH,)](fields[start:], own, _EACH, num_warps=1)
     return fields

@@ -15,7 +15,7 @@ def interpret(name):
     """CPU tensors take the kernels of the card `name`. Yields the names of those launched."""
     launches = []
 
-    def run(kernel, *args, grid, warmup, num_warps, num_stages=None, **constants):
+    def run(kernel, *args, grid, warmup, num_warps, num_stages=None, maxnreg=None, **constants):
         launches.append(kernel.__name__)
         with simulator._interpreting(), np.errstate(all="ignore"):
             simulator._interpreted(kernel.fn)[grid](*args, **constants)

@@ -1,12 +1,23 @@
 """What the backend did: one entry per matched op, and the rewritten graphs."""
 
-from collections.abc import Iterator
+import glob
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from torch import fx
 
+from fp8_compile.names import covers
 from fp8_compile.recipes import Recipe, recipe_name
+
+# An op below this SQNR is worth excluding. Gaussian operands give 24.6 dB at the least, and 20 and
+# 6 dB in the two narrow row formats.
+LEAST_DB = 20.0
+LEAST_DB_OF_FORMAT = {"int4": 14.0, "int2": 2.0}
+# So is one that flushes more than this. SQNR misses that where a few huge values are the signal.
+MOST_FLUSHED = 0.1
+WORST_SHOWN = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +30,10 @@ class Op:
     says why the op, or a part of it that the recipe covers, stays in high precision.
 
     An embedding has the shapes of its indices and its table, and a `format` in place of a recipe.
+
+    `explain(accuracy=True)` fills `sqnr` and `flushed`, by matmul; a look-up has only "output".
+    `sqnr` is in dB, against the op that was replaced. `flushed` is the share of non-zero values
+    that became zero, in the operand that lost most.
     """
 
     fqn: str
@@ -30,12 +45,16 @@ class Op:
     recipe: Recipe | None
     matmuls: tuple[str, ...]
     format: str | None = None
+    sqnr: Mapping[str, float] = field(default_factory=dict, hash=False)
+    flushed: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(eq=False)
 class Report:
     ops: list[Op] = field(default_factory=list)
     graphs: list[fx.GraphModule] = field(default_factory=list, repr=False)
+    # From `explain(accuracy=True)`: the `exclude` that it was given, then the inaccurate ops.
+    exclude: list[str] | None = None
 
     def __str__(self) -> str:
         if not self.ops:
@@ -47,11 +66,20 @@ class Report:
                 "skips it under model.compile()."
             )
         rows = [("name", "kind", "input", "weight", "result"), *map(_row, self.ops)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if self.exclude is not None:
+            figures = [("SQNR", "flushed"), *map(_worst_figures, self.ops)]
+            rows = [(*row[:-1], *more, row[-1]) for row, more in zip(rows, figures, strict=True)]
         rewritten = sum(op.rewritten for op in self.ops)
         how = "are quantized" if any(op.format for op in self.ops) else "run in FP8"
-        return "\n".join([*table, f"{rewritten} of {len(self.ops)} ops {how}."])
+        lines = [*_table(rows), f"{rewritten} of {len(self.ops)} ops {how}."]
+        if self.exclude is not None:
+            lines += ["", *_findings(self.ops, self.exclude)]
+        return "\n".join(lines)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _row(op: Op) -> tuple[str, ...]:
@@ -67,6 +95,66 @@ def _row(op: Op) -> tuple[str, ...]:
         for shape in (op.input_shape, op.weight_shape)
     )
     return op.fqn or "(root)", op.kind, input_shape, weight_shape, result
+
+
+def _figures(sqnr: float, flushed: float) -> tuple[str, str]:
+    return f"{sqnr:.1f} dB", f"{flushed:.1%}"
+
+
+def _worst_figures(op: Op) -> tuple[str, str]:
+    if not op.sqnr:
+        return "", ""
+    lowest = min((db for db in op.sqnr.values() if not math.isnan(db)), default=math.nan)
+    return _figures(lowest, max(op.flushed.values()))
+
+
+def _margin(op: Op, role: str) -> float:
+    return op.sqnr[role] - LEAST_DB_OF_FORMAT.get(op.format or "", LEAST_DB)
+
+
+def _is_inaccurate(op: Op, role: str) -> bool:
+    return _margin(op, role) < 0 or op.flushed[role] > MOST_FLUSHED
+
+
+def _worst_first(ops: Sequence[Op]) -> list[tuple[Op, str]]:
+    """Each op with its worst matmul: the inaccurate ones first, and then by SQNR."""
+
+    def rank(item: tuple[Op, str]) -> tuple[bool, float]:
+        return not _is_inaccurate(*item), _margin(*item)
+
+    each = ([(op, role) for role, db in op.sqnr.items() if not math.isnan(db)] for op in ops)
+    return sorted((min(matmuls, key=rank) for matmuls in each if matmuls), key=rank)
+
+
+def _inaccurate_names(ops: Sequence[Op]) -> list[str]:
+    return list(dict.fromkeys(op.fqn for op, role in _worst_first(ops) if _is_inaccurate(op, role)))
+
+
+def mending_patterns(ops: Sequence[Op]) -> list[str]:
+    """What `exclude` needs to keep the inaccurate ops in high precision."""
+    return [glob.escape(fqn) for fqn in _inaccurate_names(ops)]
+
+
+def _findings(ops: Sequence[Op], exclude: Sequence[str]) -> Iterator[str]:
+    if any(math.isnan(db) for op in ops for db in op.sqnr.values()):
+        yield "An SQNR of nan means that the op gives nothing finite in high precision either."
+    worst, names = _worst_first(ops), _inaccurate_names(ops)
+    if not worst:
+        yield "No op's accuracy could be measured."
+        return
+    rows = [
+        (op.fqn or "(root)", role, *_figures(op.sqnr[role], op.flushed[role]))
+        for op, role in worst[:WORST_SHOWN]
+    ]
+    yield from _table([("worst first", "matmul", "SQNR", "flushed"), *rows])
+    if not names:
+        yield "No op is inaccurate enough on this batch to be worth excluding."
+        return
+    yield "To keep the inaccurate ops in high precision, put this in the options:"
+    yield f'    "exclude": {list(exclude)!r}'
+    covered = {op.fqn for op in ops if op.rewritten and any(covers(x, op.fqn) for x in exclude)}
+    if others := sorted(covered - set(names)):
+        yield f"A pattern covers all that is inside its module, so that also leaves out {others}."
 
 
 # Shared by all threads: a model may be called from a worker of the thread that is capturing.

@@ -15,7 +15,7 @@ from fp8_compile import _torch, devices, lowerings, weight_cache
 from fp8_compile.names import Names
 from fp8_compile.options import Options, parse_options
 from fp8_compile.parts import PartCompiler
-from fp8_compile.passes import expose, look_ups, match, rewrite, select, weights
+from fp8_compile.passes import compare, expose, look_ups, match, rewrite, select, weights
 from fp8_compile.report import Report, open_reports
 
 
@@ -55,8 +55,9 @@ def compile_graph(
     options: Options,
     reports: Sequence[Report],
     inspect: Callable[[fx.Graph], None] | None = None,
+    compares: bool = False,
 ) -> Callable[..., Any]:
-    """`inspect` is shown the joint graph before it is rewritten."""
+    """`inspect` is shown the joint graph before it is rewritten. `compares` is for accuracy."""
     names = Names(_torch.frame_modules(), _torch.running_modules(), inputs)
     _warn_once(_caveats(inputs, options, names))
     if names.weights and not torch.is_grad_enabled():
@@ -79,7 +80,7 @@ def compile_graph(
         theirs = list(_torch.custom_passes(_torch.inductor_config.joint_custom_pre_pass))
         decompositions = expose.keep_matmuls(_torch.select_decomp_table())
     key = _cache_key(module, inputs, options, names)
-    ours = _JointPass(options, names, reports, theirs, key, inspect)
+    ours = _JointPass(options, names, reports, theirs, key, inspect, compares)
     # A hit in the cache of whole compiles would skip the pass that writes the report.
     with _torch.rerun_joint_passes() if reports else nullcontext():
         compiled: Any = _torch.compile_fx(
@@ -117,9 +118,10 @@ class _JointPass(_torch.CustomGraphPass):
         theirs: Sequence[Any],
         key: str,
         inspect: Callable[[fx.Graph], None] | None,
+        compares: bool,
     ) -> None:
         self.options, self.names, self.reports = options, names, reports
-        self.theirs, self.key, self.inspect = theirs, key, inspect
+        self.theirs, self.key, self.inspect, self.compares = theirs, key, inspect, compares
         self.in_function = _torch.in_autograd_function()
 
     def __call__(self, graph: fx.Graph) -> None:
@@ -138,10 +140,13 @@ class _JointPass(_torch.CustomGraphPass):
         linears = match.find_linears(graph, names, cached, serving)
         choices = [select.choose(linear, options, names.is_stored) for linear in linears]
         entries = [choice.entry() for choice in choices]
+        comparisons = compare.Comparisons(graph, choices) if self.compares else None
         rewrite.rewrite_linears(graph, choices, cached)
-        entries[:0] = look_ups.rewrite_look_ups(graph, names, options, serving)
+        tables = look_ups.rewrite_look_ups(graph, names, options, serving)
+        if comparisons:
+            comparisons.insert(entries, tables)
         for report in self.reports:
-            report.ops.extend(entries)
+            report.ops.extend([*tables.values(), *entries])
 
     def uuid(self) -> Any:
         """None turns the caches off, as a pass of the user's with no uuid would by itself."""

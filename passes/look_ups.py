@@ -34,18 +34,20 @@ from fp8_compile.report import Op
 aten = torch.ops.aten
 
 
-def rewrite_look_ups(graph: fx.Graph, names: Names, options: Options, serving: bool) -> list[Op]:
-    entries = []
+def rewrite_look_ups(
+    graph: fx.Graph, names: Names, options: Options, serving: bool
+) -> dict[fx.Node, Op]:
+    entries = {}
     rewriter = _Rewriter(graph, names, options, serving)
     for node in [node for node in graph.nodes if not is_derivative(node)]:
         if node.target in (graph_ops.embedding, graph_ops.embedding_bags):
-            entries.append(rewriter.stored_entry(node))
+            entries[node] = rewriter.stored_entry(node)
         elif node.target is aten.embedding.default and _is_fp8_data(argument(node, 0)):
-            entries.append(rewriter.tied_entry(node))
+            entries[node] = rewriter.tied_entry(node)
         elif node.target in (aten.embedding.default, *_torch.EMBEDDING_BAGS) and (
             options.embedding or _is_dequantized(argument(node, 0))
         ):
-            entries.append(rewriter.rewrite(node))
+            entries[node] = rewriter.rewrite(node)
     if entries:
         graph.eliminate_dead_code()
     return entries

@@ -3,16 +3,17 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from fp8_compile import _torch, weight_cache
+from fp8_compile.accuracy import measured
 from fp8_compile.backend import compile_graph
 from fp8_compile.options import parse_options
-from fp8_compile.report import Report, open_reports
+from fp8_compile.report import Report, mending_patterns, open_reports
 
 
 def explain(
@@ -22,13 +23,18 @@ def explain(
     *,
     options: Mapping[str, Any] | None = None,
     backward: bool = False,
+    accuracy: bool = False,
 ) -> Report:
     """Run `model(*args, **kwargs)` once under the fp8 backend, and say what was rewritten.
 
     It runs without gradients unless `backward` is set. The model's state and gradients, the
-    arguments and the random generators are left as they were.
+    arguments and the random generators are left as they were. With `accuracy`, each rewritten op is
+    measured against the op that it replaced, and `report.exclude` names the inaccurate ones.
     """
     parsed = parse_options(options)
+    if accuracy:
+        # A comparison reads its result on the host, which no CUDA graph can.
+        parsed = replace(parsed, inductor={**parsed.inductor, "triton.cudagraphs": False})
     if isinstance(args, Tensor):
         args = (args,)
     if not isinstance(args, tuple | list):
@@ -40,13 +46,19 @@ def explain(
     owner = getattr(model, "__self__", model)
     modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
     parameters = {p for module in modules for p in module.parameters(recurse=False)}
+    known = set(modules)
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         def keep_written(joint: fx.Graph) -> None:
             written.extend(map(_torch.input_index, _torch.written_inputs(joint)))
 
         written: list[Any] = []
-        compiled = compile_graph(module, inputs, parsed, [report, *open_reports()], keep_written)
+        # A function, such as one that adds a loss, shows its modules only now.
+        reached = {part for root in _torch.frame_modules() for part in root.modules()} - known
+        known.update(reached)
+        undo.enter_context(_state_kept(list(reached)))
+        reports = [report, *open_reports()]
+        compiled = compile_graph(module, inputs, parsed, reports, keep_written, accuracy)
         parameters.update(x for x in inputs if isinstance(x, nn.Parameter))
         undo.enter_context(_values_kept([inputs[i] for i in written if inputs[i] in parameters]))
         return compiled
@@ -56,10 +68,14 @@ def explain(
 
     with _torch.throwaway_compiles(), _state_kept(modules), undo, torch.set_grad_enabled(backward):
         undo.enter_context(weight_cache.temporary_copies())
+        if accuracy:
+            undo.enter_context(measured(report))
         args, kwargs = _copies((args, dict(kwargs or {})), shared=[*modules, *parameters])
         outputs = torch.compile(run, backend=backend, dynamic=False)(*args, **kwargs)
         if backward:
-            _run_backward(outputs, parameters)
+            _run_backward(outputs, parameters, accuracy)
+    if accuracy:
+        report.exclude = [*parsed.exclude, *mending_patterns(report.ops)]
     return report
 
 
@@ -89,7 +105,7 @@ def _tensors(outputs: Any) -> Iterator[Tensor]:
             yield from _tensors([getattr(leaf, field.name) for field in fields(leaf)])
 
 
-def _run_backward(outputs: Any, parameters: set[nn.Parameter]) -> None:
+def _run_backward(outputs: Any, parameters: set[nn.Parameter], as_in_training: bool) -> None:
     """Backward to every leaf, with each `.grad` left as it was."""
     ends = [x for x in _tensors(outputs) if x.grad_fn]
     if not ends:
@@ -97,6 +113,9 @@ def _run_backward(outputs: Any, parameters: set[nn.Parameter]) -> None:
             "backward=True, but no tensor that the model returned has a gradient. Unfreeze a "
             "parameter, give an input that requires grad, or leave backward=False."
         )
+    if as_in_training:
+        # A scalar is a loss. A gradient made up for the logits beside it would drown the real one.
+        ends = [x for x in ends if x.dim() == 0] or ends
     pending: list[Any] = [x.grad_fn for x in ends]
     seen, leaves = set(pending), []
     while pending:
@@ -106,16 +125,23 @@ def _run_backward(outputs: Any, parameters: set[nn.Parameter]) -> None:
         earlier = {before for before, _ in function.next_functions if before} - seen
         seen |= earlier
         pending += earlier
-    ones = [torch.ones_like(x) for x in ends]
+    # Not ones, which FP8 holds exactly.
+    generator = torch.Generator().manual_seed(0)
+    starts = [
+        torch.randn(x.shape, generator=generator, device="cpu").to(x)
+        if as_in_training and x.dim()
+        else torch.ones_like(x)
+        for x in ends
+    ]
     if not any(function.name() == "CheckpointFunctionBackward" for function in seen):
-        torch.autograd.grad(ends, leaves, ones, allow_unused=True)
+        torch.autograd.grad(ends, leaves, starts, allow_unused=True)
         return
     # A reentrant checkpoint works only with a backward that writes `.grad`.
     gradients = {leaf: leaf.grad for leaf in (*leaves, *parameters)}
     try:
         for leaf in gradients:
             leaf.grad = None
-        torch.autograd.backward(ends, ones)
+        torch.autograd.backward(ends, starts)
     finally:
         for leaf, gradient in gradients.items():
             leaf.grad = gradient

@@ -8,13 +8,14 @@ one that is the FP8 weight of a head.
 """
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
 from fp8_compile import _torch, devices, ops
-from fp8_compile.embeddings import graph_ops
+from fp8_compile.embeddings import embedding_ops, graph_ops
 from fp8_compile.names import Names
 from fp8_compile.options import Options
 from fp8_compile.passes import select
@@ -33,6 +34,8 @@ from fp8_compile.report import Op
 
 aten = torch.ops.aten
 
+_LOOK_UPS = (aten.embedding.default, *_torch.EMBEDDING_BAGS)
+
 
 def rewrite_look_ups(
     graph: fx.Graph, names: Names, options: Options, serving: bool
@@ -44,10 +47,10 @@ def rewrite_look_ups(
             entries[node] = rewriter.stored_entry(node)
         elif node.target is aten.embedding.default and _is_fp8_data(argument(node, 0)):
             entries[node] = rewriter.tied_entry(node)
-        elif node.target in (aten.embedding.default, *_torch.EMBEDDING_BAGS) and (
-            options.embedding or _is_dequantized(argument(node, 0))
-        ):
+        elif node.target in _LOOK_UPS and (options.embedding or _is_dequantized(argument(node, 0))):
             entries[node] = rewriter.rewrite(node)
+        elif options.embedding and isinstance(node.target, _torch.HigherOrderOperator):
+            entries.update(rewriter.nested_entries(node))
     if entries:
         graph.eliminate_dead_code()
     return entries
@@ -58,7 +61,7 @@ def _is_fp8_data(table: fx.Node) -> bool:
 
 
 def _is_dequantized(table: fx.Node) -> bool:
-    return origin(table).target is ops.dequantize_weight
+    return origin(table).target in (ops.dequantize_weight, embedding_ops.unpack_rows)
 
 
 class _Rewriter:
@@ -92,12 +95,29 @@ class _Rewriter:
         shape = value(table).size(0), next(dims, value(table).size(1))
         return _entry(self.fqn(node, table), indices, shape, "fp8", None)
 
+    def nested_entries(self, node: fx.Node) -> Iterator[tuple[fx.Node, Op]]:
+        """The look-ups in the bodies of a higher-order op, which are left alone."""
+        reason = f"it is inside the body of torch's {node.target} op"
+        for x in node.all_input_nodes:
+            body = getattr(node.graph.owning_module, str(x.target), None)
+            if x.op != "get_attr" or not isinstance(body, fx.GraphModule):
+                continue
+            for inner in body.graph.nodes:
+                if inner.target in _LOOK_UPS:
+                    fqn = self.names.caller([*_torch.module_ids(node), *_torch.module_ids(inner)])
+                    shape = value(argument(inner, 0)).shape
+                    yield inner, _entry(fqn, argument(inner, 1), shape, None, reason)
+                elif isinstance(inner.target, _torch.HigherOrderOperator):
+                    yield from self.nested_entries(inner)
+
     def rewrite(self, node: fx.Node) -> Op:
         table, indices = argument(node, 0), argument(node, 1)
         fqn = self.fqn(node, table)
         format, reason = select.wanted_format(fqn, self.options)
         if _is_dequantized(table):
-            reason = "its table is an FP8 head's weight, which each call dequantizes whole"
+            reason = (
+                "each call dequantizes its table, an FP8 head's weight or a view of packed rows"
+            )
         elif format is not None and (reason := self.obstacle(node, format)) is None:
             with node.graph.inserting_before(node):
                 self.replace(node, format)
@@ -122,8 +142,16 @@ class _Rewriter:
             return f"{format} rows need a dimension that is a multiple of {multiple}"
         if table.device.type != "cpu" and not (facts := devices.facts(table.device)).runs_triton:
             return f"there are no kernels for {facts.name}"
-        if node.target is not aten.embedding.default and set(results(node)) - {0}:
-            return "its per-sample weights need a gradient"
+        # Torch checks these two only as it runs, and so gives its own error.
+        if (dtype := value(argument(node, 1)).dtype) not in (torch.int32, torch.int64):
+            return f"its indices are {dtype}, not int32 or int64"
+        if node.target is aten.embedding.default:
+            return None
+        weights = _torch.named_arguments(node)["per_sample_weights"]
+        if weights is not None and value(weights).dtype != table.dtype:
+            return f"its per-sample weights are {value(weights).dtype}, and its table {table.dtype}"
+        if set(results(node)) - {0}:
+            return "its per-sample weights need a gradient, or more than its first result is read"
         return None
 
     def replace(self, node: fx.Node, format: str) -> None:

@@ -10,7 +10,14 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from fp8_compile import load_checkpoint, pack_rows, quantize_, save_checkpoint, unpack_rows
+from fp8_compile import (
+    TableBatchedEmbedding,
+    load_checkpoint,
+    pack_rows,
+    quantize_,
+    save_checkpoint,
+    unpack_rows,
+)
 from fp8_compile.checkpoints import saving
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.stored import QuantizedWeight
@@ -205,3 +212,35 @@ def test_rows_that_lost_their_one_scale_are_refused(tmp_path):
     save_file({"table.weight": rows}, path, metadata)
     with pytest.raises(ValueError, match="changed after the save"):
         load_checkpoint(tied(), tmp_path)
+
+
+def batched(device, type="int8", **options):
+    specs = [("a", 10, 8, type, "device"), ("b", 5, 8, "int4", "device")]
+    tables = TableBatchedEmbedding(specs, device=device, **options)
+    return Model(None, first=torch.randn(1), tables=tables, again=tables)
+
+
+@pytest.mark.parametrize("into", ["empty", "meta", "remapped"])
+def test_a_table_batched_embedding_comes_back(tmp_path, device, into):
+    backwards = torch.arange(5).flip(0)
+    model = batched(device, index_remapping=[backwards, None])
+    model.tables.fill_random_weights()
+    options = {"index_remapping": [None, backwards]} if into == "remapped" else {}
+    target = batched("meta" if into == "meta" else device, **options)
+    with warnings.catch_warnings(action="error"):
+        save_checkpoint(model, tmp_path)
+        with torch.device(device):
+            load_checkpoint(target, tmp_path)
+    bags = torch.arange(4, device=device), torch.arange(5, device=device)
+    assert torch.equal(target.tables(*bags), model.tables(*bags))
+
+
+def test_a_table_batched_embedding_of_other_rows_is_refused(tmp_path):
+    save_checkpoint(batched("cpu"), tmp_path)
+    before = (target := batched("cpu", "fp8_rowwise")).first.item()
+    with pytest.raises(ValueError, match=r"'tables.weights' in .* table 0 has exponent_bits=0"):
+        load_checkpoint(target, tmp_path)
+    save_checkpoint(recommender("int8"), tmp_path)
+    with pytest.raises(ValueError, match=r"lacks \['tables.weights'"):
+        load_checkpoint(target, tmp_path)
+    assert target.first.item() == before

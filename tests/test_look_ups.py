@@ -244,12 +244,35 @@ def test_frozen_tables_are_rewritten_in_training_and_trained_ones_are_reported()
         (nn.Embedding(8, 7), lambda t, ids: t(ids), "multiple of 2"),
         (nn.Embedding(8, 8).double(), lambda t, ids: t(ids), "float64"),
         (nn.Embedding(8, 8), lambda t, ids: F.embedding(ids, 2 * t.weight), "lasts from call"),
+        (
+            nn.Embedding(8, 8),
+            lambda t, ids: torch.cond(ids.any(), t.forward, lambda x: torch.ones(2, 3, 8), [ids]),
+            "inside the body of torch's cond",
+        ),
     ],
 )
 def test_what_cannot_be_rewritten_says_why(table, look_up, reason):
     model = Model(lambda m, ids: look_up(m.table, ids), table=table)
     (op,) = explain(model, torch.zeros(2, 3, dtype=torch.int64), embedding="int4").ops
     assert op.kind == "embedding" and not op.rewritten and reason in op.reason
+
+
+@pytest.mark.usefixtures("no_codegen")
+@pytest.mark.parametrize(
+    ("look_up", "message"),
+    [
+        (lambda w, ids: F.embedding(ids.short(), w), "Long, Int"),
+        (
+            lambda w, ids: F.embedding_bag(ids, w, mode="sum", per_sample_weights=ids.double()),
+            "same type",
+        ),
+    ],
+)
+def test_a_wrong_dtype_is_left_for_torch_to_refuse(look_up, message):
+    model = Model(lambda m, ids: look_up(m.table.weight, ids), table=nn.Embedding(8, 8))
+    with fp8_compile.capture() as report, pytest.raises(RuntimeError, match=message):
+        fp8(model.requires_grad_(False), embedding="int8")(torch.zeros(2, 3, dtype=torch.int64))
+    assert not rewritten(report)
 
 
 @pytest.mark.usefixtures("no_codegen")

@@ -110,6 +110,7 @@ def test_jagged_indices_are_looked_up():
         lambda w: F.embedding(torch.tensor([20]), w),
         lambda w: F.embedding(torch.tensor([-1]), w),
         lambda w: F.embedding(INDICES.float(), w),
+        lambda w: w[torch.tensor([-21])],
         lambda w: F.embedding_bag(INDICES + 1, w, OFFSETS),
         lambda w: F.embedding_bag(INDICES.float(), w, OFFSETS),
         lambda w: F.embedding_bag(INDICES, w, OFFSETS + 1),
@@ -190,6 +191,31 @@ def test_a_trace_follows_a_new_format_and_reads_slices():
 def test_any_other_op_sees_the_values(read):
     weight = packed(nn.Embedding(20, 12), "int4").weight
     assert torch.equal(read(weight), read(weight.dequantize()))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_indexing_decodes_only_its_rows(decoded, compiled):
+    def forward(m, ids):
+        weight = m.a.weight
+        return weight[ids], weight[-ids[:6].view(2, 3)], weight.index_select(0, ids)
+
+    model = packed(Model(forward, a=nn.Embedding(20, 12)))
+    got = (traced(model)[0] if compiled else model)(INDICES)
+    assert max(decoded) <= len(INDICES)
+    model.a = as_floats(model.a)
+    torch.testing.assert_close(got, model(INDICES), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 7}])
+@pytest.mark.parametrize("mode", graph_ops.MODES)
+def test_odd_offsets_on_the_cpu(mode, options):
+    model = packed(nn.EmbeddingBag(20, 12, mode=mode, include_last_offset=True, **options))
+    assert model(INDICES, OFFSETS[:1]).shape == (0, 12)
+    with pytest.raises(RuntimeError, match="offsets must rise"):
+        model(INDICES, torch.tensor([0, 5, 2, 7]))
+    if mode == "sum":
+        short = INDICES, OFFSETS[:-1]
+        torch.testing.assert_close(model(*short), as_floats(model)(*short))
 
 
 def test_a_slice_decodes_only_its_rows(decoded):
@@ -316,7 +342,7 @@ def test_the_readers_of_a_tied_table_are_reported(options):
     report = explain(model, INDICES[:6].view(2, 3), **options)
     found = [(op.fqn, op.format, op.input_shape, op.weight_shape) for op in report.ops]
     assert found[0] == ("a", "fp8", (2, 3), (20, 12)) and len(found) == 3
-    assert list(reasons(report)) == ["b"] and "dequantizes whole" in reasons(report)["b"]
+    assert list(reasons(report)) == ["b"] and "dequantizes its table" in reasons(report)["b"]
 
 
 @pytest.mark.parametrize("format", [*graph_ops.FORMATS, None])

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from fp8_compile.checkpoints.batched_tables import SavedModule, is_batched, take_modules
 from fp8_compile.checkpoints.contents import Contents, same
 from fp8_compile.checkpoints.files import Entry, Folder
 from fp8_compile.checkpoints.keys import keys_for
@@ -49,14 +50,16 @@ def load_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         torch.no_grad(),
     ):
         state = held_tensors(model)
-        plan, notes = _plan(model, [held for held in state if held.names], Contents(files))
-        buffers = rebuild_buffers(model, state)
+        plan, modules, notes = _plan(model, [held for held in state if held.names], Contents(files))
+        buffers = rebuild_buffers(model, [held for held in state if not is_batched(held)])
         # A warning may be set to raise, so these too come before the first change.
         for note in notes:
             warnings.warn(note, stacklevel=2)
         for held, source in plan:
             _load(held, source, home)
             tied_tables.mark(held.slots, isinstance(source, SavedWeight) and source.is_table)
+        for module in modules:
+            module.load(home)
         for held, values in buffers:
             held.put(values.to(home))
     mark_if_stored(model)
@@ -65,11 +68,16 @@ def load_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
 def _plan(
     model: nn.Module, state: Sequence[Held], contents: Contents
-) -> tuple[list[tuple[Held, Source]], list[str]]:
-    """The source of each tensor, and the warnings to give."""
+) -> tuple[list[tuple[Held, Source]], list[SavedModule], list[str]]:
+    """The source of each tensor, the modules that load themselves, and the warnings to give."""
     slots = {name: slot for held in state for name, slot in held.names.items()}
     wanted = keys_for(model, slots, contents.entries)
     keys = {name: key for name, key in wanted.items() if key in contents.entries}
+    batched = [held for held in state if is_batched(held)]
+    if missing := _missing(batched, keys, wanted):
+        raise _lacks(contents, missing)
+    own = {keys.pop(name): slots[name] for held in batched for name in held.names if name in keys}
+    modules, state = take_modules(own, contents), [x for x in state if not is_batched(x)]
     # A model may have an FP8 tensor of its own, which needs no scale from us.
     fp8 = {
         key: slots[name]
@@ -89,14 +97,14 @@ def _plan(
         sources[name] = stored or contents.take(key)
         _check_fit(sources[name], slots[name])
     state = _with_declared_ties(model, state, sources)
-    if missing := [wanted[next(iter(x.names))] for x in state if not x.names.keys() & sources]:
+    if missing := _missing(state, sources, wanted):
         raise _lacks(contents, missing)
     notes = _check_unused(contents, set(wanted.values()))
     plan = [(x, _one_of([sources[n] for n in x.names if n in sources], notes)) for x in state]
     for held, source in plan:
         if not isinstance(source, Entry):
             _check_readers(source, held, notes)
-    return plan, notes
+    return plan, modules, notes
 
 
 def _check_readers(table: SavedTable | SavedWeight, held: Held, notes: list[str]) -> None:
@@ -112,6 +120,10 @@ def _check_readers(table: SavedTable | SavedWeight, held: Held, notes: list[str]
                 f"{table} is a packed table, and the linear {fqn} will dequantize all of it in "
                 "each call. Save the model with its head, so that the table is not packed."
             )
+
+
+def _missing(state: Sequence[Held], found: Collection[str], keys: Mapping[str, str]) -> list[str]:
+    return [keys[next(iter(x.names))] for x in state if not any(n in found for n in x.names)]
 
 
 def _lacks(contents: Contents, missing: Sequence[str]) -> ValueError:

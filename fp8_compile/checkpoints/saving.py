@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from fp8_compile import reference
 from fp8_compile.checkpoints import staging
+from fp8_compile.checkpoints.batched_tables import is_batched
 from fp8_compile.checkpoints.files import CONFIG, INDEX, SINGLE, Folder
 from fp8_compile.checkpoints.layouts import Form, quantization_config
 from fp8_compile.checkpoints.model_state import (
@@ -34,6 +35,7 @@ from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.embeddings.tied_tables import is_saved_as_rows
 from fp8_compile.layers import unwrapped
 from fp8_compile.stored import QuantizedWeight
+from fp8_compile.wrappers import StoredTensor
 
 # One shard at a time is held in the CPU's memory.
 SHARD_BYTES = 4 * 10**9
@@ -94,7 +96,7 @@ def _check(state: Sequence[Held]) -> None:
                 f"{name!r} has a scale that is not finite: the weight held a NaN or an infinity "
                 "when it was quantized. Mend the float weight and quantize it again."
             )
-    if not any(isinstance(held.get(), QuantizedWeight | PackedTable) for held in state):
+    if not any(isinstance(held.get(), StoredTensor) or is_batched(held) for held in state):
         warnings.warn(
             "The model has no weight that is stored in FP8, so this is a checkpoint in high "
             "precision. Call quantize_ first for an FP8 one.",

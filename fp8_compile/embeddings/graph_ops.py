@@ -96,7 +96,9 @@ def _embedding_bags(*arguments: Any) -> list[Tensor]:
         embedding_bags.launch(bags, outs, facts)
     else:
         for bag, out in zip(bags, outs, strict=True):
-            out.copy_(_pool(bag))
+            # With indices and no bags, torch's kernel may end the process.
+            if len(out):
+                out.copy_(_pool(bag))
     return results
 
 
@@ -108,17 +110,23 @@ def _pool(bag: Bag) -> Tensor:
         raise RuntimeError(
             f"embedding_bag: an index is outside the table's {bag.table.size(0)} rows."
         ) from None
-    # Every index of the padding row goes to one more row, which is then the padding.
-    count = values.size(0)
-    positions = torch.arange(count, device=values.device)
+    count, offsets = values.size(0), bag.offsets.long()
+    # Torch's kernel gives arbitrary values for offsets that fall.
+    if offsets[0] != 0 or offsets[-1] > count or (offsets.diff() < 0).any():
+        raise RuntimeError(f"embedding_bag: offsets must rise from 0 within the {count} indices.")
+    positions, padding = torch.arange(count, device=values.device), None
+    # Only where there is one, since it changes whether torch reads past the last offset.
+    if bag.padding_index >= 0:
+        # Every index of the padding row goes to one more row, which is then the padding.
+        positions, padding = positions.where(bag.indices != bag.padding_index, count), count
     return F.embedding_bag(
-        positions.where(bag.indices != bag.padding_index, count),
+        positions,
         F.pad(values, (0, 0, 0, 1)),
-        bag.offsets.long(),
+        offsets,
         mode=MODES[bag.mode],
         per_sample_weights=None if bag.weights is None else bag.weights.float(),
         include_last_offset=bag.include_last_offset,
-        padding_idx=count,
+        padding_idx=padding,
     )
 
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
@@ -36,6 +37,7 @@ from torch._inductor.select_algorithm import (
 from torch._inductor.virtualized import V
 from torch._inductor.virtualized import ops as scalar_ops
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes as untraced
 from torch.utils._python_dispatch import return_and_correct_aliasing
@@ -122,7 +124,19 @@ _CONVERSION = nn.Module._apply.__code__
 
 def is_sharded(module: nn.Module) -> bool:
     """Whether FSDP gathers this module's weights for each call, and frees them after it."""
-    return getattr(module, "_is_fsdp_managed_module", False)
+    return getattr(module, _SHARDED, False)
+
+
+_SHARDED = "_is_fsdp_managed_module"
+# The attributes under which torch's wrappers hold a module.
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def in_sharded_module() -> bool:
+    """Whether the call of any module on the stack has had FSDP gather its weights."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    calls = (frame for frame in frames if frame.f_code is nn.Module._call_impl.__code__)
+    return any(is_sharded(frame.f_locals["self"]) for frame in calls)
 
 
 def in_autograd_function() -> bool:
@@ -146,6 +160,10 @@ class ModuleWithDerivedBuffers(nn.Module):
 
 def frame_modules() -> list[nn.Module]:
     """For each tensor that the frame reads, the outermost module on the way to it."""
+    return [module for module, _ in _frame_modules()]
+
+
+def _frame_modules() -> list[tuple[nn.Module, Any]]:
     frame = InstructionTranslator.current_tx().output
     scope = {"G": frame.root_tx.f_globals, "L": frame.root_tx.f_locals}
     values: Any = {}
@@ -161,9 +179,31 @@ def frame_modules() -> list[nn.Module]:
                 break
             if isinstance(value, nn.Module):
                 module = getattr(value, "_orig_mod", value)
-                found[id(module)] = module
+                found[id(module)] = module, step
                 break
     return list(found.values())
+
+
+def guard_on_sharding() -> None:
+    """Have the frame compiled again for a module of the same class that FSDP manages."""
+    absent = functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=_SHARDED)
+    for module, source in _frame_modules():
+        if not is_sharded(module):
+            install_guard(source.make_guard(absent))
+
+
+def real_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """The user's tensors, where DDP has split the graph and given its pieces fake ones.
+
+    A result of an earlier piece stays fake, with the history that it had before the split.
+    """
+    found = []
+    for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        if is_fake(given):
+            argument = node.meta.get("grapharg")
+            given = argument.example if argument else node.meta.get("example_value", given)
+        found.append(given)
+    return found
 
 
 def guard_on_autograd_function() -> None:
@@ -189,8 +229,13 @@ _COMPILE_CALL = "compile_wrapper", eval_frame.__file__
 
 def compile_call_state() -> dict[str, Any]:
     """A dict that all the graphs of one `torch.compile` call share."""
+    return vars(_backend_of_call()).setdefault("_fp8_compile_state", {})
+
+
+def _backend_of_call() -> Any:
     backend = InstructionTranslator.current_tx().output.compiler_fn
-    return vars(backend).setdefault("_fp8_compile_state", {})
+    # Under DDP it is a method of an object that splits the graph, made anew for each frame.
+    return getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)
 
 
 def detach_options(options: object) -> None:
@@ -199,8 +244,7 @@ def detach_options(options: object) -> None:
     Dynamo reuses compiled code where two calls' options are equal, and holds them by reference. A
     dict that is edited and passed again would always equal itself, and get the old recipe's code.
     """
-    backend = InstructionTranslator.current_tx().output.compiler_fn
-    arguments = getattr(backend, "kwargs", {})
+    arguments = getattr(_backend_of_call(), "kwargs", {})
     if isinstance(options, dict) and arguments.get("options") is options:
         arguments["options"] = _copy_containers(options)
 

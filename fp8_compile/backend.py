@@ -58,10 +58,15 @@ def compile_graph(
     compares: bool = False,
 ) -> Callable[..., Any]:
     """`inspect` is shown the joint graph before it is rewritten. `compares` is for accuracy."""
-    names = Names(_torch.frame_modules(), _torch.running_modules(), inputs)
+    real = _torch.real_inputs(module, inputs)
+    names = Names(_torch.frame_modules(), _torch.running_modules(), real)
+    if names.is_in_ddp:
+        options = options.relative_to("module")
     _warn_once(_caveats(inputs, options, names))
     if names.weights and not torch.is_grad_enabled():
         _torch.guard_on_autograd_function()
+    if names.lasting and (options.cache_weights is True or not torch.is_grad_enabled()):
+        _torch.guard_on_sharding()
     lowerings.register()
     expose.unfuse_attention(module)
 

@@ -1,4 +1,7 @@
-"""The user's names for what a graph reads: modules as `named_modules()` gives them."""
+"""The user's names for what a graph reads: modules as `named_modules()` gives them.
+
+Torch's wrappers add nothing to a name, so that one set of options serves with and without them.
+"""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from fp8_compile import _torch
 from fp8_compile.layers import TABLES
@@ -38,7 +42,13 @@ class Names:
     def __init__(
         self, modules: Sequence[nn.Module], running: Sequence[nn.Module], inputs: Sequence[object]
     ) -> None:
-        modules = list({id(m): m for m in (_widest(m, running) for m in modules)}.values())
+        widest = (_unwrapped(_widest(module, running)) for module in modules)
+        # Whether a pattern that starts with "module" can only mean DDP's attribute.
+        self.is_in_ddp = any(
+            isinstance(outer, DistributedDataParallel) and not hasattr(outer.module, "module")
+            for outer in (*running[:1], *modules)
+        )
+        modules = list({id(module): module for module in widest}.values())
         inner = {id(part) for module in modules for part in list(module.modules())[1:]}
         roots = [module for module in modules if id(module) not in inner]
         # Their classes' names. Torch keeps this object for as long as the compiled code lives.
@@ -53,7 +63,8 @@ class Names:
         # Whether the model has weights that are stored in FP8.
         self.is_stored = False
         for root in roots:
-            for fqn, module in root.named_modules():
+            for path, module in root.named_modules():
+                fqn = bare(path)
                 self.modules.setdefault(id(module), fqn)
                 owner = _PARAMETRIZATION.sub("", fqn)
                 for parameter in module.parameters(recurse=False):
@@ -81,6 +92,9 @@ class Names:
             for index, value in enumerate(inputs)
             if isinstance(value, Tensor) and index not in self.weights and id(value) not in buffers
         )
+        if _torch.in_sharded_module():
+            # A function's arguments, which no module in sight holds.
+            sharded.update(id(value) for value in inputs if id(value) not in owners)
         # Tensors that are the same from call to call, so that an FP8 copy of them can be kept.
         self.lasting = frozenset(
             index
@@ -123,6 +137,10 @@ def _scheme(value: object) -> Scheme | None:
     return value.scheme if isinstance(value, QuantizedWeight) else None
 
 
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return module.module if isinstance(module, DistributedDataParallel) else module
+
+
 def _widest(module: nn.Module, running: Sequence[nn.Module]) -> nn.Module:
     """The outermost running module in which `module` is the only one of its class.
 
@@ -151,7 +169,13 @@ def _before_break(value: object) -> object:
     return value
 
 
+def bare(name: str) -> str:
+    """A name or a pattern, less the attributes of torch's wrappers."""
+    return ".".join(part for part in name.split(".") if part not in _torch.WRAPPED)
+
+
 def names_exactly(glob: str, fqn: str) -> bool:
+    glob, fqn = bare(glob), bare(fqn)
     return glob == fqn or fnmatchcase(fqn, glob)
 
 

@@ -1,7 +1,7 @@
 """The `options` of `torch.compile`, checked and split into ours and Inductor's."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from fp8_compile import _torch
@@ -40,6 +40,20 @@ class Options:
 
     def quantizes(self) -> bool:
         return self.recipe is not None or any(recipe for _, recipe in self.overrides)
+
+    def relative_to(self, child: str) -> "Options":
+        """With the patterns that go through a wrapper's `child` starting inside it."""
+
+        def inside(glob: str) -> str:
+            return "*" if glob == child else glob.removeprefix(f"{child}.")
+
+        return replace(
+            self,
+            include=self.include and tuple(map(inside, self.include)),
+            exclude=tuple(map(inside, self.exclude)),
+            overrides=tuple((inside(glob), recipe) for glob, recipe in self.overrides),
+            embedding=tuple((inside(glob), format) for glob, format in self.embedding),
+        )
 
 
 def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:

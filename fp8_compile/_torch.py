@@ -23,6 +23,7 @@ from torch._guards import detect_fake_mode
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import config as inductor_config
 from torch._inductor import ir, list_mode_options
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
@@ -434,6 +435,11 @@ def contiguous_layout(size: Sequence[Any], dtype: torch.dtype, device: torch.dev
 def fastest(name: str, choices: list[Any], inputs: list[Any], layout: Any) -> TensorBox:
     result = autotune_select_algorithm(name, choices, inputs, layout)
     return result[0] if isinstance(result, tuple) else result
+
+
+def load_source(source: str) -> Any:
+    """A module with a file in Inductor's cache, since Triton reads its functions from files."""
+    return PyCodeCache.load(source)
 
 
 def launch(kernel: Any, programs: Any, warps: int, **arguments: Any) -> None:

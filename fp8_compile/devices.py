@@ -10,6 +10,8 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int
+    # If any, each processor runs one program, which loads so many tiles ahead.
+    stages: int = 0
 
 
 class MatmulTile(NamedTuple):
@@ -48,15 +50,22 @@ class Device:
     e5m2: torch.dtype = torch.float8_e5m2
     # Whether the matmul loads its tiles with the tensor memory accelerator.
     tma: bool = False
+    # Whether it has Hopper's matrix instructions. The vendor has a block-scaled matmul only there.
+    wgmma: bool = False
+    # If it has MXFP8 instructions, how the vendor's matmul takes the scales: "plain" or "swizzled".
+    mx: str | None = None
     # Bytes that one program may use.
     shared_memory: int = 64 * 1024
-    amax_tile: Tile = Tile(128, 64, 4)
-    cast_tile: Tile = Tile(64, 128, 4)
-    # Warps of a program that holds a whole row.
-    row_warps: int = 16
+    # For the work on one matrix, and for that on several.
+    amax_tiles: tuple[Tile, Tile] = (Tile(128, 64, 4), Tile(64, 64, 4))
+    cast_tiles: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 64, 4))
+    block_tiles: tuple[Tile, Tile] = (Tile(128, 128, 8), Tile(128, 128, 16))
+    # A program that holds whole rows takes as many as `columns` has room for, and at least one.
+    rows_tile: Tile = Tile(1, 8192, 16, 4)
     fast_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
     # A precise sum needs registers for a second accumulator.
     precise_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
+    block_matmul_tile: MatmulTile = MatmulTile(128, 128, 128, 8, 3)
     # For few tokens, by `m`. A tile serves the counts up to its own, and the last the rest.
     few_token_tiles: tuple[MatmulTile, ...] = (
         MatmulTile(16, 32, 256, 4, 3),
@@ -99,6 +108,7 @@ _SM90 = Device(
     name="sm90",
     native=True,
     tma=True,
+    wgmma=True,
     shared_memory=227 * 1024,
     fast_matmul_tile=MatmulTile(128, 256, 128, 8, 4),
     precise_matmul_tile=MatmulTile(128, 128, 128, 8, 4),
@@ -119,7 +129,10 @@ _GFX950 = Device(
     name="gfx950",
     native=True,
     shared_memory=160 * 1024,
-    row_warps=8,
+    mx="plain",
+    rows_tile=Tile(1, 8192, 8, 2),
+    block_tiles=(Tile(128, 128, 8), Tile(128, 128, 8)),
+    block_matmul_tile=MatmulTile(128, 128, 128, 4, 2),
     fast_matmul_tile=MatmulTile(128, 128, 128, 4, 2),
     precise_matmul_tile=MatmulTile(128, 128, 128, 4, 2),
 )
@@ -134,12 +147,13 @@ DEVICES = {
         Device(name="sm80"),
         _SM89,
         _SM90,
-        replace(_SM90, name="sm100"),
-        replace(_SM89, name="sm120"),
+        replace(_SM90, name="sm100", wgmma=False, mx="swizzled"),
+        replace(_SM89, name="sm120", mx="swizzled"),
         Device(name="gfx90a"),
         replace(
             _GFX950,
             name="gfx942",
+            mx=None,
             e4m3=torch.float8_e4m3fnuz,
             e5m2=torch.float8_e5m2fnuz,
             shared_memory=64 * 1024,

@@ -46,28 +46,32 @@ def amax(x: Tensor, over: Sequence[str]) -> list[Tensor]:
 def quantize(
     x: Tensor, amax: Tensor, dtype: torch.dtype, power_of_two: bool, transpose: bool
 ) -> tuple[Tensor, Tensor]:
-    return _quantized(x.T if transpose else x, amax, dtype)
+    return _data(x.T if transpose else x, dtype), amax.new_empty(amax.shape)
 
 
 @_define(
-    "(Tensor x, Tensor row_amax, Tensor column_amax, ScalarType dtype, bool power_of_two)"
-    " -> (Tensor, Tensor, Tensor, Tensor)"
+    "(Tensor x, int[] block, ScalarType dtype, bool power_of_two, bool transpose)"
+    " -> (Tensor, Tensor)"
 )
-def quantize_both(
-    x: Tensor, row_amax: Tensor, column_amax: Tensor, dtype: torch.dtype, power_of_two: bool
-) -> tuple[Tensor, ...]:
-    return (*_quantized(x, row_amax, dtype), *_quantized(x.T, column_amax, dtype))
-
-
-@_define("(Tensor x, ScalarType dtype, bool power_of_two) -> (Tensor, Tensor, Tensor)")
-def quantize_rows(x: Tensor, dtype: torch.dtype, power_of_two: bool) -> tuple[Tensor, ...]:
-    row_amax, column_amax = (x.new_empty(size, 1, dtype=torch.float32) for size in x.shape)
-    return (*_quantized(x, row_amax, dtype), column_amax)
+def quantize_blocks(
+    x: Tensor, block: Sequence[int], dtype: torch.dtype, power_of_two: bool, transpose: bool
+) -> tuple[Tensor, Tensor]:
+    lines = x.T if transpose else x
+    size, like = (
+        reference.scale_shape(lines.shape, True, block),
+        {"dtype": reference.scale_type(block)},
+    )
+    scale = (
+        x.new_empty(size[::-1], **like).T
+        if reference.lies_by_steps(block)
+        else x.new_empty(size, **like)
+    )
+    return _data(lines, dtype), scale
 
 
 @_define(
     "(Tensor weight, int[] size, int[] stride, int offset, ScalarType read_as, ScalarType dtype,"
-    " bool rowwise, bool power_of_two) -> (Tensor, Tensor)"
+    " bool rowwise, bool power_of_two, int[]? block=None) -> (Tensor, Tensor)"
 )
 def quantize_weight(
     weight: Tensor,
@@ -78,12 +82,15 @@ def quantize_weight(
     dtype: torch.dtype,
     rowwise: bool,
     power_of_two: bool,
+    block: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    scale = weight.new_empty((size[0], 1) if rowwise else (1,), dtype=torch.float32)
-    return _quantized(weight.new_empty(size), scale, dtype)
+    shape = reference.scale_shape(size, rowwise, block)
+    return _data(weight.new_empty(size), dtype), weight.new_empty(
+        shape, dtype=reference.scale_type(block)
+    )
 
 
-@_define("(Tensor data, Tensor scale, int columns, int[]? block, ScalarType dtype) -> Tensor")
+@_define("(Tensor data, Tensor scale, SymInt columns, int[]? block, ScalarType dtype) -> Tensor")
 def dequantize_weight(
     data: Tensor, scale: Tensor, columns: int, block: Sequence[int] | None, dtype: torch.dtype
 ) -> Tensor:
@@ -134,6 +141,5 @@ def serving_shapes(
 serving_mm = define("serving_mm", SERVING_SCHEMA, reference.serving_mm, serving_shapes)
 
 
-def _quantized(lines: Tensor, amax: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    data = lines.new_empty(lines.size(0), reference.padded(lines.size(1)), dtype=dtype)
-    return data, amax.new_empty(amax.shape)
+def _data(lines: Tensor, dtype: torch.dtype) -> Tensor:
+    return lines.new_empty(lines.size(0), reference.padded(lines.size(1)), dtype=dtype)

@@ -9,6 +9,7 @@ from fp8_compile.errors import check_bool, unknown
 ROLES = ("output", "grad_input", "grad_weight")
 DTYPES = ("e4m3", "e5m2")
 GRANULARITIES = ("tensorwise", "rowwise")
+BLOCKS = ((1, 128), (128, 128), (1, 32))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,24 +17,42 @@ class Operand:
     """How one side of a matmul is quantized.
 
     A `"rowwise"` scale covers one line along the contraction dimension, and a `"tensorwise"` one
-    the whole operand. `power_of_two` rounds scales up to a power of two.
+    the whole operand. A pair such as `(1, 128)` is a block of so many lines, and of so many terms
+    along them. `power_of_two` rounds scales up to a power of two.
     """
 
     dtype: str = "e4m3"
-    granularity: str = "rowwise"
+    granularity: str | tuple[int, int] = "rowwise"
     power_of_two: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise unknown("operand dtype", self.dtype, DTYPES)
         if isinstance(self.granularity, list | tuple):
-            raise ValueError(
-                f"There is no kernel for the block granularity {list(self.granularity)}. "
-                f"Use one of {list(GRANULARITIES)}."
-            )
-        if self.granularity not in GRANULARITIES:
+            sides = tuple(self.granularity)
+            if sides not in BLOCKS or any(type(side) is not int for side in sides):
+                raise ValueError(
+                    f"There is no kernel for the block granularity {list(sides)}. "
+                    f"Use one of {[*GRANULARITIES, *map(list, BLOCKS)]}."
+                )
+            object.__setattr__(self, "granularity", sides)
+        elif self.granularity not in GRANULARITIES:
             raise unknown("granularity", self.granularity, GRANULARITIES)
         check_bool("power_of_two", self.power_of_two)
+        if is_mx(self) and not self.power_of_two:
+            raise ValueError(
+                "The granularity [1, 32] is MXFP8's, whose e8m0 scales are powers of two. "
+                "Set power_of_two to True."
+            )
+
+
+def block_of(operand: Operand | None) -> tuple[int, int] | None:
+    granularity = operand and operand.granularity
+    return granularity if isinstance(granularity, tuple) else None
+
+
+def is_mx(operand: Operand | None) -> bool:
+    return block_of(operand) == (1, 32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +77,14 @@ class Matmul:
             )
         if self.fast_accum is not None:
             check_bool("fast_accum", self.fast_accum)
+        left, right = block_of(self.left), block_of(self.right)
+        if self.left and self.right and left != (right and (1, right[1])):
+            shown = [list(block_of(x) or ()) or x.granularity for x in (self.left, self.right)]
+            raise ValueError(
+                f"There is no kernel for a left granularity of {shown[0]!r} with a right one of "
+                f"{shown[1]!r}. Blocks go together as [1, 128] with [1, 128] or [128, 128], and "
+                "as [1, 32] with [1, 32]."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +120,12 @@ def _check_field(owner: object, name: str, kind: type) -> None:
 _TENSOR = Operand(granularity="tensorwise")
 _TENSOR_GRAD = Matmul(left=replace(_TENSOR, dtype="e5m2"), right=_TENSOR)
 _BY_ROWS = Matmul(left=Operand(power_of_two=True), right=Operand(power_of_two=True))
+_RUNS = Operand(granularity=(1, 128))
+_BY_BLOCKS = Matmul(left=_RUNS, right=Operand(granularity=(128, 128)))
+_MX = Matmul(
+    left=Operand(granularity=(1, 32), power_of_two=True),
+    right=Operand(granularity=(1, 32), power_of_two=True),
+)
 
 RECIPES = {
     "tensorwise": Recipe(
@@ -102,6 +135,10 @@ RECIPES = {
     ),
     "rowwise": Recipe(output=_BY_ROWS, grad_input=_BY_ROWS, grad_weight=_BY_ROWS),
     "rowwise_with_gw_hp": Recipe(output=_BY_ROWS, grad_input=_BY_ROWS, grad_weight=None),
+    "blockwise": Recipe(
+        output=_BY_BLOCKS, grad_input=_BY_BLOCKS, grad_weight=replace(_BY_BLOCKS, right=_RUNS)
+    ),
+    "mxfp8": Recipe(output=_MX, grad_input=_MX, grad_weight=_MX),
     "weight_only": Recipe(output=replace(_BY_ROWS, left=None), grad_input=None, grad_weight=None),
 }
 

@@ -2,17 +2,21 @@
 
 A quantized matrix is `data` and `scale`, with value = data * scale. Each line of `data` runs along
 a matmul's contraction dimension and is zero-padded to a multiple of 16. `scale` is float32, of
-shape `[lines, 1]`, or `[1]` where one covers the tensor.
+shape `[lines, 1]`, or `[1]` where one covers the tensor. Where one covers a block, there is a row
+of them for each row of blocks. Those of MXFP8 are e8m0, held as uint8: a float32's exponent.
 """
 
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 ALIGNMENT = 16
+# The terms that one scale covers under `blockwise`, and under `mxfp8`.
+BLOCK, MX_BLOCK = 128, 32
 # How much of a weight is held in float32 at a time.
 PIECE_ELEMENTS = 2**22
 
@@ -26,6 +30,26 @@ NAN = 0x7FC00000
 
 def padded(size: int) -> int:
     return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
+def scale_shape(size: Sequence[Any], rowwise: bool, block: Sequence[int] | None) -> tuple[Any, ...]:
+    if block:
+        return tuple((n + side - 1) // side for n, side in zip(size, block, strict=True))
+    return (size[0], 1) if rowwise else (1,)
+
+
+def scale_type(block: Sequence[int] | None) -> torch.dtype:
+    return torch.uint8 if block and block[1] == MX_BLOCK else torch.float32
+
+
+def lies_by_steps(block: Sequence[int]) -> bool:
+    """Whether `quantize_blocks` gives column-major scales, as a matmul's step reads them."""
+    return tuple(block) == (1, BLOCK)
+
+
+def scale_values(scale: Tensor) -> Tensor:
+    """Scales as float32. An exponent of 0 covers only zeros, and one of 255 only NaN."""
+    return (scale.int() << 23).view(torch.float32) if scale.dtype == torch.uint8 else scale
 
 
 def amax(x: Tensor, over: Sequence[str]) -> list[Tensor]:
@@ -61,6 +85,13 @@ def scale_of(amax: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
     return torch.where(amax.isfinite(), bits.clamp_min(SMALLEST_NORMAL), NAN).view(torch.float32)
 
 
+def exponent_of(amax: Tensor, dtype: torch.dtype) -> Tensor:
+    """`scale_of` as e8m0, which goes down to 2^-127."""
+    excess = amax.view(torch.int32) - float_bits(torch.finfo(dtype).max)
+    exponent = (((excess + MANTISSA_MASK) >> 23) + 127).clamp_min(0)
+    return torch.where(amax.isfinite(), exponent, 255).to(torch.uint8)
+
+
 def quantize(
     x: Tensor, amax: Tensor, dtype: torch.dtype, power_of_two: bool, transpose: bool
 ) -> tuple[Tensor, Tensor]:
@@ -73,29 +104,42 @@ def quantize(
     return data.to(dtype, memory_format=torch.contiguous_format), scale
 
 
-def quantize_both(
-    x: Tensor, row_amax: Tensor, column_amax: Tensor, dtype: torch.dtype, power_of_two: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`quantize` of `x` and of its transpose."""
-    return (
-        *quantize(x, row_amax, dtype, power_of_two, transpose=False),
-        *quantize(x, column_amax, dtype, power_of_two, transpose=True),
-    )
-
-
-def quantize_rows(
-    x: Tensor, dtype: torch.dtype, power_of_two: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`quantize` of `x` by rows, and the amax of its columns for a later transposed copy."""
-    row_amax, column_amax = amax(x, ["rows", "columns"])
-    return (*quantize(x, row_amax, dtype, power_of_two, transpose=False), column_amax)
+def quantize_blocks(
+    x: Tensor, block: Sequence[int], dtype: torch.dtype, power_of_two: bool, transpose: bool
+) -> tuple[Tensor, Tensor]:
+    """`x`, or its transpose, with a scale for each `block` of so many lines and terms."""
+    lines = x.T if transpose else x
+    (n_lines, n_terms), (height, width) = lines.shape, block
+    down, across = scale_shape(lines.shape, True, block)
+    lines = F.pad(lines.float(), (0, -n_terms % width, 0, -n_lines % height))
+    blocks = lines.reshape(down, height, across, width)
+    found = blocks.abs().amax((1, 3))
+    if scale_type(block) == torch.uint8:
+        scale = exponent_of(found, dtype)
+        # As in torchao, the smallest scale leaves its block unscaled, which rounds it to zero.
+        inverse = scale_values(scale).reciprocal().where(scale > 0, 1).where(scale < 255, torch.nan)
+    else:
+        scale = scale_of(found, dtype, power_of_two)
+        inverse = scale.reciprocal()
+    largest = torch.finfo(dtype).max
+    data = (blocks * inverse[:, None, :, None]).clamp_(-largest, largest).reshape(lines.shape)
+    data = data[:n_lines, : padded(n_terms)].to(dtype, memory_format=torch.contiguous_format)
+    return data, scale.T.contiguous().T if lies_by_steps(block) else scale.contiguous()
 
 
 def quantize_matrix(
-    x: Tensor, dtype: torch.dtype, rowwise: bool, power_of_two: bool
+    x: Tensor,
+    dtype: torch.dtype,
+    rowwise: bool,
+    power_of_two: bool,
+    block: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`quantize` of `x` with its own amax, a few rows at a time so that little memory is needed."""
-    pieces = _pieces(x)
+    pieces = _pieces(x, block[0] if block else 1)
+    if block:
+        parts = [quantize_blocks(x[rows], block, dtype, power_of_two, False) for rows in pieces]
+        data, scale = (torch.cat(side).contiguous() for side in zip(*parts, strict=True))
+        return data, scale
     amaxes = torch.cat([amax(x[rows], ["rows"])[0] for rows in pieces])
     if not rowwise:
         (amaxes,) = amax(amaxes, ["tensor"])
@@ -115,14 +159,15 @@ def quantize_weight(
     dtype: torch.dtype,
     rowwise: bool,
     power_of_two: bool,
+    block: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`quantize_matrix` of a view of `weight` that starts `offset` elements after it."""
     lines = weight.as_strided(size, stride, weight.storage_offset() + offset)
-    return quantize_matrix(lines.to(read_as), dtype, rowwise, power_of_two)
+    return quantize_matrix(lines.to(read_as), dtype, rowwise, power_of_two, block)
 
 
-def _pieces(matrix: Tensor) -> list[slice]:
-    step = max(1, PIECE_ELEMENTS // max(1, matrix.size(1)))
+def _pieces(matrix: Tensor, multiple: int = 1) -> list[slice]:
+    step = max(1, PIECE_ELEMENTS // max(1, matrix.size(1)) // multiple) * multiple
     return [slice(start, start + step) for start in range(0, max(1, matrix.size(0)), step)]
 
 
@@ -138,7 +183,7 @@ def dequantize_weight(
     """`dequantize`, less the padding. With `block`, a scale covers so many rows and columns."""
     result = data.new_empty(data.size(0), columns, dtype=dtype)
     if block:
-        scale = scale.repeat_interleave(block[0], 0)[: data.size(0)]
+        scale = scale_values(scale).repeat_interleave(block[0], 0)[: data.size(0)]
     for rows in _pieces(data):
         own = scale[rows] if scale.dim() == 2 else scale
         if block:
@@ -159,12 +204,17 @@ def scaled_mm(
 ) -> Tensor:
     """(left * left_scale) @ (right * right_scale).T + bias, summed in float32 and rounded once.
 
-    With no `left_scale`, `left` is in high precision and unpadded, and `right` may have blocks.
+    With no `left_scale`, `left` is in high precision and unpadded. `block` is what a scale of
+    `right` covers. One of `left` then covers as many terms, in one line.
     """
     with torch.autocast(left.device.type, enabled=False):
         if left_scale is None:
             right = dequantize_weight(right, right_scale, left.size(1), block, torch.float32)
             product = left.float() @ right.T
+        elif block:
+            terms = left.size(1)
+            left = dequantize_weight(left, left_scale, terms, (1, block[1]), torch.float32)
+            product = left @ dequantize_weight(right, right_scale, terms, block, torch.float32).T
         else:
             product = left.float() @ right.float().T
             product *= left_scale * right_scale.view(1, -1)

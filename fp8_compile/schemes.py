@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fp8_compile.recipes import RECIPES, Operand, Recipe, as_served, recipe_name
+from fp8_compile.recipes import RECIPES, Operand, Recipe, as_served, block_of, recipe_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,12 +10,21 @@ class Scheme:
     """`recipe.output.right` describes the stored scales, unless `block` does."""
 
     recipe: Recipe
-    # The rows and columns that one scale covers. Such a weight runs weight-only.
+    # The rows and columns that one scale covers. A block that no recipe has runs weight-only.
     block: tuple[int, int] | None = None
     # Whether its checkpoint quantizes inputs too, in groups as wide as a block.
     block_inputs: bool = False
     # Inputs are clipped to this magnitude before their scales are found.
     input_bound: float | None = None
+
+    def __post_init__(self) -> None:
+        if block := block_of(self.weight):
+            object.__setattr__(self, "block", block)
+            object.__setattr__(self, "block_inputs", _forward(self.recipe)[0] is not None)
+
+    @property
+    def has_recipes_block(self) -> bool:
+        return self.block == block_of(self.weight)
 
     @property
     def weight(self) -> Operand:
@@ -35,7 +44,7 @@ class Scheme:
         return _forward(recipe) == _forward(self.recipe)
 
     def __str__(self) -> str:
-        if self.block:
+        if self.block and not self.has_recipes_block:
             return f"blocks of {self.block[0]} x {self.block[1]}, which run as 'weight_only'"
         name = recipe_name(self.recipe) or next(
             (name for name, named in RECIPES.items() if self.agrees_with(named)), None
@@ -46,6 +55,6 @@ class Scheme:
 _shared: dict[Scheme, Scheme] = {}
 
 
-def _forward(recipe: Recipe) -> list[tuple[str, str] | None]:
+def _forward(recipe: Recipe) -> list[tuple[str, object] | None]:
     operands = (recipe.output.left, recipe.output.right) if recipe.output else ()
     return [(x.dtype, x.granularity) if x else None for x in operands]

@@ -25,8 +25,8 @@ class QuantizedWeight(StoredTensor):
     node, which the passes look through.
 
     `qdata` is contiguous, with rows zero-padded to a multiple of 16. `scale` is float32, of shape
-    `[out_features, 1]`, `[1]` or one per block. `input_scale`, float32 `[1]`, is a static scale for
-    the linear's inputs.
+    `[out_features, 1]`, `[1]` or one per block; under MXFP8 it is e8m0, as uint8. `input_scale`,
+    float32 `[1]`, is a static scale for the linear's inputs.
     """
 
     qdata: Tensor
@@ -67,6 +67,7 @@ class QuantizedWeight(StoredTensor):
             devices.facts(matrix.device).dtype(operand.dtype),
             operand.granularity == "rowwise",
             operand.power_of_two,
+            scheme.block,
         )
         return cls(data, scale, None, scheme, matrix.size(1), matrix.dtype)
 
@@ -120,7 +121,7 @@ class QuantizedWeight(StoredTensor):
             if not (same and has_input_scale):
                 raise self._stored_differently(source)
             new = source._copy(self.device, None)
-        elif self.scheme.block:
+        elif not self.scheme.has_recipes_block:
             raise self._read_only("Copying a float tensor")
         else:
             source = source.to(self.device, self.dtype)
@@ -164,7 +165,7 @@ def _for_device(data: Tensor, scale: Tensor, scheme: Scheme) -> tuple[Tensor, Te
     if data.dtype != torch.float8_e4m3fn:
         return data.float().to(dtype), scale
     # A byte is worth half as much in fnuz, where 0x80 is NaN and not negative zero.
-    return (data.float() / 2).to(dtype), scale * 2
+    return (data.float() / 2).to(dtype), scale + 1 if scale.dtype == torch.uint8 else scale * 2
 
 
 def _look_up(table: QuantizedWeight, indices: Tensor) -> Tensor:

@@ -261,8 +261,10 @@ def _plan(groups: Sequence[Sequence[Part]], inputs: Sequence[Any]) -> _Plan:
     for group in groups:
         buffer, copies = _find_or_make(group, inputs)
         rows = slice(copies[0].start, copies[-1].start + group[-1].size[0])
-        has_one_scale = len(group) == 1 and not group[0].rowwise
-        scale = buffer.scale[rows.start] if has_one_scale else buffer.scale[rows]
+        has_one_scale = len(group) == 1 and not (group[0].rowwise or group[0].block)
+        scale = (
+            buffer.scale[rows.start] if has_one_scale else buffer.scale[_of_scales(rows, group[0])]
+        )
         plan.inputs += [buffer.data] if group[0].format else [buffer.data[rows], scale]
         plan.buffers.add(buffer)
         plan.parts.update(zip(copies, group, strict=True))
@@ -272,6 +274,11 @@ def _plan(groups: Sequence[Sequence[Part]], inputs: Sequence[Any]) -> _Plan:
     matrices = [_matrix(inputs, plan.parts[copy]) for copy in by_kernel]
     plan.launches = refresh.launches(matrices, [copy.target for copy in by_kernel])
     return plan
+
+
+def _of_scales(rows: slice, part: Part) -> slice:
+    height = part.block[0] if part.block else 1
+    return slice(rows.start // height, -(-rows.stop // height))
 
 
 def _find_or_make(group: Sequence[Part], inputs: Sequence[Any]) -> tuple[_Buffer, list[_Copy]]:
@@ -293,15 +300,15 @@ def _find_or_make(group: Sequence[Part], inputs: Sequence[Any]) -> tuple[_Buffer
     format, columns = group[0].format, group[0].size[1]
     width = layout_of(format, columns).width if format else reference.padded(columns)
     data = torch.empty(rows, width, dtype=group[0].dtype, device=device)
-    buffer = _Buffer(
-        data, torch.empty(rows, 0 if format else 1, dtype=torch.float32, device=device), []
-    )
+    shape = (rows, 0) if format else reference.scale_shape((rows, columns), True, group[0].block)
+    scale = torch.empty(shape, dtype=reference.scale_type(group[0].block), device=device)
+    buffer = _Buffer(data, scale, [])
     start = 0
     for key, storage, part in zip(keys, storages, group, strict=True):
         own = slice(start, start + part.size[0])
-        arithmetic = part.read_as, part.rowwise, part.power_of_two, format
+        arithmetic = part.read_as, part.rowwise, part.power_of_two, part.block, format
         target = refresh.Target(
-            data[own], buffer.scale[own], refresh.new_state(device), *arithmetic
+            data[own], scale[_of_scales(own, part)], refresh.new_state(device), *arithmetic
         )
         buffer.copies.append(_Copy(key, storage, start, target, version=None))
         start = own.stop

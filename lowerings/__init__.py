@@ -4,18 +4,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from fp8_compile import _torch, devices, ops
+from fp8_compile import _torch, devices, fused, ops
 from fp8_compile.embeddings import graph_ops
-from fp8_compile.lowerings import gather, matmul, pointwise, quantize, serving
+from fp8_compile.lowerings import gather, matmul, pointwise, serving, tiles
 
 
 @functools.cache
 def register() -> None:
     for op, lowering in (
-        (ops.amax, quantize.amax),
-        (ops.quantize, quantize.quantize),
-        (ops.quantize_both, quantize.quantize_both),
-        (ops.quantize_rows, quantize.quantize_rows),
+        (ops.amax, pointwise.amax),
+        (ops.quantize, pointwise.quantize),
+        (fused.fused, tiles.lower),
         (ops.dequantize, pointwise.dequantize),
         (ops.dequantize_weight, pointwise.dequantize_weight),
         (ops.scaled_mm, matmul.scaled_mm),
@@ -33,4 +32,5 @@ def _register(
 
     @_torch.register_lowering(op, type_promotion_kind=None)
     def lower(x: Any, *args: Any) -> Any:
-        return (lowering if can_run(devices.facts(x.get_device())) else call_reference)(x, *args)
+        device = (x[0] if isinstance(x, list) else x).get_device()
+        return (lowering if can_run(devices.facts(device)) else call_reference)(x, *args)

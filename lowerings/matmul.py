@@ -1,6 +1,7 @@
 """The lowering of scaled_mm: the vendor's kernel or our Triton template."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from fp8_compile import _torch, devices
 from fp8_compile._torch import TensorBox
+from fp8_compile.lowerings import block_matmul
 from fp8_compile.lowerings.pointwise import is_rowwise
 from fp8_compile.reference import ALIGNMENT
 
@@ -21,7 +23,11 @@ def scaled_mm(
     bias: TensorBox | None,
     dtype: torch.dtype,
     fast_accum: bool,
+    block: Sequence[int] | None = None,
 ) -> TensorBox:
+    if block:
+        call = _torch.fallback_handler(block_matmul.block_mm, add_to_fallback_set=False)
+        return call(left, left_scale, right, right_scale, bias, dtype, block)
     device = left.get_device_or_error()
     layout = _torch.contiguous_layout([left.get_size()[0], right.get_size()[0]], dtype, device)
     vendor = vendor_scales(left, left_scale, right, right_scale, bias, dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 
-from fp8_compile import _torch, reference
+from fp8_compile import _torch, fused, reference
 from fp8_compile._torch import TensorBox
 from fp8_compile._torch import scalar_ops as op
 
@@ -24,18 +24,25 @@ def is_rowwise(scale: Any) -> bool:
     return len(scale.shape) == 2
 
 
-def row_amax(x: TensorBox) -> TensorBox:
-    return _floats(_row_bits(x))
-
-
-def tensor_amax(x: TensorBox) -> TensorBox:
+def amax(x: TensorBox, over: Sequence[str]) -> list[TensorBox]:
+    """Of rows or of the tensor. `passes.fuse` has taken all work along columns."""
+    node: Any = _torch.current_node().args[0]
+    if any(user.target is fused.fused for user in node.users):
+        x.realize()
     # By rows first, which is the loop that a norm in front of it has.
-    return _floats(_torch.lowerings[aten.amax](_row_bits(x), [0], False))
+    bits = _row_bits(x)
+    found = (
+        {"rows": bits, "tensor": _torch.lowerings[aten.amax](bits, [0], False)}
+        if "tensor" in over
+        else {"rows": bits}
+    )
+    return [_floats(found[extent]) for extent in over]
 
 
 def quantize(
-    x: TensorBox, amax: TensorBox, dtype: torch.dtype, power_of_two: bool
+    x: TensorBox, amax: TensorBox, dtype: torch.dtype, power_of_two: bool, transpose: bool
 ) -> tuple[TensorBox, TensorBox]:
+    assert not transpose
     n_columns = x.get_size()[1]
     if not _torch.known(sympy.Eq(n_columns % reference.ALIGNMENT, 0)):
         padding = padded(n_columns) - n_columns
@@ -102,7 +109,15 @@ def _per_line(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
 
 def _per_block(x: TensorBox, block: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
     load = x.make_loader()
-    return lambda index: load([_torch.FloorDiv(*pair) for pair in zip(index, block, strict=True)])
+
+    def scale(index: Sequence[Any]) -> Any:
+        found = load([_torch.FloorDiv(*pair) for pair in zip(index, block, strict=True)])
+        if x.get_dtype() != torch.uint8:
+            return found
+        exponent = op.to_dtype(found, torch.int32, src_dtype=torch.uint8)
+        return as_float(op.bitwise_left_shift(exponent, integer(23)))
+
+    return scale
 
 
 def _row_bits(x: TensorBox) -> TensorBox:

@@ -1,6 +1,7 @@
-"""Triton kernels for the quantize work that Inductor's own code generation does slowly.
+"""The parts from which `tiles` writes kernels, for the work that Inductor's own code does slowly.
 
-They all read a matrix with any strides. `fp8_compile.reference` has the same arithmetic in torch.
+They take a float32 tile, its rows and columns, and the matrix's sizes.
+`fp8_compile.reference` has the same arithmetic in torch.
 
 Magnitudes are compared as the integers that their float32 bits spell. That order puts NaN above
 infinity, so a plain integer maximum carries both, and so does an atomic one.
@@ -41,11 +42,15 @@ def _scale_and_inverse(amax: tl.tensor, FP8_MAX: tl.constexpr, POWER_OF_TWO: tl.
 
 
 @triton.jit
+def _tile_count(n_rows: tl.tensor, n_columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    return tl.maximum(tl.cdiv(n_rows, ROWS), 1) * tl.maximum(tl.cdiv(n_columns, COLUMNS), 1)
+
+
+@triton.jit
 def _tile_indices(tile: tl.tensor, n_columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     across = tl.maximum(tl.cdiv(n_columns, COLUMNS), 1)
-    rows = tile // across * ROWS + tl.arange(0, ROWS)
-    columns = tile % across * COLUMNS + tl.arange(0, COLUMNS)
-    return rows, columns
+    row, column = tile // across * ROWS, tile % across * COLUMNS
+    return row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS), row, column
 
 
 @triton.jit
@@ -66,127 +71,173 @@ def _load_tile(
 
 
 @triton.jit
-def _store_lines(
+def _load_line(x_ptr: tl.tensor, at: tl.tensor, length: tl.tensor, stride: tl.tensor):
+    return tl.load(x_ptr + at.to(tl.int64) * stride, mask=at < length, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _zero_outside(
+    x: tl.tensor, rows: tl.tensor, columns: tl.tensor, n_rows: tl.tensor, n_columns: tl.tensor
+):
+    return tl.where((rows < n_rows)[:, None] & (columns < n_columns)[None, :], x, 0.0)
+
+
+@triton.jit
+def _column_amax(bits: tl.tensor, amax_ptr: tl.tensor, columns: tl.tensor, n_columns: tl.tensor):
+    _raise_amax(amax_ptr + columns, tl.max(bits, 0), columns < n_columns)
+
+
+@triton.jit
+def _amax_of_tile(
     x: tl.tensor,
     amax_ptr: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    n_rows: tl.tensor,
+    n_columns: tl.tensor,
+    EXTENT: tl.constexpr,
+):
+    """Raises an amax that started as zeros."""
+    bits = _magnitude_bits(x)
+    if EXTENT == "rows":
+        _raise_amax(amax_ptr + rows, tl.max(bits, 1), rows < n_rows)
+    elif EXTENT == "columns":
+        _column_amax(bits, amax_ptr, columns, n_columns)
+    else:
+        _raise_amax(amax_ptr, tl.max(tl.max(bits, 0), 0), None)
+
+
+@triton.jit
+def _store_data(
+    scaled: tl.tensor,
     data_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
-    lines: tl.tensor,
-    terms: tl.tensor,
-    n_lines: tl.tensor,
-    n_terms: tl.tensor,
-    first_in_line: tl.tensor,
-    FP8_MAX: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr,
-    TENSORWISE: tl.constexpr,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    n_rows: tl.tensor,
+    n_columns: tl.tensor,
     TRANSPOSE: tl.constexpr,
 ):
-    """Quantize a tile into `data[lines, terms]`. With TRANSPOSE the tile is `[terms, lines]`."""
-    if TENSORWISE:
-        scale, inverse = _scale_and_inverse(tl.load(amax_ptr), FP8_MAX, POWER_OF_TWO)
-        tl.store(scale_ptr, scale, mask=tl.program_id(0) == 0)
-    else:
-        amax = tl.load(amax_ptr + lines, mask=lines < n_lines, other=0.0)
-        scale, inverse = _scale_and_inverse(amax, FP8_MAX, POWER_OF_TWO)
-        tl.store(scale_ptr + lines, scale, mask=first_in_line & (lines < n_lines))
-        inverse = tl.expand_dims(inverse, 0 if TRANSPOSE else 1)
-    data = (x * inverse).to(data_ptr.dtype.element_ty)
+    data = scaled.to(data_ptr.dtype.element_ty)
     if TRANSPOSE:
-        data = tl.trans(data)
+        data, lines, terms, n_lines, n_terms = tl.trans(data), columns, rows, n_columns, n_rows
+    else:
+        lines, terms, n_lines, n_terms = rows, columns, n_rows, n_columns
     padded = tl.cdiv(n_terms, 16) * 16
     offsets = lines.to(tl.int64)[:, None] * padded + terms[None, :]
     tl.store(data_ptr + offsets, data, mask=(lines < n_lines)[:, None] & (terms < padded)[None, :])
 
 
 @triton.jit
-def fp8_amax(
-    x_ptr: tl.tensor,
-    row_amax_ptr: tl.tensor,
-    column_amax_ptr: tl.tensor,
+def _store_lines(
+    x: tl.tensor,
+    amax_ptr: tl.tensor,
+    data_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     n_rows: tl.tensor,
     n_columns: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
-    """The amax of each column and, unless its pointer is None, each row. Both start as zeros."""
-    # Last tile first: the producer's last writes are still in L2, and what this kernel reads
-    # last is what `fp8_cast` reads first.
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)
-    rows, columns = _tile_indices(tile, n_columns, ROWS, COLUMNS)
-    x = _load_tile(x_ptr, rows, columns, n_rows, n_columns, row_stride, column_stride)
-    bits = _magnitude_bits(x)
-    if row_amax_ptr is not None:
-        _raise_amax(row_amax_ptr + rows, tl.max(bits, 1), rows < n_rows)
-    _raise_amax(column_amax_ptr + columns, tl.max(bits, 0), columns < n_columns)
-
-
-@triton.jit
-def fp8_cast(
-    x_ptr: tl.tensor,
-    row_amax_ptr: tl.tensor,
-    row_data_ptr: tl.tensor,
-    row_scale_ptr: tl.tensor,
-    column_amax_ptr: tl.tensor,
-    column_data_ptr: tl.tensor,
-    column_scale_ptr: tl.tensor,
-    n_rows: tl.tensor,
-    n_columns: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     TENSORWISE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TRANSPOSE: tl.constexpr,
 ):
-    """The plain and the transposed FP8 copy from one read. None for its pointers leaves one out."""
-    tile, across = tl.program_id(0), tl.maximum(tl.cdiv(n_columns, COLUMNS), 1)
-    rows, columns = _tile_indices(tile, n_columns, ROWS, COLUMNS)
-    x = _load_tile(x_ptr, rows, columns, n_rows, n_columns, row_stride, column_stride)
-    if row_data_ptr is not None:
-        _store_lines(
-            x, row_amax_ptr, row_data_ptr, row_scale_ptr, rows, columns, n_rows, n_columns,
-            tile % across == 0, FP8_MAX, POWER_OF_TWO, TENSORWISE, False,
-        )  # fmt: skip
-    if column_data_ptr is not None:
-        _store_lines(
-            x, column_amax_ptr, column_data_ptr, column_scale_ptr, columns, rows, n_columns, n_rows,
-            tile < across, FP8_MAX, POWER_OF_TWO, TENSORWISE, True,
-        )  # fmt: skip
+    """Quantize a tile whose corner is at `row` and `column`, with amaxes that are known."""
+    if TENSORWISE:
+        scale, inverse = _scale_and_inverse(tl.load(amax_ptr), FP8_MAX, POWER_OF_TWO)
+        tl.store(scale_ptr, scale, mask=row + column == 0)
+    else:
+        lines, n_lines, term = (columns, n_columns, row) if TRANSPOSE else (rows, n_rows, column)
+        amax = tl.load(amax_ptr + lines, mask=lines < n_lines, other=0.0)
+        scale, inverse = _scale_and_inverse(amax, FP8_MAX, POWER_OF_TWO)
+        tl.store(scale_ptr + lines, scale, mask=(term == 0) & (lines < n_lines))
+        inverse = tl.expand_dims(inverse, 0 if TRANSPOSE else 1)
+    _store_data(x * inverse, data_ptr, rows, columns, n_rows, n_columns, TRANSPOSE)
 
 
 @triton.jit
-def fp8_quantize_rows(
-    x_ptr: tl.tensor,
+def _store_whole_rows(
+    x: tl.tensor,
     data_ptr: tl.tensor,
     scale_ptr: tl.tensor,
-    column_amax_ptr: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     n_rows: tl.tensor,
     n_columns: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
 ):
-    """The row-scaled FP8 copy and each column's amax (which starts as zeros), from one read.
+    """Quantize a tile as wide as the matrix, by rows. Returns its magnitudes' bits."""
+    bits = _magnitude_bits(x)
+    amax = tl.max(bits, 1, keep_dims=True).to(tl.float32, bitcast=True)
+    scale, inverse = _scale_and_inverse(amax, FP8_MAX, POWER_OF_TWO)
+    tl.store(scale_ptr + rows[:, None], scale, mask=rows[:, None] < n_rows)
+    _store_data(x * inverse, data_ptr, rows, columns, n_rows, n_columns, False)
+    return bits
 
-    A program holds a whole row at a time, and walks many rows so that its atomics are few.
-    """
-    columns = tl.arange(0, COLUMNS)
-    padded = tl.cdiv(n_columns, 16) * 16
-    column_bits = tl.zeros((COLUMNS,), tl.int32)
-    for row in tl.range(tl.program_id(0), n_rows, tl.num_programs(0), num_stages=STAGES):
-        offsets = tl.cast(row, tl.int64) * row_stride + columns.to(tl.int64) * column_stride
-        x = tl.load(x_ptr + offsets, mask=columns < n_columns, other=0.0).to(tl.float32)
-        bits = _magnitude_bits(x)
-        column_bits = tl.maximum(column_bits, bits)
-        amax = tl.max(bits, 0).to(tl.float32, bitcast=True)
+
+@triton.jit
+def _exponent_and_inverse(amax: tl.tensor, FP8_MAX: tl.constexpr):
+    """`reference.exponent_of`, and what to multiply by."""
+    bits = _magnitude_bits(amax)
+    max_bits = tl.full((), FP8_MAX, tl.float32).to(tl.int32, bitcast=True)
+    exponent = tl.maximum(((bits - max_bits + 0x7FFFFF) >> 23) + 127, 0)
+    inverse = tl.where(exponent == 0, 127, 254 - exponent) << 23
+    is_finite = bits < 0x7F800000
+    inverse = tl.where(is_finite, inverse, 0x7FC00000).to(tl.float32, bitcast=True)
+    return tl.where(is_finite, exponent, 255).to(tl.uint8), inverse
+
+
+@triton.jit
+def _store_blocks(
+    x: tl.tensor,
+    data_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    n_rows: tl.tensor,
+    n_columns: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    FP8_MAX: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    LINES: tl.constexpr,
+    TERMS: tl.constexpr,
+    BY_STEPS: tl.constexpr,
+    TRANSPOSE: tl.constexpr,
+):
+    """Quantize a tile of whole blocks. One with several lines is the tile."""
+    ROWS: tl.constexpr = x.shape[0]
+    COLUMNS: tl.constexpr = x.shape[1]
+    if TRANSPOSE:
+        blocks = tl.reshape(x, (ROWS // TERMS, TERMS, COLUMNS))
+        n_lines, n_terms = n_columns, n_rows
+        lines = columns[None, None, :]
+        steps = row // TERMS + tl.arange(0, ROWS // TERMS)[:, None, None]
+    else:
+        blocks = tl.reshape(x, (ROWS, COLUMNS // TERMS, TERMS))
+        n_lines, n_terms = n_rows, n_columns
+        lines = rows[:, None, None]
+        steps = column // TERMS + tl.arange(0, COLUMNS // TERMS)[None, :, None]
+    if LINES > 1:
+        bits = tl.max(tl.max(_magnitude_bits(x), 0), 0)
+        lines, steps = (
+            (column // LINES, row // TERMS) if TRANSPOSE else (row // LINES, column // TERMS)
+        )
+    else:
+        bits = tl.max(_magnitude_bits(blocks), 1 if TRANSPOSE else 2, keep_dims=True)
+    amax = bits.to(tl.float32, bitcast=True)
+    if scale_ptr.dtype.element_ty == tl.uint8:
+        scale, inverse = _exponent_and_inverse(amax, FP8_MAX)
+    else:
         scale, inverse = _scale_and_inverse(amax, FP8_MAX, POWER_OF_TWO)
-        tl.store(scale_ptr + row, scale)
-        data = (x * inverse).to(data_ptr.dtype.element_ty)
-        tl.store(data_ptr + tl.cast(row, tl.int64) * padded + columns, data, mask=columns < padded)
-    _raise_amax(column_amax_ptr + columns, column_bits, columns < n_columns)
+    n_lines, n_steps = tl.cdiv(n_lines, LINES), tl.cdiv(n_terms, TERMS)
+    lines, steps = tl.cast(lines, tl.int64), tl.cast(steps, tl.int64)
+    at = steps * n_lines + lines if BY_STEPS else lines * n_steps + steps
+    tl.store(scale_ptr + at, scale, mask=(lines < n_lines) & (steps < n_steps))
+    scaled = tl.reshape(blocks * inverse, (ROWS, COLUMNS))
+    _store_data(scaled, data_ptr, rows, columns, n_rows, n_columns, TRANSPOSE)

@@ -35,7 +35,7 @@ _TRITON_TYPES = {
 
 
 class Target(NamedTuple):
-    """Where a matrix's FP8 copy goes. `scale` has a row per line, even if they are all the same."""
+    """Where an FP8 copy goes. `scale` has a row per line or block, even if all are equal."""
 
     data: Tensor
     scale: Tensor
@@ -43,6 +43,7 @@ class Target(NamedTuple):
     read_as: torch.dtype
     rowwise: bool
     power_of_two: bool
+    block: tuple[int, ...] | None
     # Set where `data` is a packed embedding table, which has no `scale`.
     format: str | None
 
@@ -65,7 +66,7 @@ def launches(matrices: Sequence[Tensor], targets: Sequence[Target]) -> list[Call
         if target.format:
             kind: Any = _repack, layout_of(target.format, x.size(1))
         else:
-            kind = _requantize, _unit_stride(x), target.data.dtype, *target[3:6]
+            kind = _requantize, _unit_stride(x), target.data.dtype, *target[3:7]
         groups[x.device, x.dtype, *kind].append(entry)
     return [
         functools.partial(_launch, *_tables(rows, key[0]), *key) for key, rows in groups.items()
@@ -81,7 +82,7 @@ def refresh_on_host(x: Tensor, target: Target) -> None:
             data = pack_rows(x, target.format)
         else:
             data, scale = reference.quantize_matrix(
-                x.to(target.read_as), target.data.dtype, target.rowwise, target.power_of_two
+                x.to(target.read_as), target.data.dtype, *target[4:7]
             )
             target.scale.copy_(scale)
         target.data.copy_(data)
@@ -123,7 +124,7 @@ def _launch(
     }
     with torch.cuda.device_of(table):
         _kernels().fp8_check_weights[(count,)](**shared, SAMPLES=SAMPLES, SAMPLE_STEP=_SAMPLE_STEP)
-        refresh((count, _PROGRAMS), devices.facts(device).cast_tile, shared, *kind)
+        refresh((count, _PROGRAMS), devices.facts(device).cast_tiles[0], shared, *kind)
 
 
 def _requantize(
@@ -135,8 +136,11 @@ def _requantize(
     read_as: torch.dtype,
     rowwise: bool,
     power_of_two: bool,
+    block: tuple[int, int] | None,
 ) -> None:
-    for step in ("rowwise",) if rowwise else ("amax", "tensorwise"):
+    if block:
+        tile = tile._replace(rows=max(tile.rows, block[0]), columns=reference.BLOCK)
+    for step in ("blocks",) if block else ("rowwise",) if rowwise else ("amax", "tensorwise"):
         _kernels().fp8_refresh_weights[grid](
             **shared,
             READ_AS=triton_type(read_as),
@@ -145,6 +149,8 @@ def _requantize(
             FP8_MAX=torch.finfo(fp8_dtype).max,
             POWER_OF_TWO=power_of_two,
             STEP=step,
+            BLOCK=block,
+            SCALE=triton_type(reference.scale_type(block)),
             UNIT_STRIDE=unit_stride,
             LINES=tile.rows,
             TERMS=tile.columns,

@@ -10,7 +10,12 @@ force a refresh, then the bits of the weight's amax.
 import triton
 import triton.language as tl
 
-from fp8_compile.lowerings.quantize_kernels import _load_tile, _magnitude_bits, _scale_and_inverse
+from fp8_compile.lowerings.quantize_kernels import (
+    _load_tile,
+    _magnitude_bits,
+    _scale_and_inverse,
+    _store_blocks,
+)
 
 
 @triton.jit
@@ -51,11 +56,13 @@ def fp8_refresh_weights(
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     STEP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SCALE: tl.constexpr,
     UNIT_STRIDE: tl.constexpr,
     LINES: tl.constexpr,
     TERMS: tl.constexpr,
 ):
-    """STEP is "rowwise", or for one scale per weight "amax" and then "tensorwise".
+    """STEP is "rowwise" or "blocks", or for one scale per weight "amax" and then "tensorwise".
 
     UNIT_STRIDE is the dimension with a stride of 1 where all else is a multiple of 16, or -1.
     """
@@ -66,7 +73,7 @@ def fp8_refresh_weights(
         line_stride, term_stride = tl.load(entry + 2), tl.load(entry + 3)
         n_lines, n_terms = tl.load(entry + 4).to(tl.int32), tl.load(entry + 5).to(tl.int32)
         data_ptr = tl.multiple_of(tl.load(entry + 6).to(tl.pointer_type(FP8)), 16)
-        scale_ptr = tl.load(entry + 7).to(tl.pointer_type(tl.float32))
+        scale_ptr = tl.load(entry + 7).to(tl.pointer_type(SCALE))
         if UNIT_STRIDE >= 0:
             # The same values, in a form from which Triton can tell that wide loads are safe.
             weight_ptr = tl.multiple_of(weight_ptr, 16)
@@ -87,10 +94,16 @@ def fp8_refresh_weights(
                         weight_ptr, lines, terms, n_lines, n_terms, line_stride, term_stride
                     )
                     x = x.to(READ_AS).to(tl.float32)
-                    bits = tl.maximum(bits, tl.max(_magnitude_bits(x), 1))
+                    if STEP == "blocks":
+                        _store_blocks(
+                            x, data_ptr, scale_ptr, lines, terms, n_lines, n_terms, first_line,
+                            first, FP8_MAX, POWER_OF_TWO, BLOCK[0], BLOCK[1], False, False,
+                        )  # fmt: skip
+                    else:
+                        bits = tl.maximum(bits, tl.max(_magnitude_bits(x), 1))
             if STEP == "amax":
                 tl.atomic_max(amax_ptr, tl.max(bits, 0), sem="relaxed")
-            else:
+            elif STEP != "blocks":
                 amax = bits.to(tl.float32, bitcast=True)
                 scale, inverse = _scale_and_inverse(amax, FP8_MAX, POWER_OF_TWO)
                 tl.store(scale_ptr + lines, scale, lines < n_lines)

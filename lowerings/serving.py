@@ -10,6 +10,8 @@ from torch import Tensor
 
 from fp8_compile import _torch, devices, ops
 from fp8_compile._torch import TensorBox
+from fp8_compile.lowerings import block_matmul
+from fp8_compile.lowerings.block_matmul import aligned
 from fp8_compile.lowerings.matmul import vendor_scales
 
 _PARTS = 3
@@ -24,9 +26,10 @@ def serving_mm(left: TensorBox, left_scale: TensorBox | None, *args: Any) -> Seq
         return _torch.fallback_handler(_by_token_count, add_to_fallback_set=False)(
             left, left_scale, *args
         )
-    *tensors, dtype, fast_accum, block = _torch.tree_map_only(
-        TensorBox, lambda x: _torch.in_memory(_torch.contiguous(x)), [left, left_scale, *args]
+    left, *weights, dtype, fast_accum, block = _torch.tree_map_only(
+        TensorBox, lambda x: _torch.in_memory(_torch.contiguous(x)), [left, *args]
     )
+    tensors = [left, None if left_scale is None else _torch.in_memory(left_scale), *weights]
     outs = [_torch.empty([tokens, right.get_size()[0]], dtype, device) for right in tensors[2]]
     programs, warps, arguments = _plan(*tensors, outs, fast_accum, block, devices.facts(device))  # type: ignore[call-arg]
     _torch.launch(_kernels().fp8_few_token_mm, programs, warps, **arguments)
@@ -58,7 +61,9 @@ def _plan(
         "x_scale_ptr": left_scale,
         "n_tokens": tokens,
         "K": terms,
-        "X_ROWWISE": int(left_scale is not None and len(left_scale.shape) == 2),
+        **dict(
+            zip(("x_scale_token_stride", "x_scale_step_stride"), _strides(left_scale), strict=True)
+        ),
         **_coverage(scales[0], block),
         "FAST_ACCUM": fast_accum,
         "BLOCK_M": tile.m,
@@ -75,20 +80,29 @@ def _plan(
     return programs, tile.warps, arguments
 
 
+def _strides(scale: Any) -> Sequence[Any]:
+    if scale is None or len(scale.shape) == 1:
+        return 0, 0
+    return scale.stride() if isinstance(scale, Tensor) else scale.get_stride()
+
+
 def _coverage(scale: Any, block: Sequence[int] | None) -> dict[str, int]:
     rows, columns = block or (1 if len(scale.shape) == 2 else _ALL_ROWS, 0)
     return {"SCALE_ROWS": rows, "SCALE_COLUMNS": columns}
 
 
 def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> list[Tensor]:
-    left, left_scale, rights, scales, biases, dtype, fast_accum, block = _torch.tree_map_only(
-        Tensor, _aligned, [left, left_scale, *args]
+    left, rights, scales, biases, dtype, fast_accum, block = _torch.tree_map_only(
+        Tensor, aligned, [left, *args]
     )
     facts, weights = devices.facts(left.device), list(zip(rights, scales, biases, strict=True))
     with torch.cuda.device_of(left), torch.autocast(left.device.type, enabled=False):
         if left.size(0) > facts.few_tokens(left_scale is None, max(map(len, rights))):
             if left_scale is None:
                 return [F.linear(left, _dequantize(w, s, left, block), b) for w, s, b in weights]
+            if block:
+                return [block_matmul.run(left, left_scale, *x, dtype, block) for x in weights]
+            left_scale = aligned(left_scale)
             kinds = [vendor_scales(left, left_scale, *weight, dtype) for weight in weights]
             if all(kinds):
                 return [
@@ -107,11 +121,6 @@ def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> 
 _by_token_count = ops.define(
     "mm_by_token_count", ops.SERVING_SCHEMA, _run_by_token_count, ops.serving_shapes
 )
-
-
-def _aligned(x: Tensor) -> Tensor:
-    is_ready = x.is_contiguous() and x.data_ptr() % 16 == 0
-    return x if is_ready else x.clone(memory_format=torch.contiguous_format)
 
 
 def _vendor_mm(*args: Any) -> Tensor:

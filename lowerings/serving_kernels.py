@@ -18,6 +18,13 @@ def _decode(w: tl.tensor, dtype: tl.constexpr):
 
 
 @triton.jit
+def _scale_values(scale: tl.tensor):
+    if scale.dtype == tl.uint8:
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return scale
+
+
+@triton.jit
 def _pick(part: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor):
     if second is not None:
         first = tl.where(part == 1, second, first)
@@ -50,11 +57,12 @@ def fp8_few_token_mm(
     bias2_ptr: tl.tensor,
     out2_ptr: tl.tensor,
     n_tokens: tl.tensor,
+    x_scale_token_stride: tl.tensor,
+    x_scale_step_stride: tl.tensor,
     N0: tl.constexpr,
     N1: tl.constexpr,
     N2: tl.constexpr,
     K: tl.constexpr,
-    X_ROWWISE: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
     SCALE_COLUMNS: tl.constexpr,
     FAST_ACCUM: tl.constexpr,
@@ -96,7 +104,7 @@ def fp8_few_token_mm(
             x_mask &= first + terms[:, None] < K
         w = tl.load(weight_ptr + first, w_mask, 0.0)
         x = tl.load(x_ptr + first, x_mask, 0.0)
-        if x_scale_ptr is not None:
+        if x_scale_ptr is not None and SCALE_COLUMNS == 0:
             if FAST_ACCUM:
                 acc = tl.dot(w, x, acc)
             else:
@@ -106,13 +114,18 @@ def fp8_few_token_mm(
         else:
             across: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
             block = lines // SCALE_ROWS * across + first // SCALE_COLUMNS
-            scale = tl.load(scale_ptr + block, lines < N, 0.0)
-            acc += tl.dot(_decode(w, x.dtype), x, input_precision="ieee") * scale
+            scale = _scale_values(tl.load(scale_ptr + block, lines < N, 0))
+            if x_scale_ptr is None:
+                acc += tl.dot(_decode(w, x.dtype), x, input_precision="ieee") * scale
+            else:
+                at = tokens * x_scale_token_stride + first // SCALE_COLUMNS * x_scale_step_stride
+                x_scale = _scale_values(tl.load(x_scale_ptr + at, tokens < n_tokens, 0))
+                acc += tl.dot(w, x) * (scale * x_scale)
 
     if SCALE_COLUMNS == 0:
         scale = tl.load(scale_ptr + lines // SCALE_ROWS, lines < N, 0.0)
         if x_scale_ptr is not None:
-            scale *= tl.load(x_scale_ptr + tokens * X_ROWWISE, tokens < n_tokens, 0.0)
+            scale *= tl.load(x_scale_ptr + tokens * x_scale_token_stride, tokens < n_tokens, 0.0)
         acc *= scale
     acc = _add_bias(acc, bias0_ptr, lines, (lines < N) & (part == 0))
     acc = _add_bias(acc, bias1_ptr, lines, (lines < N) & (part == 1))
@@ -142,6 +155,6 @@ def fp8_dequantize(
         across: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
         scale = tl.load(scale_ptr + line // SCALE_ROWS * across + terms // SCALE_COLUMNS, terms < K)
     data = tl.load(data_ptr + line * ((K + 15) // 16 * 16) + terms, terms < K, 0.0)
-    x = _decode(data, tl.float32) * scale
+    x = _decode(data, tl.float32) * _scale_values(scale)
     x = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
     tl.store(out_ptr + line * K + terms, x.to(out_ptr.dtype.element_ty), terms < K)

@@ -1,22 +1,97 @@
-"""Merge the quantize work on one tensor, once the partitioner has settled which graph does what."""
+"""Merge quantize work, once the partitioner has settled which graph does what.
+
+All the amaxes of a matrix become one `fused` node, and all its FP8 copies another. Where that moves
+fewer bytes, they take in the ops that produce the matrix, and the work on other matrices that are
+produced from the same inputs. Work along rows alone is left to Inductor, which does it well.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
+import torch
 from torch import fx
 
-from fp8_compile import ops
-from fp8_compile.passes.nodes import argument, emit, evaluate, results, unpack, value
+from fp8_compile import _torch, devices, fused, ops
+from fp8_compile.passes.nodes import argument, emit, evaluate, is_always, results, unpack, value
+from fp8_compile.passes.producers import (
+    Expression,
+    Leaf,
+    Op,
+    Producers,
+    follows_a_reduction,
+    in_order,
+    leaves,
+)
+
+aten = torch.ops.aten
+
+# Where one read for a plain copy and the columns' amax beats two. A longer row does not fit a
+# program's registers, and on a smaller matrix the atomics cost more than the second read.
+ONE_READ_COLUMNS = range(2048, 16384 + 1)
+ONE_READ_MIN_ROWS = 4096
+# What a kernel has registers for.
+_MOST_MATRICES = 3
+_MOST_LOADS = 3
+
+
+@dataclass(eq=False)
+class _Source:
+    matrix: fx.Node
+    amaxes: list[fx.Node] = field(default_factory=list)
+    casts: list[fx.Node] = field(default_factory=list)
+    producer: Op | None = None
+
+    @property
+    def jobs(self) -> list[fx.Node]:
+        return self.amaxes + self.casts
+
+    @property
+    def root(self) -> Expression:
+        return self.producer or Leaf(self.matrix, True, True)
+
+    @property
+    def is_tiled(self) -> bool:
+        return any("columns" in argument(node, 1) for node in self.amaxes) or any(
+            node.target is ops.quantize_blocks or node.args[-1] for node in self.casts
+        )
+
+    @property
+    def takes_one_read(self) -> bool:
+        if len(self.amaxes) != 1 or len(self.casts) != 1 or self.casts[0].args[-1]:
+            return False
+        (amax,), (rows, columns) = self.amaxes, value(self.matrix).shape
+        return (
+            sorted(argument(amax, 1)) == ["columns", "rows"]
+            and list(results(amax)[argument(amax, 1).index("rows")].users) == self.casts
+            and isinstance(columns, int)
+            and columns in ONE_READ_COLUMNS
+            and (_torch.size_hint(rows) or 0) >= ONE_READ_MIN_ROWS
+        )
 
 
 def fuse_quantizes(module: fx.GraphModule) -> None:
     graph = module.graph
-    if graph.find_nodes(op="call_function", target=ops.quantize):
-        _drop_unread_amaxes(graph)
-        _pair_copies(graph)
-        _merge_row_amax(graph)
-        graph.lint()
-        module.recompile()
+    _drop_unread_amaxes(graph)
+    sources = [source for source in _sources(graph) if source.is_tiled]
+    if not sources:
+        return
+    producers = Producers({node for source in sources for node in source.jobs})
+    for source in sources:
+        source.producer = producers.of(source.matrix)
+    # A fused node's results take the place of nodes that a later group may read.
+    replaced: dict[fx.Node, fx.Node] = {}
+    for related in _sharing_inputs(sources):
+        groups = [related] if _can_run_together(related, replaced) else [[x] for x in related]
+        for group in groups:
+            if not _pays(group, producers):
+                for source in group:
+                    source.producer = None
+            for part in [group] if group[0].producer else [[x] for x in group]:
+                _fuse(part, replaced)
+    graph.eliminate_dead_code()
+    graph.lint()
+    module.recompile()
 
 
 def _drop_unread_amaxes(graph: fx.Graph) -> None:
@@ -30,47 +105,172 @@ def _drop_unread_amaxes(graph: fx.Graph) -> None:
             node.append(result)
 
 
-def _pair_copies(graph: fx.Graph) -> None:
-    """quantize(x), quantize(x, transpose) -> quantize_both(x)"""
-    groups: dict[object, dict[bool, fx.Node]] = defaultdict(dict)
-    for node in graph.find_nodes(op="call_function", target=ops.quantize):
-        x, amax, dtype, power_of_two, transpose = node.args
-        groups[x, value(amax).dim(), dtype, power_of_two][bool(transpose)] = node
-    for group in groups.values():
-        if len(group) == 2:
-            rows, columns = group[False], group[True]
-            x, row_amax, dtype, power_of_two, _ = rows.args
-            first, last = sorted((rows, columns))
-            if argument(last, 1) > first:
-                continue
-            with graph.inserting_before(first):
-                both = emit(
-                    rows, ops.quantize_both, x, row_amax, columns.args[1], dtype, power_of_two
-                )
-                parts = unpack(both)
-            _replace(rows, parts[:2])
-            _replace(columns, parts[2:])
+def _sources(graph: fx.Graph) -> Iterable[_Source]:
+    found: dict[fx.Node, _Source] = {}
+    for node in graph.nodes:
+        if node.target in (ops.amax, ops.quantize, ops.quantize_blocks):
+            matrix = argument(node, 0)
+            if devices.facts(value(matrix).device).native:
+                source = found.setdefault(matrix, _Source(matrix))
+                (source.amaxes if node.target is ops.amax else source.casts).append(node)
+    return found.values()
 
 
-def _merge_row_amax(graph: fx.Graph) -> None:
-    """amax(x, [rows, columns]), quantize(x) -> quantize_rows(x)"""
-    for amax in graph.find_nodes(op="call_function", target=ops.amax):
-        x, extents = amax.args
-        if sorted(extents) != ["columns", "rows"]:
-            continue
-        row_amax = results(amax)[extents.index("rows")]
-        rows, *other_readers = row_amax.users
-        if other_readers or rows.target is not ops.quantize or rows.args[0] is not x:
-            continue
-        with graph.inserting_before(amax):
-            *parts, column_amax = unpack(emit(rows, ops.quantize_rows, x, *rows.args[2:4]))
-        _replace(rows, parts)
-        _replace(amax, [column_amax, column_amax])
+def _loads(group: Iterable[_Source]) -> set[fx.Node]:
+    return {leaf.node for leaf in leaves([source.root for source in group]) if leaf.is_whole}
 
 
-def _replace(node: fx.Node, parts: Sequence[fx.Node]) -> None:
+def _sharing_inputs(sources: Sequence[_Source]) -> Iterator[list[_Source]]:
+    groups: list[list[_Source]] = []
+    by_load: dict[tuple[fx.Node, int], list[_Source]] = defaultdict(list)
+    for source in sources:
+        group: list[_Source] = []
+        if source.producer and not source.takes_one_read:
+            keys = [(node, value(source.matrix).size(1)) for node in sorted(_loads([source]))]
+            shared = (by_load[key] for key in keys if 0 < len(by_load[key]) < _MOST_MATRICES)
+            group = next((x for x in shared if len(_loads([*x, source])) <= _MOST_LOADS), [])
+            by_load.update(dict.fromkeys(keys, group))
+        if not group:
+            groups.append(group)
+        group.append(source)
+    return iter(groups)
+
+
+def _can_run_together(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> bool:
+    """Not if one matrix is produced from another's FP8 copy."""
+    if len(group) == 1:
+        return True
+    rows = value(group[0].matrix).size(0)
+    jobs = [node for source in group for node in source.jobs]
+    own = {result for source in group for node in source.amaxes for result in node.users}
+    inputs = [replaced.get(leaf.node, leaf.node) for leaf in leaves([x.root for x in group])]
+    inputs += [x for node in jobs for x in node.all_input_nodes[1:] if x not in own]
+    waiting = _dependents(jobs, max([*inputs, *jobs]))
+    return (
+        all(is_always(value(source.matrix).size(0) == rows) for source in group)
+        and not any(node in waiting for node in inputs)
+        and not any(node.is_impure() for node in waiting)
+    )
+
+
+def _pays(group: Sequence[_Source], producers: Producers) -> bool:
+    """Whether producing the matrices in each pass moves no more bytes than writing them."""
+
+    def size(nodes: Iterable[fx.Node]) -> int:
+        return sum(value(node).element_size() for node in nodes)
+
+    loads = _loads(group)
+    lazy = {node for node in loads if not producers.is_in_memory(node)}
+    passes = [
+        [x for x in group if x.amaxes and not x.takes_one_read],
+        [x for x in group if x.casts],
+    ]
+    fused_bytes = size(lazy) + sum(size(_loads(part)) for part in passes)
+    written_bytes = size(x.matrix for part in (group, *passes) for x in part)
+    if not any(follows_a_reduction(source.root) for source in group):
+        written_bytes += size(loads - lazy)
+    return len(loads) <= _MOST_LOADS and fused_bytes <= written_bytes
+
+
+def _fuse(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> None:
+    if group[0].takes_one_read:
+        ((amax,), (cast,)) = group[0].amaxes, group[0].casts
+        job = _cast_job(cast, 0)._replace(op="quantize_rows")
+        data, scale, columns = _emit([amax, cast], [(group[0].root, job)], [], replaced)
+        _replace(cast, [data, scale], replaced)
+        _replace(amax, [columns, columns], replaced)
+        return
+    # Inductor takes the amax of rows, or of a tensor, in the kernel that writes it.
+    pairs = [
+        (x, node)
+        for x in group
+        for node in x.amaxes
+        if x.producer or "columns" in argument(node, 1)
+    ]
+    if pairs:
+        jobs = [
+            (x.root, fused.Job("amax", 0, over)) for x, node in pairs for over in argument(node, 1)
+        ]
+        parts = iter(_emit([node for _, node in pairs], jobs, [], replaced))
+        for _, node in pairs:
+            _replace(node, [next(parts) for _ in argument(node, 1)], replaced)
+    if pairs := [(x, node) for x in group for node in x.casts]:
+        casts = [node for _, node in pairs]
+        amaxes = list(dict.fromkeys(argument(x, 1) for x in casts if x.target is ops.quantize))
+        jobs = [
+            (
+                x.root,
+                _cast_job(node, amaxes.index(node.args[1]) if node.target is ops.quantize else -1),
+            )
+            for x, node in pairs
+        ]
+        parts = iter(_emit(casts, jobs, amaxes, replaced))
+        for node in casts:
+            _replace(node, [next(parts), next(parts)], replaced)
+
+
+def _cast_job(node: fx.Node, amax: int) -> fused.Job:
+    second, dtype, power_of_two, transpose = (argument(node, index) for index in range(1, 5))
+    job = fused.Job("quantize", 0, "", fused.type_name(dtype), power_of_two, transpose, amax)
+    return job if node.target is ops.quantize else job._replace(op="quantize_blocks", block=second)
+
+
+def _emit(
+    nodes: Sequence[fx.Node],
+    jobs: Sequence[tuple[Expression, fused.Job]],
+    amaxes: Sequence[fx.Node],
+    replaced: dict[fx.Node, fx.Node],
+) -> list[fx.Node]:
+    """The results of a `fused` node that stands in for `nodes`, placed before all their readers."""
+    roots = [root for root, _ in jobs]
+    loaded, steps = leaves(roots), [x for x in in_order(roots) if isinstance(x, Op)]
+    values = {x: index for index, x in enumerate([*loaded, *steps])}
+    program = fused.Program(
+        [
+            fused.Step(
+                x.name,
+                fused.type_name(x.dtype),
+                [a if isinstance(a, float) else values[a] for a in x.args],
+            )
+            for x in steps
+        ],
+        [job._replace(value=values[root]) for root, job in jobs],
+    )
+    inputs = [replaced.get(leaf.node, leaf.node) for leaf in loaded]
+    first = min(nodes)
+    last_input = max(first.prev, *inputs, *amaxes)
+    place = last_input.next
+    waiting = _dependents(nodes, last_input)
+    with first.graph.inserting_before(place):
+        if steps:
+            columns = value(argument(first, 0)).size(1)
+            shapes = ([-1 if x.has_rows else 1, columns if x.has_columns else 1] for x in loaded)
+            inputs = [
+                emit(first, aten.view.default, *pair) for pair in zip(inputs, shapes, strict=True)
+            ]
+        parts = unpack(emit(first, fused.fused, inputs, list(amaxes), program.text()))
+    for node in waiting:
+        place.prepend(node)
+    return parts
+
+
+def _dependents(nodes: Sequence[fx.Node], last: fx.Node) -> dict[fx.Node, None]:
+    """`nodes` and all that is computed from them, in order, as far as `last`."""
+    found: dict[fx.Node, None] = {}
+    node = min(nodes)
+    while node < last or node is last:
+        if node in nodes or any(x in found for x in node.all_input_nodes):
+            found[node] = None
+        if node is last:
+            break
+        node = node.next
+    return found
+
+
+def _replace(node: fx.Node, parts: Sequence[fx.Node], replaced: dict[fx.Node, fx.Node]) -> None:
     """Erase an op with several results, giving their readers `parts` instead."""
     for result in list(node.users):
-        result.replace_all_uses_with(parts[argument(result, 1)])
+        replaced[result] = parts[argument(result, 1)]
+        result.replace_all_uses_with(replaced[result])
         node.graph.erase_node(result)
     node.graph.erase_node(node)

@@ -15,7 +15,7 @@ from fp8_compile import _torch, ops
 from fp8_compile.embeddings import graph_ops
 from fp8_compile.passes.nodes import argument, emit, evaluate, is_view, results, value
 from fp8_compile.passes.projections import cached_weight, sharing_an_input, takes_any_strides
-from fp8_compile.reference import ALIGNMENT
+from fp8_compile.reference import ALIGNMENT, scale_shape
 
 aten = torch.ops.aten
 
@@ -31,6 +31,7 @@ class Part(NamedTuple):
     dtype: torch.dtype
     rowwise: bool
     power_of_two: bool
+    block: tuple[int, ...] | None = None
     # Set for a `pack_table` instead, whose rows hold their own scales.
     format: str | None = None
 
@@ -71,24 +72,26 @@ class _NewInputs:
         if group not in self.groups:
             data, scale = value(quantizes[0])
             rows = sum(part.size[0] for part in group)
+            is_rowwise = group[0].rowwise or len(group) > 1
+            shape = scale_shape((rows, group[0].size[1]), is_rowwise, group[0].block)
             with _torch.detect_fake_mode([data]):  # type: ignore[union-attr]
                 self.groups[group] = [
                     self._add("weight", data.new_empty(rows, data.size(1))),
-                    self._add("scale", scale.new_empty((rows, 1) if group[1:] else scale.shape)),
+                    self._add("scale", scale.new_empty(shape)),
                 ]
         return self.groups[group]
 
     def table(self, pack: fx.Node) -> fx.Node:
         weight, size, stride, offset, format = (argument(pack, index) for index in range(5))
         view = self.old[weight], tuple(size), tuple(stride), offset
-        group = (Part(*view, value(weight).dtype, torch.uint8, True, False, format),)
+        group = (Part(*view, value(weight).dtype, torch.uint8, True, False, None, format),)
         if group not in self.groups:
             self.groups[group] = [self._add("table", value(pack))]
         return self.groups[group][0]
 
     def _part(self, node: fx.Node) -> Part:
         weight, size, stride, *rest = (argument(node, index) for index in range(len(node.args)))
-        return Part(self.old[weight], tuple(size), tuple(stride), *rest)
+        return Part(self.old[weight], tuple(size), tuple(stride), *rest[:5], *map(tuple, rest[5:]))
 
     def _add(self, name: str, example: torch.Tensor) -> fx.Node:
         with self.graph.inserting_after(self.last):
@@ -100,7 +103,8 @@ class _NewInputs:
 def _kind(matmul: fx.Node) -> Hashable | None:
     weight = argument(matmul, 2)
     # Each part must start at an aligned address, in the buffer and in the result.
-    if cached_weight(weight) is None or value(weight).size(0) % ALIGNMENT:
+    height = argument(matmul, 7)[0] if len(matmul.args) > 7 else 1
+    if cached_weight(weight) is None or value(weight).size(0) % max(ALIGNMENT, height):
         return None
     return value(weight).dtype
 

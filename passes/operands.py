@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +26,7 @@ from fp8_compile.passes.nodes import (
     value,
 )
 from fp8_compile.passes.weights import Stored, View, as_view
-from fp8_compile.recipes import Operand
+from fp8_compile.recipes import Operand, block_of
 
 aten = torch.ops.aten
 
@@ -129,9 +130,14 @@ def _kept_copy(
         read_as = weight.dtype  # As in `_uncast`.
     dtype = devices.facts(weight.device).dtype(operand.dtype)
     is_rowwise = operand.granularity == "rowwise"
-    node = emit(
-        matmul, ops.quantize_weight, *view, read_as, dtype, is_rowwise, operand.power_of_two
+    arithmetic = (
+        read_as,
+        dtype,
+        is_rowwise,
+        operand.power_of_two,
+        *filter(None, [block_of(operand)]),
     )
+    node = emit(matmul, ops.quantize_weight, *view, *arithmetic)
     data_and_scale = unpack(node)
     never_save(node, *data_and_scale)
     return data_and_scale
@@ -178,14 +184,20 @@ def _uncast(weight: fx.Node) -> fx.Node:
 
 
 def _copy(source: _Source, operand: Operand, transposed: bool) -> list[fx.Node]:
-    along = "columns" if transposed else "rows"
-    amax = _amax(source, "tensor" if operand.granularity == "tensorwise" else along)
     dtype = devices.facts(value(source.matrix).device).dtype(operand.dtype)
-    # Beside the amax, so that the matrix can be freed early wherever the copy ends up.
-    with amax.graph.inserting_before(amax.next):
-        arguments = source.matrix, amax, dtype, operand.power_of_two, transposed
-        node = emit(source.reader, ops.quantize, *arguments)
-        data_and_scale = unpack(node)
+    arguments = dtype, operand.power_of_two, transposed
+    # Beside the other work on the matrix, so that it can be freed early wherever the copy ends up.
+    if block := block_of(operand):
+        others = [scale for _, scale in source.copies.values()]
+        with source.matrix.graph.inserting_before(others[-1].next) if others else nullcontext():
+            node = emit(source.reader, ops.quantize_blocks, source.matrix, list(block), *arguments)
+            data_and_scale = unpack(node)
+    else:
+        along = "columns" if transposed else "rows"
+        amax = _amax(source, "tensor" if operand.granularity == "tensorwise" else along)
+        with amax.graph.inserting_before(amax.next):
+            node = emit(source.reader, ops.quantize, source.matrix, amax, *arguments)
+            data_and_scale = unpack(node)
     if source.is_weight:
         never_save(node, *data_and_scale)
         never_save_copies_of(source.matrix)

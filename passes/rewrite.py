@@ -31,7 +31,7 @@ from fp8_compile.passes.operands import (
     transpose,
 )
 from fp8_compile.passes.select import Choice
-from fp8_compile.recipes import Matmul, Operand
+from fp8_compile.recipes import Matmul, Operand, block_of
 
 aten = torch.ops.aten
 
@@ -69,8 +69,8 @@ class _Rewrite:
         is_static = isinstance(linear.in_features, int) and isinstance(linear.out_features, int)
         self.is_weight_only = is_output and is_static and matmul.left is None
         # The kernels for these take the weight on the right.
-        self.needs_weight_right = is_output and bool(
-            linear.is_served or self.stored or self.is_weight_only
+        self.needs_weight_right = block_of(matmul.right) == (128, 128) or (
+            is_output and bool(linear.is_served or self.stored or self.is_weight_only)
         )
         self.node = site.node
         self.alpha, self.beta = (self.node.kwargs.get(name, 1) for name in ("alpha", "beta"))
@@ -144,10 +144,9 @@ class _Rewrite:
             else:
                 second = self.quantizer.quantize(self.node, b, b_recipe, b_is_weight)
             fast_accum = self.fast_accum(value(a).size(1))
-            block = [self.stored.scheme.block] if self.stored and self.stored.scheme.block else []
-            product = emit(
-                self.node, ops.scaled_mm, *first, *second, bias, dtype, fast_accum, *block
-            )
+            block = self.stored.scheme.block if self.stored else block_of(b_recipe)
+            settings = dtype, fast_accum and not block, *filter(None, [block])
+            product = emit(self.node, ops.scaled_mm, *first, *second, bias, *settings)
         else:
             a = self.rounded(a, a_recipe, a_is_weight, dtype)
             b = transpose(self.node, self.rounded(b, b_recipe, b_is_weight, dtype))
@@ -173,7 +172,11 @@ class _Rewrite:
             same = value(lines).dtype == dtype
             return lines if same else self.emit(CAST, lines, dtype)
         data_and_scale = self.quantizer.quantize(self.node, lines, operand, is_weight)
-        padded = self.emit(ops.dequantize, *data_and_scale, dtype)
+        if block := block_of(operand):
+            columns = size(self.node, data_and_scale[0], 1)
+            padded = self.emit(ops.dequantize_weight, *data_and_scale, columns, block, dtype)
+        else:
+            padded = self.emit(ops.dequantize, *data_and_scale, dtype)
         result = self.emit(aten.slice.Tensor, padded, 1, 0, size(self.node, lines, 1))
         if is_weight:
             never_save(padded, result)

@@ -10,7 +10,7 @@ from fp8_compile.names import Names, covers, names_exactly
 from fp8_compile.options import Options
 from fp8_compile.passes.match import Linear, Site
 from fp8_compile.passes.nodes import is_always
-from fp8_compile.recipes import ROLES, Matmul, Recipe, as_served
+from fp8_compile.recipes import ROLES, Matmul, Recipe, as_served, is_mx
 from fp8_compile.report import Op
 from fp8_compile.schemes import Scheme
 
@@ -65,15 +65,15 @@ def choose(linear: Linear, options: Options, model_is_stored: bool) -> Choice:
         if recipe is not None and is_asked:
             check_stored(fqn, scheme, recipe)
         recipe = recipe if is_asked else scheme.recipe
-    reason = reason or _impossible(linear) or _not_worthwhile(linear, options)
+    reason = reason or _impossible(linear) or _not_worthwhile(linear, recipe, options)
     if reason:
         return Choice(linear, reason=reason)
     if not Choice(linear, recipe).matmuls():
         return Choice(linear, reason="its recipe quantizes none of the matmuls in this graph")
     if linear.strays:
         return Choice(linear, recipe, "a batched backward matmul stays in high precision")
-    if scheme is not None and scheme.block_inputs:
-        return Choice(linear, recipe, "the inputs of a block-scaled weight stay in high precision")
+    if scheme is not None and scheme.block_inputs and not scheme.has_recipes_block:
+        return Choice(linear, recipe, "its inputs stay in high precision: blocks are not 128 x 128")
     return Choice(linear, recipe)
 
 
@@ -148,7 +148,7 @@ def _impossible(linear: Linear) -> str | None:
     return None
 
 
-def _not_worthwhile(linear: Linear, options: Options) -> str | None:
+def _not_worthwhile(linear: Linear, recipe: Recipe | None, options: Options) -> str | None:
     device = devices.facts(linear.device)
     if options.force or device is devices.CPU:
         return None
@@ -156,6 +156,8 @@ def _not_worthwhile(linear: Linear, options: Options) -> str | None:
         return f"there are no FP8 matmuls for {device.name}; force emulates them"
     if linear.stored is not None:
         return None
+    if _needs_mx(recipe) and not device.mx:
+        return f"there is no MXFP8 matmul for {device.name}; force emulates it"
     tokens = _torch.size_hint(linear.tokens)
     n, k = _torch.size_hint(linear.out_features), _torch.size_hint(linear.in_features)
     if n and k and (min(n, k) < MIN_FEATURES or n * k < MIN_WEIGHT_ELEMENTS):
@@ -165,7 +167,20 @@ def _not_worthwhile(linear: Linear, options: Options) -> str | None:
     return None
 
 
+def _needs_mx(recipe: Recipe | None) -> bool:
+    matmuls = filter(None, (getattr(recipe, role, None) for role in ROLES))
+    return any(is_mx(matmul.left) and is_mx(matmul.right) for matmul in matmuls)
+
+
 def device_caveat(device: devices.Device, options: Options) -> str | None:
+    recipes = [options.recipe, *(recipe for _, recipe in options.overrides)]
+    if device.native and not device.mx and any(map(_needs_mx, recipes)):
+        if options.force:
+            return f"There is no MXFP8 matmul for {device.name}, so it is emulated, which is slow."
+        return (
+            f"There is no MXFP8 matmul for {device.name}, so its linears stay in high precision. "
+            "Choose 'blockwise' or 'rowwise', or emulate it with force=True, for checking accuracy."
+        )
     if device.native:
         return None
     if device is devices.CPU:

@@ -29,7 +29,8 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import mangle_type
 
-from fp8_compile import _torch, devices
+from fp8_compile import _torch, devices, reference
+from fp8_compile.lowerings import block_matmul
 
 TARGETS = {
     "sm80": GPUTarget("cuda", 80, 32),
@@ -205,6 +206,7 @@ def _interpreting():
         (builder, "create_assert", _assert),
         # The interpreter has no libdevice, and runs a custom reduction element by element.
         (libdevice, "exp", lambda x: tl.exp(x)),
+        (libdevice, "tanh", lambda x: 2 / (1 + tl.exp(-2 * x)) - 1),
         (libdevice, "erf", lambda x: tl.erf(x)),
         (libdevice, "isinf", lambda x: tl.abs(x) == float("inf")),
         (libdevice, "isnan", lambda x: x != x),
@@ -215,7 +217,7 @@ def _interpreting():
 
 
 def _vendor_scaled_mm(
-    gpu, a, b, a_scale, b_scale, bias=None, *, out_dtype, use_fast_accum, out=None
+    gpu, a, b, a_scale, b_scale, bias=None, *, out_dtype, use_fast_accum=False, out=None
 ):
     """torch._scaled_mm, which here refuses all that some card's build of it refuses."""
     gpu.launches.append("vendor")
@@ -223,7 +225,13 @@ def _vendor_scaled_mm(
     assert a.size(1) % 16 == 0 and b.size(1) % 16 == 0
     assert a.is_contiguous() and b.T.is_contiguous()
     assert e4m3 in (a.dtype, b.dtype)
-    if not a_scale.shape == b_scale.shape == (1,):
+    is_by_blocks = a_scale.dim() == 2 and a_scale.size(1) > 1
+    if is_by_blocks:
+        steps = -(-a.size(1) // 128)
+        assert gpu.name == "sm90" and steps % 4 == a.size(0) % 4 == 0 and not use_fast_accum
+        assert a_scale.shape == (a.size(0), steps) and a_scale.T.is_contiguous()
+        assert b_scale.shape == (steps, -(-b.size(1) // 128)) and b_scale.T.is_contiguous()
+    elif not a_scale.shape == b_scale.shape == (1,):
         assert a_scale.shape == (a.size(0), 1) and b_scale.shape == (1, b.size(1))
         assert a_scale.is_contiguous() and b_scale.is_contiguous()
         assert b.dtype == e4m3 and out_dtype == torch.bfloat16
@@ -232,10 +240,22 @@ def _vendor_scaled_mm(
         assert bias.is_contiguous() and bias.data_ptr() % 16 == 0
     if out is None:
         out = torch.empty(a.size(0), b.size(1), dtype=out_dtype)
-    if gpu.run:
+    if gpu.run and is_by_blocks:
+        out.copy_(
+            reference.scaled_mm(a, a_scale, b.T, b_scale.T, bias, out_dtype, False, (128, 128))
+        )
+    elif gpu.run:
         product = (a.float() @ b.float()) * (a_scale * b_scale)
         out.copy_(product if bias is None else product + bias)
     return out
+
+
+def _hopper_block_mm(gpu, left, left_scale, right, right_scale, bias, out, block, _):
+    """The interpreter does not run Gluon."""
+    gpu.launches.append("fp8_hopper_block_mm")
+    if gpu.run:
+        operands = left, left_scale, right, right_scale, bias
+        out.copy_(reference.scaled_mm(*operands, out.dtype, False, block))
 
 
 @contextmanager
@@ -290,6 +310,7 @@ def simulate(name, run=True):
                 functools.partial(_vendor_scaled_mm, gpu),
             ),
             (_torch, "call_vendor_scaled_mm", functools.partial(_vendor_scaled_mm, gpu)),
+            (block_matmul, "_launch_on_hopper", functools.partial(_hopper_block_mm, gpu)),
             (triton.JITFunction, "run", lambda *args, **kw: _launch_directly(gpu, *args, **kw)),
             *((triton_heuristics, kind, heuristic(kind)) for kind in kinds),
         ),

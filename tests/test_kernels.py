@@ -7,7 +7,7 @@ import torch
 from helpers import fp8, mlp, randn, results, sqnr
 
 from fp8_compile import devices, ops
-from fp8_compile.lowerings import quantize as quantize_lowerings
+from fp8_compile.passes import fuse
 
 # Smaller than a tile, across a tile's edge, whole tiles.
 SHAPES = [(1, 5), (133, 200), (128, 256)]
@@ -55,7 +55,8 @@ def every_quantize(dtype, power_of_two, granularity):
             *both,
             *ops.quantize(a, rows, dtype, power_of_two, False),
             *ops.quantize(b, columns, dtype, power_of_two, True),
-            *ops.quantize_both(c, *both, dtype, power_of_two),
+            *ops.quantize(c, both[0], dtype, power_of_two, False),
+            *ops.quantize(c, both[1], dtype, power_of_two, True),
         )
 
     return function
@@ -102,11 +103,67 @@ def test_quantize_with_any_strides_and_dynamic_sizes(kernel_device):
     ids=str,
 )
 def test_quantize_rows(kernel_device, monkeypatch, shape, dtype):
-    monkeypatch.setattr(quantize_lowerings, "ONE_READ_MIN_ROWS", 1)
+    monkeypatch.setattr(fuse, "ONE_READ_MIN_ROWS", 1)
     e4m3 = fp8_dtype(kernel_device, "e4m3")
     x = hard_matrix(shape, dtype, kernel_device)
+
+    def function(x):
+        rows, columns = ops.amax(x, ["rows", "columns"])
+        return *ops.quantize(x, rows, e4m3, dtype != torch.float32, False), columns
+
     with torch._inductor.config.patch(fx_graph_cache=False):
-        assert_same_bytes(lambda x: ops.quantize_rows(x, e4m3, dtype != torch.float32), x)
+        assert_same_bytes(function, x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "fp8_name", "block", "power_of_two"),
+    [
+        (SHAPES[0], torch.bfloat16, "e4m3", (1, 128), False),
+        (SHAPES[1], torch.float32, "e5m2", (1, 128), True),
+        (SHAPES[1], torch.bfloat16, "e4m3", (128, 128), False),
+        (SHAPES[1], torch.bfloat16, "e4m3", (1, 32), True),
+        (SHAPES[2], torch.float16, "e5m2", (1, 32), True),
+    ],
+    ids=str,
+)
+def test_quantize_blocks(kernel_device, shape, dtype, fp8_name, block, power_of_two):
+    settings = block, fp8_dtype(kernel_device, fp8_name), power_of_two
+
+    def function(a, b, c):
+        ways = (a, False), (b, True), (c, False), (c, True)
+        return [part for x, way in ways for part in ops.quantize_blocks(x, *settings, way)]
+
+    for finite in (False, True):
+        inputs = [hard_matrix(shape, dtype, kernel_device, finite) for _ in range(3)]
+        assert_same_bytes(function, *inputs)
+
+
+@pytest.mark.usefixtures("as_many_tokens")
+@pytest.mark.parametrize(
+    ("m", "n", "k", "block", "name", "dtype", "has_bias"),
+    [
+        (132, 272, 500, (128, 128), "e4m3", torch.bfloat16, True),
+        (261, 136, 272, (128, 128), "e4m3", torch.float16, True),
+        (1, 576, 128, (128, 128), "e5m2", torch.bfloat16, False),
+        (263, 136, 700, (1, 128), "e4m3", torch.bfloat16, False),
+        (40, 3, 144, (1, 128), "e4m3", torch.float32, True),
+        (48, 32, 128, (1, 32), "e4m3", torch.bfloat16, True),
+        (130, 21, 48, (1, 32), "e5m2", torch.float32, False),
+    ],
+    ids=str,
+)
+def test_scaled_mm_by_blocks(kernel_device, m, n, k, block, name, dtype, has_bias):
+    args = []
+    for lines, own, own_name in ((m, (1, block[1]), name), (n, block, "e4m3")):
+        x = torch.randn(lines, k) * (1 + 9 * torch.rand(lines, 1)) * torch.linspace(1, 9, k)
+        args += ops.quantize_blocks(x, own, fp8_dtype(kernel_device, own_name), True, False)
+    args.append(100 * torch.randn(n).to(dtype) if has_bias else None)
+    got = fp8(lambda *args: ops.scaled_mm(*args, dtype, False, block))(
+        *(x if x is None else x.to(kernel_device) for x in args)
+    )
+    expected = ops.scaled_mm(*args, dtype, False, block)
+    tolerance = {"atol": 1e-3 * expected.abs().max().item(), "rtol": 2**-7}
+    torch.testing.assert_close(got.cpu(), expected, **tolerance)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -153,7 +210,7 @@ def test_scaled_mm(kernel_device, m, n, k, extents, names, dtype, has_bias, fast
     torch.testing.assert_close(got.cpu(), expected, **tolerance)
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise", "mxfp8"])
 def test_a_training_step_with_dynamic_shapes(kernel_device, recipe):
     model = mlp(100, 64, 3).bfloat16()
     compiled = fp8(model.to(kernel_device), dynamic=True, recipe=recipe)

@@ -162,6 +162,8 @@ def _modelopt(config: dict[str, Any], notes: list[str]) -> dict[str, Form]:
 
 def _form(weights: str, inputs: str | None, block: tuple[int, int] | None = None) -> Form:
     """From compressed-tensors' words for strategies, with "static" for a stored input scale."""
+    if inputs and block == (128, 128):
+        return Form(Scheme(recipe=RECIPES["blockwise"]), False)
     if block:
         scheme = Scheme(recipe=RECIPES["weight_only"], block=block, block_inputs=bool(inputs))
         return Form(scheme, False)

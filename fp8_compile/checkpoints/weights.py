@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp8_compile import devices, reference
 from fp8_compile.checkpoints.files import Entry
+from fp8_compile.recipes import is_mx
 from fp8_compile.schemes import Scheme
 from fp8_compile.stored import QuantizedWeight
 
@@ -69,6 +70,8 @@ class SavedWeight:
         qdata = torch.zeros(rows, reference.padded(columns), dtype=data.dtype)
         qdata[:, :columns] = data
         scale = self.scale.read().float().reshape(self._scale_shape())
+        if is_mx(self.scheme.weight):
+            scale = (scale.view(torch.int32) >> 23).to(torch.uint8)
         input_scale = None if self.input_scale is None else self.input_scale.read().float().view(1)
         weight = QuantizedWeight(qdata, scale, input_scale, self.scheme, columns, dtype)
         # A copy takes the device's own FP8 type. A needless one would fragment the host's memory.
@@ -83,9 +86,8 @@ class SavedWeight:
         return matrix.T if self.transposed else matrix
 
     def _scale_shape(self) -> tuple[int, ...]:
-        if block := self.scheme.block:
-            return tuple(-(-n // side) for n, side in zip(self.data.shape, block, strict=True))
-        return (self.data.shape[0], 1) if self.scheme.weight.granularity == "rowwise" else (1,)
+        is_rowwise = self.scheme.weight.granularity == "rowwise"
+        return reference.scale_shape(self.data.shape, is_rowwise, self.scheme.block)
 
 
 def _check_dtype(entry: Entry, valid: Collection[torch.dtype]) -> None:
@@ -105,6 +107,10 @@ def _check_scale(entry: Entry, shape: Sequence[int], scheme: Scheme) -> None:
             f"{list(shape)}. Use the config that was saved with these tensors."
         )
     scale = entry.read().float()
+    if is_mx(scheme.weight) and not set(scale.frexp()[0].unique().tolist()) <= {0, 0.5}:
+        raise ValueError(
+            f"{entry} holds a scale that is no power of two. Save the MXFP8 checkpoint again."
+        )
     if (wrong := scale[~(scale.isfinite() & (scale >= 0))]).numel():
         raise ValueError(
             f"{entry} holds {wrong[0].item()}, and a scale must be finite and not negative. "
@@ -118,7 +124,10 @@ def tensors_of(weight: QuantizedWeight) -> dict[str, Tensor]:
     def copy(tensor: Tensor) -> Tensor:
         return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
-    data, scale = copy(weight.qdata[:, : weight.columns]), copy(weight.scale)
+    data, scale = (
+        copy(weight.qdata[:, : weight.columns]),
+        copy(reference.scale_values(weight.scale)),
+    )
     tensors = {"data": data, "scale": scale}
     if weight.input_scale is not None:
         tensors["input_scale"] = copy(weight.input_scale)

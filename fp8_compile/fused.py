@@ -1,0 +1,101 @@
+"""`fp8.fused`: amax and quantize work on matrices of one shape, with the ops that produce them.
+
+It is made after partitioning, and lowers to one kernel. The produced matrices are never written.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8_compile import ops
+
+# On float32 values, with 0 and 1 for booleans. The names are ATen's.
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(torch, name)
+        for name in (
+            *("add", "sub", "mul", "div", "neg", "abs", "reciprocal", "relu"),
+            *("exp", "sigmoid", "tanh", "erf", "lt", "le", "gt", "ge"),
+        )
+    },
+    "clone": lambda x: x,
+    "where": lambda condition, a, b: torch.where(condition != 0, a, b),
+}
+
+
+class Step(NamedTuple):
+    """A pointwise op, rounded to `dtype`. An int among `args` is a value, a float a constant."""
+
+    op: str
+    dtype: str
+    args: Sequence[int | float]
+
+
+class Job(NamedTuple):
+    """One of `ops` on a value. The inputs are the first values, and the steps' results follow."""
+
+    op: str
+    value: int
+    # For `amax`.
+    extent: str = ""
+    # For the quantizes. `amax` is a position among the amaxes.
+    dtype: str = ""
+    power_of_two: bool = False
+    transpose: bool = False
+    amax: int = -1
+    block: Sequence[int] = ()
+
+
+class Program(NamedTuple):
+    steps: Sequence[Step]
+    jobs: Sequence[Job]
+
+    def text(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def parse(cls, text: str) -> "Program":
+        steps, jobs = json.loads(text)
+        return cls([Step(*step) for step in steps], [Job(*job) for job in jobs])
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _run(inputs: Sequence[Tensor], amaxes: Sequence[Tensor], text: str) -> list[Tensor]:
+    """The first input has the whole shape. Another may have a single row or column."""
+    program = Program.parse(text)
+    values = [x.float() for x in inputs]
+    for step in program.steps:
+        args = (
+            values[x] if isinstance(x, int) else inputs[0].new_full((), x, dtype=torch.float32)
+            for x in step.args
+        )
+        values.append(ARITHMETIC[step.op](*args).to(getattr(torch, step.dtype)).float())
+    return [part for job in program.jobs for part in _results(job, values[job.value], amaxes)]
+
+
+def _shapes(inputs: Sequence[Tensor], amaxes: Sequence[Tensor], text: str) -> list[Tensor]:
+    return [part for job in Program.parse(text).jobs for part in _results(job, inputs[0], amaxes)]
+
+
+def _results(job: Job, x: Tensor, amaxes: Sequence[Tensor]) -> Sequence[Tensor]:
+    if job.op == "amax":
+        return ops.amax(x, [job.extent])
+    arithmetic = getattr(torch, job.dtype), job.power_of_two
+    if job.op == "quantize":
+        return ops.quantize(x, amaxes[job.amax], *arithmetic, job.transpose)
+    if job.op == "quantize_blocks":
+        return ops.quantize_blocks(x, job.block, *arithmetic, job.transpose)
+    # "quantize_rows": the plain copy, and the columns' amax for a later transposed one.
+    rows, columns = ops.amax(x, ["rows", "columns"])
+    return *ops.quantize(x, rows, *arithmetic, False), columns
+
+
+fused = ops.define(
+    "fused", "(Tensor[] inputs, Tensor[] amaxes, str program) -> Tensor[]", _run, _shapes
+)

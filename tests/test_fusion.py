@@ -1,0 +1,130 @@
+"""Quantize kernels that run the ops in front of them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Model, fp8, randn, results, sqnr
+from torch import nn
+
+from fp8_compile import _torch, devices, fused, ops
+from fp8_compile.passes import fuse, producers
+
+PRODUCERS = {
+    "gated": lambda a, b: F.silu(a) * b,
+    "gelu": lambda a, b: F.gelu(a),
+    "tanh gelu": lambda a, b: F.gelu(a, approximate="tanh"),
+    "squared relu": lambda a, b: F.relu(a).float() ** 2,
+    "masked": lambda a, b: torch.where(a > 0, b, -a.abs()) - 0.3,
+    "lines": lambda a, b: (a - b[0, 0]) / (b[..., :1].abs() + 1) * b[0, 0, 0],
+    "halves": lambda a, b: a[..., :40].sigmoid() * a[..., 40:],
+    "reshaped": lambda a, b: (a.view(3, 23, 2, 40).exp().flatten(2) + b.abs()).reciprocal(),
+}
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The program of each `fused` node, as it is made."""
+    found, fuse_quantizes = [], fuse.fuse_quantizes
+
+    def noting(module):
+        fuse_quantizes(module)
+        nodes = module.graph.find_nodes(op="call_function", target=fused.fused)
+        found.extend(fused.Program.parse(node.args[2]) for node in nodes)
+
+    monkeypatch.setattr(fuse, "fuse_quantizes", noting)
+    with _torch.rerun_joint_passes():
+        yield found
+
+
+def quantizing(producer, dtype):
+    def function(a, b):
+        x = producer(a, b).flatten(0, 1)
+        rows, columns = ops.amax(x, ["rows", "columns"])
+        return ops.quantize(x, rows, dtype, True, False), ops.quantize(
+            x, columns, dtype, True, True
+        )
+
+    return function
+
+
+def assert_same_values(got, expected):
+    """A last bit of `exp` may move a value by a step of FP8, though hardly ever."""
+    for (data, scale), (their_data, their_scale) in zip(got, expected, strict=True):
+        assert torch.equal(scale.cpu(), their_scale)
+        assert (data.cpu().float() != their_data.float()).float().mean() < 2e-3
+
+
+@pytest.mark.parametrize("name", PRODUCERS)
+def test_a_producer_runs_in_the_kernel(kernel_device, programs, name):
+    function = quantizing(PRODUCERS[name], devices.facts(torch.device(kernel_device)).e4m3)
+    a, b = torch.randn(2, 3, 23, 80).bfloat16()
+    got = fp8(function)(a.to(kernel_device, copy=True), b.to(kernel_device, copy=True))
+    assert_same_values(got, function(a, b))
+    assert [bool(program.steps) for program in programs] == [True, True]
+
+
+@pytest.mark.parametrize(
+    "producer",
+    [
+        lambda a, b: torch.add(a, b, alpha=3),
+        lambda a, b: torch.div(a, b, rounding_mode="floor"),
+        lambda a, b: torch.where(a > 0.3, a, b),
+        lambda a, b: a * b[0],
+        lambda a, b: a * b[:, :1],
+        lambda a, b: a * b.transpose(0, 1).contiguous().transpose(0, 1),
+        lambda a, b: a * b.float().sum(),
+        lambda a, b: a.int() * b,
+        lambda a, b: a * a.size(0),
+        lambda a, b: (a[:1, :1] * 2).expand(a.shape).clone(),
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_what_a_kernel_cannot_do_is_left_in_the_graph(pretend_to_be, producer, dynamic):
+    pretend_to_be("sm90")
+    function = quantizing(producer, torch.float8_e4m3fn)
+    a, b = (torch.randn(3, 23, 80).bfloat16() for _ in "ab")
+    a[0, 0, 0] = 0.3
+    for x in (a, b) if dynamic else ():
+        torch._dynamo.mark_dynamic(x, 0)
+    assert_same_values(fp8(function)(a, b), function(a, b))
+
+
+def gated_mlp():
+    layers = {"gate": nn.Linear(48, 144, False), "up": nn.Linear(48, 144, False)}
+    return Model(
+        lambda m, x: m.down(F.silu(m.gate(x)) * m.up(x)), **layers, down=nn.Linear(144, 48)
+    ).bfloat16()
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
+def test_both_gradients_of_a_gate_come_from_one_kernel(
+    kernel_device, programs, monkeypatch, recipe
+):
+    model, x = gated_mlp().to(kernel_device), randn(2, 35, 48, device=kernel_device)
+    got = results(fp8(model, recipe=recipe), x)
+    assert max(len({job.value for job in program.jobs}) for program in programs) >= 2
+    torch.compiler.reset()
+    monkeypatch.setattr(producers.Producers, "of", lambda *_: None)
+    apart = results(fp8(model, recipe=recipe), x)
+    assert all(sqnr(apart[name], got[name]) > 45 for name in got)
+
+
+def test_a_matrix_that_is_written_anyway_is_read(pretend_to_be, programs):
+    pretend_to_be("sm90")
+    inner = quantizing(lambda a, b: a, torch.float8_e4m3fn)
+    fp8(lambda a, b: (x := a * b, inner(x, b)))(*torch.randn(2, 3, 23, 80))
+    assert programs and not any(program.steps for program in programs)
+
+
+def test_a_matrix_made_from_anothers_copy_gets_its_own_kernel(pretend_to_be, programs):
+    pretend_to_be("sm90")
+
+    def function(a):
+        settings = (1, 128), torch.float8_e4m3fn, False, False
+        first = ops.quantize_blocks(a * 2, *settings)
+        back = ops.dequantize_weight(*first, 80, (1, 128), a.dtype)
+        return first, ops.quantize_blocks(a + back, *settings)
+
+    a = torch.randn(23, 80).bfloat16()
+    assert_same_values(fp8(function)(a), function(a))
+    assert [len(program.jobs) for program in programs] == [1, 1]

@@ -351,7 +351,8 @@ def written_as(node: fx.Node) -> object:
 def size_hint(size: int | torch.SymInt) -> int | None:
     """The size first seen, with no guard added. None where it depends on data."""
     hint = size.node.hint if isinstance(size, torch.SymInt) else size
-    return None if hint is None else int(hint)
+    # The ragged size of a nested tensor is its own hint.
+    return None if hint is None or isinstance(hint, torch.SymInt) else int(hint)
 
 
 def size_key(size: int | torch.SymInt) -> Hashable:

@@ -148,6 +148,17 @@ def test_bags_of_one_shape_share_their_offsets(dynamic):
     assert len(set(launch.args[2])) == 4
 
 
+@pytest.mark.usefixtures("no_codegen")
+def test_jagged_indices():
+    def forward(m, ids):
+        return m.a(ids), m.b(ids).values()
+
+    model = Model(forward, a=nn.EmbeddingBag(9, 8), b=nn.Embedding(9, 8)).requires_grad_(False)
+    ids = torch.nested.nested_tensor_from_jagged(*ragged([2, 0, 5], 9))
+    got = fp8(model, embedding="int8")(ids)
+    torch.testing.assert_close(got, rounded(model, dict.fromkeys("ab", "int8"))(ids))
+
+
 def test_stored_tables_compile_to_the_same_launch(where):
     model, inputs = recommender().to(where), batch(6, device=where)
     stored = copy.deepcopy(model)

@@ -192,7 +192,8 @@ def _cache_key(
 @functools.cache
 def _source_hash() -> str:
     folders = [Path(file).parent for file in (__file__, match.__file__, lowerings.__file__)]
-    files = [file for folder in folders for file in sorted(folder.glob("*.*")) if file.is_file()]
+    files = [file for folder in folders for file in sorted(folder.rglob("*.py*"))]
+    files = [file for file in files if "__pycache__" not in file.parts]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -57,15 +57,9 @@ def quantize_blocks(
     x: Tensor, block: Sequence[int], dtype: torch.dtype, power_of_two: bool, transpose: bool
 ) -> tuple[Tensor, Tensor]:
     lines = x.T if transpose else x
-    size, like = (
-        reference.scale_shape(lines.shape, True, block),
-        {"dtype": reference.scale_type(block)},
-    )
-    scale = (
-        x.new_empty(size[::-1], **like).T
-        if reference.lies_by_steps(block)
-        else x.new_empty(size, **like)
-    )
+    size = reference.scale_shape(lines.shape, True, block)
+    strides = (1, size[0]) if reference.lies_by_steps(block) else (size[1], 1)
+    scale = x.new_empty_strided(size, strides, dtype=reference.scale_type(block))
     return _data(lines, dtype), scale
 
 

@@ -26,12 +26,14 @@ def serving_mm(left: TensorBox, left_scale: TensorBox | None, *args: Any) -> Seq
         return _torch.fallback_handler(_by_token_count, add_to_fallback_set=False)(
             left, left_scale, *args
         )
-    left, *weights, dtype, fast_accum, block = _torch.tree_map_only(
+    left, rights, scales, biases, dtype, fast_accum, block = _torch.tree_map_only(
         TensorBox, lambda x: _torch.in_memory(_torch.contiguous(x)), [left, *args]
     )
-    tensors = [left, None if left_scale is None else _torch.in_memory(left_scale), *weights]
-    outs = [_torch.empty([tokens, right.get_size()[0]], dtype, device) for right in tensors[2]]
-    programs, warps, arguments = _plan(*tensors, outs, fast_accum, block, devices.facts(device))  # type: ignore[call-arg]
+    left_scale = None if left_scale is None else _torch.in_memory(left_scale)
+    outs = [_torch.empty([tokens, right.get_size()[0]], dtype, device) for right in rights]
+    programs, warps, arguments = _plan(
+        left, left_scale, rights, scales, biases, outs, fast_accum, block, devices.facts(device)
+    )
     _torch.launch(_kernels().fp8_few_token_mm, programs, warps, **arguments)
     return outs
 

@@ -12,7 +12,7 @@ from helpers import Model, fp8, mlp, sqnr
 from safetensors.torch import save_file
 from torch import nn
 
-from fp8_compile import load_checkpoint, quantize_
+from fp8_compile import load_checkpoint, ops, quantize_
 from fp8_compile.checkpoints import files as checkpoint_files
 from fp8_compile.checkpoints import layouts as checkpoint_layouts
 from fp8_compile.recipes import RECIPES
@@ -190,7 +190,10 @@ def test_ragged_blocks_keep_their_bytes_and_scales(tmp_path, no_codegen, dtype):
     values = codes.float() * scale.float()[torch.arange(576) // 128][:, torch.arange(200) // 128]
     x = torch.randn(4, 200)
     with torch.no_grad():
-        assert sqnr(x @ values.T, fp8(model)(x)) > 100
+        assert sqnr(x @ values.T, model(x)) > 100
+        inputs = ops.quantize_blocks(x, (1, 128), torch.float8_e4m3fn, False, False)
+        rounded = ops.dequantize_weight(*inputs, 200, (1, 128), torch.float32)
+        assert sqnr(rounded @ values.T, fp8(model, recipe="blockwise")(x)) > 100
 
 
 def test_a_static_scale_clips_large_inputs(tmp_path, no_codegen, device):

@@ -14,7 +14,7 @@ PRODUCERS = {
     "gelu": lambda a, b: F.gelu(a),
     "tanh gelu": lambda a, b: F.gelu(a, approximate="tanh"),
     "squared relu": lambda a, b: F.relu(a).float() ** 2,
-    "masked": lambda a, b: torch.where(a > 0, b, -a.abs()) - 0.3,
+    "masked": lambda a, b: torch.where(a > 0, b, -a.abs()) - 0.25,
     "lines": lambda a, b: (a - b[0, 0]) / (b[..., :1].abs() + 1) * b[0, 0, 0],
     "halves": lambda a, b: a[..., :40].sigmoid() * a[..., 40:],
     "reshaped": lambda a, b: (a.view(3, 23, 2, 40).exp().flatten(2) + b.abs()).reciprocal(),

@@ -9,7 +9,6 @@ from helpers import Model, explain, randn
 from torch import nn
 
 from fp8_compile import quantize_
-from fp8_compile.passes.fuse import fuse_quantizes
 
 pytestmark = pytest.mark.usefixtures("no_codegen")
 
@@ -75,23 +74,21 @@ scaled_mm(e4m3[7, 48], f32[7, 1], e4m3[32, 48], f32[32, 1], None, bf16, True) ->
     )
 
 
-def test_fused_rowwise_training():
-    graphs = explain(linear(), randn(7, 32), backward=True).graphs
-    for graph in graphs:
-        fuse_quantizes(graph)
+def test_blockwise_training():
+    graphs = explain(linear(200, 144), randn(7, 200), backward=True, recipe="blockwise").graphs
     assert_expected_inline(
         summary(*graphs),
         """\
-quantize_rows(bf16[7, 32], e4m3, True) -> e4m3[7, 32], f32[7, 1], f32[32, 1]
-quantize_rows(bf16[48, 32], e4m3, True) -> e4m3[48, 32], f32[48, 1], f32[32, 1]
-scaled_mm(e4m3[7, 32], f32[7, 1], e4m3[48, 32], f32[48, 1], None, bf16, True) -> bf16[7, 48]
+quantize_blocks(bf16[7, 200], 1, 128, e4m3, False, False) -> e4m3[7, 208], f32[7, 2]
+quantize_blocks(bf16[144, 200], 128, 128, e4m3, False, False) -> e4m3[144, 208], f32[2, 2]
+scaled_mm(e4m3[7, 208], f32[7, 2], e4m3[144, 208], f32[2, 2], None, bf16, False, 128, 128) -> bf16[7, 144]
 --- backward
-amax(bf16[7, 48], columns, rows) -> f32[48, 1], f32[7, 1]
-quantize_both(bf16[7, 48], f32[7, 1], f32[48, 1], e4m3, True) -> e4m3[7, 48], f32[7, 1], e4m3[48, 16], f32[48, 1]
-quantize(bf16[7, 32], f32[32, 1], e4m3, True, True) -> e4m3[32, 16], f32[32, 1]
-scaled_mm(e4m3[48, 16], f32[48, 1], e4m3[32, 16], f32[32, 1], None, bf16, True) -> bf16[48, 32]
-quantize(bf16[48, 32], f32[32, 1], e4m3, True, True) -> e4m3[32, 48], f32[32, 1]
-scaled_mm(e4m3[7, 48], f32[7, 1], e4m3[32, 48], f32[32, 1], None, bf16, True) -> bf16[7, 32]""",
+quantize_blocks(bf16[7, 144], 1, 128, e4m3, False, True) -> e4m3[144, 16], f32[144, 1]
+quantize_blocks(bf16[7, 144], 1, 128, e4m3, False, False) -> e4m3[7, 144], f32[7, 2]
+quantize_blocks(bf16[7, 200], 1, 128, e4m3, False, True) -> e4m3[200, 16], f32[200, 1]
+scaled_mm(e4m3[144, 16], f32[144, 1], e4m3[200, 16], f32[200, 1], None, bf16, False, 1, 128) -> bf16[144, 200]
+quantize_blocks(bf16[144, 200], 128, 128, e4m3, False, True) -> e4m3[200, 144], f32[2, 2]
+scaled_mm(e4m3[7, 144], f32[7, 2], e4m3[200, 144], f32[2, 2], None, bf16, False, 128, 128) -> bf16[7, 200]""",
     )
 
 

@@ -69,8 +69,10 @@ def test_ops_give_the_shapes_that_they_promise(shape):
     for op, args in (
         (ops.amax, (x, ["rows", "columns", "tensor"])),
         (ops.quantize, (x, tensor, e4m3, False, True)),
-        (ops.quantize_both, (x, rows, columns, e4m3, True)),
-        (ops.quantize_rows, (x, e4m3, True)),
+        (ops.quantize, (x, columns, e4m3, True, True)),
+        (ops.quantize_blocks, (x, [1, 128], e4m3, False, True)),
+        (ops.quantize_blocks, (x, [128, 128], e4m3, False, False)),
+        (ops.quantize_blocks, (x, [1, 32], e4m3, True, False)),
         (ops.dequantize, (*quantized, torch.bfloat16)),
         (ops.scaled_mm, (*quantized, *quantized, None, torch.float16, True)),
     ):

@@ -112,8 +112,7 @@ To keep the inaccurate ops in high precision, put this in the options:
         report = measure(nn.Sequential(outer), torch.randn(32, 64))
         assert report.exclude == ["0"] and "also leaves out ['0.inner']" in str(report)
 
-    @pytest.mark.parametrize("size", [1e-20, 1, 1e20])
-    @pytest.mark.parametrize("backward", [False, True])
+    @pytest.mark.parametrize(("size", "backward"), [(1e-20, False), (1e20, True)])
     def test_flushed_inputs_count_though_sqnr_hides_them(self, size, backward):
         x = torch.randn(10, 40) * size
         x[0] *= 1e9

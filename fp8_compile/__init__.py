@@ -1,6 +1,7 @@
 """Train and serve an unmodified model in FP8: `torch.compile(model, backend="fp8")`."""
 
 from fp8_compile import backend as _backend
+from fp8_compile.all_gather import enable_fp8_all_gather_
 from fp8_compile.checkpoints.loading import load_checkpoint
 from fp8_compile.checkpoints.saving import save_checkpoint
 from fp8_compile.embeddings.packing import pack_rows, unpack_rows
@@ -27,6 +28,7 @@ __all__ = [
     "SparseType",
     "TableBatchedEmbedding",
     "capture",
+    "enable_fp8_all_gather_",
     "explain",
     "invalidate",
     "load_checkpoint",

@@ -80,6 +80,7 @@ EMBEDDING_BAGS = (
 )
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+PIN_MEMORY = torch.ops.aten._pin_memory.default
 TO_COPY = torch.ops.aten._to_copy.default
 PER_SAMPLE_WEIGHTS_BACKWARD = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
@@ -138,6 +139,20 @@ def in_sharded_module() -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(None))
     calls = (frame for frame in frames if frame.f_code is nn.Module._call_impl.__code__)
     return any(is_sharded(frame.f_locals["self"]) for frame in calls)
+
+
+def local_part(x: Any) -> Any:
+    """This rank's part of a DTensor, or anything else as it is."""
+    return getattr(x, "_local_tensor", x)
+
+
+def with_local_part(x: Any, part: Tensor) -> Tensor:
+    """`part`, as a DTensor that is placed like `x` if that is one."""
+    return part if local_part(x) is x else type(x)(part, x._spec, requires_grad=False)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def in_autograd_function() -> bool:

@@ -15,7 +15,7 @@ from fp8_compile import _torch, devices, lowerings, weight_cache
 from fp8_compile.names import Names
 from fp8_compile.options import Options, parse_options
 from fp8_compile.parts import PartCompiler
-from fp8_compile.passes import compare, expose, look_ups, match, rewrite, select, weights
+from fp8_compile.passes import compare, expose, look_ups, match, reuse, rewrite, select, weights
 from fp8_compile.report import Report, open_reports
 
 
@@ -150,6 +150,7 @@ class _JointPass(_torch.CustomGraphPass):
         tables = look_ups.rewrite_look_ups(graph, names, options, serving)
         if comparisons:
             comparisons.insert(entries, tables)
+        reuse.reuse_stored_bytes(graph)
         for report in self.reports:
             report.ops.extend([*tables.values(), *entries])
 

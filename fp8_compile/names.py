@@ -73,7 +73,7 @@ class Names:
                         embeddings.add(id(parameter))
                 tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
                 self.is_stored |= _IN_STORED_MODEL in vars(module)
-                self.is_stored |= any(isinstance(tensor, QuantizedWeight) for tensor in tensors)
+                self.is_stored |= any(map(_scheme, tensors))
                 if isinstance(module, TABLES):
                     self.tables.add(owner)
                 if _torch.is_sharded(module):
@@ -134,7 +134,8 @@ def mark_if_stored(model: nn.Module) -> None:
 
 
 def _scheme(value: object) -> Scheme | None:
-    return value.scheme if isinstance(value, QuantizedWeight) else None
+    local = _torch.local_part(value)
+    return local.scheme if isinstance(local, QuantizedWeight) else None
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -1,14 +1,15 @@
 """Weights that need no quantize in the graph: those stored in FP8, and those with a kept copy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from fp8_compile import _torch, devices, ops
+from fp8_compile import _torch, devices, ops, reference
 from fp8_compile.names import Names
-from fp8_compile.passes.nodes import argument, chain, is_view, never_save, origin, value
+from fp8_compile.passes.nodes import argument, chain, emit, is_view, never_save, origin, value
 from fp8_compile.schemes import Scheme
 
 aten = torch.ops.aten
@@ -44,7 +45,7 @@ def share_dequantizes(graph: fx.Graph) -> None:
         if (same := first.setdefault(node.args, node)) is not node:
             node.replace_all_uses_with(same)
             graph.erase_node(node)
-        elif _is_whole_weight(node):
+        elif is_whole_weight(node):
             copies = [x for part in node.all_input_nodes for x in list(chain(part))[:-1]]
             never_save(node, *copies)
 
@@ -52,7 +53,7 @@ def share_dequantizes(graph: fx.Graph) -> None:
 def find_stored(weight: fx.Node, side: int, names: Names) -> Stored | None:
     """`weight` is operand `side` of a forward matmul."""
     node = origin(weight)
-    if node.target is not ops.dequantize_weight or not _is_whole_weight(node):
+    if node.target is not ops.dequantize_weight or not is_whole_weight(node):
         return None
     data, scale = (origin(argument(node, index)) for index in (0, 1))
     index = _torch.input_index(data)
@@ -61,15 +62,46 @@ def find_stored(weight: fx.Node, side: int, names: Names) -> Stored | None:
         return None
     parts = (x for x in node.graph.find_nodes(op="placeholder") if _torch.input_index(x) == index)
     input_scale = next((x for x in parts if _torch.input_part(x) == "input_scale"), None)
-    return Stored(scheme, data, scale, input_scale, _rows(weight, side, scheme))
+    rows = rows_read(weight, side, scheme.block)
+    # FSDP gathers a weight as it lies, which for a Conv1D is `[in_features, out_features]`.
+    is_symmetric = scheme.block[0] == scheme.block[1] if scheme.block else value(scale).dim() == 1
+    lies_across = rows_read(weight, 1 - side, scheme.block) == range(value(data).size(0))
+    if rows is None and is_symmetric and lies_across:
+        with node.graph.inserting_before(node):
+            data, scale = transposed_copy(node, data, scale, argument(node, 2))
+        rows = range(value(data).size(0))
+    return Stored(scheme, data, scale, input_scale, rows)
 
 
-def _is_whole_weight(dequantize: fx.Node) -> bool:
+def transposed_copy(beside: fx.Node, data: fx.Node, scale: fx.Node, columns: int) -> list[fx.Node]:
+    """`data` and `scale` of a weight's transpose. A scale covers the tensor or a square block."""
+
+    def op(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        never_save(node := emit(beside, target, *args, **kwargs))
+        return node
+
+    def transposed(x: fx.Node) -> fx.Node:
+        x = op(aten.permute.default, x, [1, 0])
+        return op(aten.clone.default, x, memory_format=torch.contiguous_format)
+
+    rows, dtype = value(data).size(0), value(data).dtype
+    # As bytes, since Triton has no FP8 zero to pad with.
+    data = op(aten.view.dtype, data, torch.uint8)
+    if columns < value(data).size(1):
+        data = op(aten.slice.Tensor, data, 1, 0, columns)
+    if padding := reference.padded(rows) - rows:
+        data = op(aten.constant_pad_nd.default, data, [0, 0, 0, padding])
+    data = op(aten.view.dtype, transposed(data), dtype)
+    return [data, transposed(scale) if value(scale).dim() == 2 else scale]
+
+
+def is_whole_weight(dequantize: fx.Node) -> bool:
     """False for the rows that an embedding has looked up."""
     return origin(argument(dequantize, 0)).op == "placeholder"
 
 
-def _rows(weight: fx.Node, side: int, scheme: Scheme) -> range | None:
+def rows_read(weight: fx.Node, side: int, block: Sequence[int] | None) -> range | None:
+    """The rows of a stored weight that are operand `side` of a matmul, if it is whole rows."""
     view = as_view(weight)
     if view is None:
         return None
@@ -80,7 +112,7 @@ def _rows(weight: fx.Node, side: int, scheme: Scheme) -> range | None:
         return None
     if (count > 1 and strides[0] != columns) or (columns > 1 and strides[1] != 1):
         return None
-    return None if scheme.block and start % scheme.block[0] else range(start, start + count)
+    return None if block and start % block[0] else range(start, start + count)
 
 
 def as_view(node: fx.Node) -> View | None:

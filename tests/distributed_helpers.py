@@ -78,6 +78,10 @@ def batch(rank, device, width=WIDTH):
     return torch.randn(2, 16, width, generator=generator).to(device)
 
 
+def own_batch(mesh, width=WIDTH):
+    return batch(mesh.get_local_rank(), mesh.device_type, width)
+
+
 def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 

@@ -68,7 +68,11 @@ def _group(backend):
 
 class Group:
     def __init__(self, backend, store):
-        context = multiprocessing.get_context("spawn")
+        # Forking saves importing torch twice, but a forked process may not be able to use a GPU.
+        context = multiprocessing.get_context(
+            "spawn" if torch.cuda.is_available() else "forkserver"
+        )
+        context.set_forkserver_preload(["torch._inductor.compile_fx", "torch.distributed.fsdp"])
         self.pipes, self.processes = [], []
         for rank in range(GROUPS[backend][1]):
             ours, theirs = context.Pipe()

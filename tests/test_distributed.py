@@ -19,6 +19,7 @@ from distributed_helpers import (
     largest_saved,
     memory,
     options,
+    own_batch,
     shard,
     step,
     whole,
@@ -38,10 +39,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fp8_compile
 from fp8_compile import weight_cache
-
-
-def own_batch(mesh, width=64):
-    return batch(mesh.get_local_rank(), mesh.device_type, width)
 
 
 @on_ranks("gloo", NCCL)

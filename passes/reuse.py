@@ -1,0 +1,44 @@
+"""quantize(dequantize_weight(data, scale)) -> data, scale, where the same scales serve.
+
+So `grad_input` reads the bytes of a stored or gathered weight, transposed and not rounded again.
+"""
+
+from torch import fx
+
+from fp8_compile import ops
+from fp8_compile.passes.nodes import argument, never_save, origin, results, rows_of, value
+from fp8_compile.passes.weights import is_whole_weight, rows_read, transposed_copy
+
+
+def reuse_stored_bytes(graph: fx.Graph) -> None:
+    reused = False
+    for node in graph.find_nodes(op="call_function", target=ops.quantize):
+        with graph.inserting_before(node):
+            if parts := _stored_parts(node):
+                for index, result in results(node).items():
+                    result.replace_all_uses_with(parts[index])
+                reused = True
+    if reused:
+        graph.eliminate_dead_code()
+
+
+def _stored_parts(quantize: fx.Node) -> list[fx.Node] | None:
+    matrix, extent, dtype, _, is_transposed = (argument(quantize, index) for index in range(5))
+    weight = origin(matrix)
+    if weight.target is not ops.dequantize_weight or not is_whole_weight(weight):
+        return None
+    data, scale = (origin(argument(weight, index)) for index in (0, 1))
+    columns, block = argument(weight, 2), argument(weight, 3)
+    if isinstance(extent, fx.Node):
+        has_same_scales = value(extent).dim() == value(scale).dim() == 1
+    else:
+        has_same_scales = block and list(block) == list(extent) == list(block)[::-1]
+    rows = rows_read(matrix, 0, block)
+    is_same_type = (value(data).dtype, value(data).device) == (dtype, value(matrix).device)
+    if not (has_same_scales and is_same_type and rows):
+        return None
+    data = rows_of(quantize, data, rows.start, rows.stop)
+    if block:
+        scale = rows_of(quantize, scale, rows.start // block[0], -(-rows.stop // block[0]))
+    never_save(*(part for part in (data, scale) if part.op != "placeholder"))
+    return transposed_copy(quantize, data, scale, columns) if is_transposed else [data, scale]

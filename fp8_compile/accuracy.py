@@ -14,6 +14,9 @@ from fp8_compile import ops
 from fp8_compile.reference import PIECE_ELEMENTS
 from fp8_compile.report import Op, Report
 
+# Sizes, strides and an offset.
+View = tuple[Sequence[int], Sequence[int], int]
+
 
 @dataclass
 class _Readings:
@@ -21,6 +24,8 @@ class _Readings:
 
     op: Op
     role: str
+    # Which part of each source was quantized. None is all of it.
+    views: Sequence[View | None]
     sqnr: list[float] = field(default_factory=list)
     flushed: list[float] = field(default_factory=list)
 
@@ -30,11 +35,11 @@ _watched: dict[int, _Readings] = {}
 _lock = threading.Lock()
 
 
-def watch(op: Op, role: str) -> int:
+def watch(op: Op, role: str, views: Sequence[View | None]) -> int:
     """The key for a new `compare` node."""
     with _lock:
         key = next(key for key in itertools.count() if key not in _watched)
-        _watched[key] = _Readings(op, role)
+        _watched[key] = _Readings(op, role, views)
     return key
 
 
@@ -59,20 +64,39 @@ def measured(report: Report) -> Iterator[None]:
 
 
 def _compare(
-    result: Tensor, original: Tensor, sources: Sequence[Tensor], copies: Sequence[Tensor], key: int
+    result: Tensor,
+    original: Tensor,
+    sources: Sequence[Tensor],
+    copies: Sequence[Tensor],
+    ends: Tensor | None,
+    key: int,
 ) -> Tensor:
+    """`result` again. Each of `copies` is its source after quantizing."""
+
+    def used(x: Tensor, view: View | None = None) -> Tensor:
+        if view is not None:
+            return x.as_strided(view[0], view[1], x.storage_offset() + view[2])
+        # In a grouped matmul, the rows after the last group hold anything.
+        return x[: int(ends[-1])] if ends is not None and x.dim() == 2 else x
+
     # A graph of the report may be run after `explain` has returned.
-    if (readings := _watched.get(key)) and result.numel():
-        readings.sqnr.append(_sqnr(original, result))
-        readings.flushed.append(max(map(_flushed, sources, copies), default=0.0))
-    return result.clone(memory_format=torch.contiguous_format)
+    if (readings := _watched.get(key)) and used(result).numel():
+        readings.sqnr.append(_sqnr(used(original), used(result)))
+        shares = map(_flushed, map(used, sources, readings.views), copies)
+        readings.flushed.append(max(shares, default=0.0))
+    return _like(result).copy_(result)
+
+
+def _like(result: Tensor, *_: object) -> Tensor:
+    return result.new_empty(result.shape)
 
 
 compare = ops.define(
     "compare",
-    "(Tensor result, Tensor original, Tensor[] sources, Tensor[] copies, int key) -> Tensor",
+    "(Tensor result, Tensor original, Tensor[] sources, Tensor[] copies, Tensor? ends, int key)"
+    " -> Tensor",
     _compare,
-    lambda result, *_: result.new_empty(result.shape),
+    _like,
     tags=(torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe),
 )
 

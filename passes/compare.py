@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fp8_compile import _torch, accuracy, ops
-from fp8_compile.passes.nodes import argument, emit, is_one_matrix, operands, results, value
+from fp8_compile import _torch, accuracy
+from fp8_compile.passes.nodes import argument, emit, results, value
 from fp8_compile.passes.select import Choice
 from fp8_compile.report import Op
 
@@ -42,11 +42,9 @@ class Comparisons:
 
     def insert(self, linears: Sequence[Op], look_ups: Mapping[fx.Node, Op]) -> None:
         """`linears` are the report's entries for the choices."""
-        places: dict[fx.Node, tuple[Op, str, int | None]] = {
-            node: (op, "output", None) for node, op in look_ups.items()
-        }
+        places = {node: (op, "output") for node, op in look_ups.items()}
         for choice, op in zip(self.choices, linears, strict=True):
-            places.update((site.node, (op, site.role, site.right)) for site, _ in choice.matmuls())
+            places.update((site.node, (op, site.role)) for site, _ in choice.matmuls())
         for node, hold in self.held.items():
             # A stored table's look-up is reported, with nothing put in its place.
             if node in places and argument(hold, 0) not in self.old:
@@ -54,21 +52,23 @@ class Comparisons:
             self.graph.erase_node(hold)
         self.graph.eliminate_dead_code()
 
-    def _compare(self, node: fx.Node, hold: fx.Node, op: Op, role: str, right: int | None) -> None:
+    def _compare(self, node: fx.Node, hold: fx.Node, op: Op, role: str) -> None:
         result, args, kwargs = (argument(hold, index) for index in range(3))
         readers = set(result.users)
         with self.graph.inserting_before(min(readers)):
             original = self.graph.call_function(node.target, tuple(args), dict(kwargs))  # type: ignore[arg-type]
             original.meta.update(node.meta)
-            if right is None:
+            views: list[accuracy.View | None]
+            if op.kind == "embedding":
                 if node.target in _torch.EMBEDDING_BAGS:
                     original = emit(node, operator.getitem, original, 0)
-                sources, copies = [original], [result]
+                sources, copies, views, ends = [original], [result], [None], None
             else:
-                copies = self._fp8_copies(result)
-                sources = [self._source(copy, operands(original)[right]) for copy in copies]
-            key = accuracy.watch(op, role)
-            compared = emit(node, accuracy.compare, result, original, sources, copies, key)
+                copies, ends = self._fp8_copies(result), _group_ends(original)
+                sources = [argument(argument(copy, 0), 0) for copy in copies]
+                views = [_view(argument(copy, 0)) for copy in copies]
+            key = accuracy.watch(op, role, views)
+            compared = emit(node, accuracy.compare, result, original, sources, copies, ends, key)
         compared.meta.update(
             (k, node.meta[k]) for k in ("recompute", "ac_graph_id") if k in node.meta
         )
@@ -87,15 +87,17 @@ class Comparisons:
             pending += [x for x in earlier if x.target is not accuracy.compare]
         return found
 
-    def _source(self, copy: fx.Node, weight: fx.Node) -> fx.Node:
-        """The values that `copy` was made from, in any order."""
-        quantize = argument(copy, 0)
-        if quantize.target is not ops.quantize_weight:
-            return argument(quantize, 0)
-        # That op takes a whole parameter, of which the matmul may read a part.
-        if value(weight).dim() == 3 and is_one_matrix(weight):
-            return emit(weight, aten.select.int, weight, 0, 0)
-        return weight
+
+def _view(quantize: fx.Node) -> accuracy.View | None:
+    """The op for a kept copy takes a whole parameter, and the part of it that is read."""
+    given = _torch.named_arguments(quantize)
+    return (given["size"], given["stride"], given["offset"]) if "stride" in given else None
+
+
+def _group_ends(matmul: fx.Node) -> fx.Node | None:
+    """A grouped matmul's one argument of integers."""
+    tensors = (x for x in matmul.all_input_nodes if isinstance(value(x), Tensor))
+    return next((x for x in tensors if not value(x).is_floating_point()), None)
 
 
 def _is_fp8(x: object) -> bool:

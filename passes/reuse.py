@@ -9,10 +9,12 @@ from fp8_compile import ops
 from fp8_compile.passes.nodes import argument, never_save, origin, results, rows_of, value
 from fp8_compile.passes.weights import is_whole_weight, rows_read, transposed_copy
 
+_QUANTIZES = (ops.quantize, ops.quantize_blocks)
+
 
 def reuse_stored_bytes(graph: fx.Graph) -> None:
     reused = False
-    for node in graph.find_nodes(op="call_function", target=ops.quantize):
+    for node in [node for node in graph.nodes if node.target in _QUANTIZES]:
         with graph.inserting_before(node):
             if parts := _stored_parts(node):
                 for index, result in results(node).items():

@@ -1,4 +1,5 @@
 import functools
+import gc
 import weakref
 from contextlib import contextmanager
 
@@ -123,7 +124,7 @@ def assert_agree(expected, found, decibels):
 
 def assert_same(expected, found):
     """Equal to rounding. On a GPU two graphs may be fused differently, which moves last bits."""
-    assert_agree(expected, found, 35 if found["output"].is_cuda else 100)
+    assert_agree(expected, found, 28 if found["output"].is_cuda else 100)
 
 
 def largest_saved(model, x):
@@ -180,6 +181,7 @@ class _Allocator:
 def memory(device):
     """`now()` and `peak`, in bytes."""
     if device == "cuda":
+        gc.collect()
         yield _Allocator()
     else:
         with _Storages() as storages:

@@ -24,7 +24,7 @@ from distributed_helpers import (
     step,
     whole,
 )
-from helpers import Model, fp8, mlp, nodes, randn, results, rewritten
+from helpers import Model, exact_results, fp8, mlp, nodes, randn, results, rewritten
 from ranks import NCCL, on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -39,7 +39,7 @@ from fp8_compile.recipes import RECIPES
 from fp8_compile.schemes import Scheme
 from fp8_compile.stored import QuantizedWeight
 
-each_recipe = pytest.mark.parametrize("recipe", ["tensorwise"])
+each_recipe = pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
 
 
 class Conv1D(nn.Module):
@@ -82,7 +82,6 @@ def test_the_gathered_bytes_feed_both_passes(mesh, recipe):
     assert len(nodes(report, torch.ops.fp8.scaled_mm)) == 6
     assert not nodes(report, torch.ops.fp8.dequantize_weight)
     assert all(p.grad.dtype == torch.float32 for p in model.parameters())
-    assert largest_saved(model, own_batch(mesh)[:1, :4]) < 64 * 128
 
 
 @each_recipe
@@ -129,7 +128,7 @@ def test_any_shards_gather_to_the_whole_weight_quantized(mesh, recipe):
 
 
 @each_recipe
-@on_ranks("gloo", NCCL)
+@on_ranks()
 def test_uneven_transposed_frozen_and_tied_weights(mesh, recipe):
     def forward(self, x):
         return self.second(self.first(self.frozen(self.across(self.odd(x)))).relu())
@@ -156,6 +155,16 @@ def test_uneven_transposed_frozen_and_tied_weights(mesh, recipe):
 
 
 @on_ranks()
+def test_linears_of_several_shapes_that_are_compiled_one_by_one(mesh):
+    model = gathering(mlp(64, 48, 144, 32), "blockwise")
+    model = nn.Sequential(*(fully_shard(fp8(layer), mesh=mesh) for layer in model))
+    with fp8_compile.capture() as report:
+        step(fully_shard(model, mesh=mesh), own_batch(mesh))
+    assert [len(op.matmuls) for op in report.ops] == [3, 3, 3]
+    assert not nodes(report, torch.ops.fp8.dequantize_weight)
+
+
+@on_ranks()
 def test_a_head_that_is_tied_to_its_embedding_is_gathered_as_floats(mesh):
     def forward(self, tokens):
         return self.lm_head(self.inner(self.table(tokens)))
@@ -176,8 +185,9 @@ def test_a_head_that_is_tied_to_its_embedding_is_gathered_as_floats(mesh):
 @pytest.mark.parametrize("way", ["checkpointed", "autocast", "left in floats"])
 @on_ranks()
 def test_no_gathered_weight_is_kept_for_backward(mesh, way):
-    recipe = None if way == "left in floats" else "tensorwise"
-    model = compile_blocks(gathering(Net()), recipe, "full" if way == "checkpointed" else None)
+    recipe = {"checkpointed": "tensorwise", "autocast": "blockwise"}.get(way)
+    model = gathering(Net(), recipe or "tensorwise")
+    compile_blocks(model, recipe, "full" if way == "checkpointed" else None)
     shard(model, mesh)
     with torch.autocast("cpu", enabled=way == "autocast"):
         assert largest_saved(model, own_batch(mesh)[:1, :4]) < 64 * 128
@@ -311,13 +321,13 @@ def test_a_model_that_is_never_sharded_works_as_before(no_codegen):
     assert_same(*(results(fp8(each, recipe="tensorwise"), x) for each in (plain, model)))
 
 
-@each_recipe
-def test_the_transposed_bytes_on_each_card(kernel_device, recipe):
+def test_the_transposed_bytes_on_each_card(kernel_device):
     plain = nn.Sequential(nn.Linear(144, 131, bias=False), Conv1D(131, 160))
     plain.to(kernel_device, torch.bfloat16)
     model, x = copy.deepcopy(plain), randn(32, 144, device=kernel_device)
-    for layer in model:
-        layer.weight = nn.Parameter(
-            QuantizedWeight.of(layer.weight, Scheme(recipe=RECIPES[recipe]))
-        )
-    assert_agree(*(results(fp8(each, recipe=recipe), x) for each in (plain, model)), 45)
+    for layer, recipe in zip(model, ("blockwise", "tensorwise"), strict=True):
+        weight = QuantizedWeight.of(layer.weight, Scheme(recipe=RECIPES[recipe]))
+        layer.weight = nn.Parameter(weight)
+    with fp8_compile.capture() as report:
+        assert_agree(exact_results(plain, x), results(fp8(model), x), 20)
+    assert not nodes(report, torch.ops.fp8.dequantize_weight)

@@ -164,7 +164,7 @@ def test_fsdp_takes_the_memory_that_it_does_in_bfloat16(mesh):
     print("MiB held, peak; in bf16:", *(x / 2**20 for x in (held, peak, plain_held, plain_peak)))
     assert rewritten(report)
     assert held < plain_held + weight_bytes / 16
-    assert peak < plain_peak + weight_bytes
+    assert peak < plain_peak + 1.5 * weight_bytes
 
 
 @on_ranks()

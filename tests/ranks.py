@@ -133,7 +133,7 @@ def _serve(backend, rank, store, pipe):
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc(limit=-20))
-    os._exit(0)
+    dist.destroy_process_group()
 
 
 def _run(test, mesh, arguments, codegen):

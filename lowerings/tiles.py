@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 
 from fp8_compile import _torch, devices, reference
@@ -61,12 +62,15 @@ def lower(inputs: Sequence[TensorBox], amaxes: Sequence[TensorBox], text: str) -
     for step in program.steps:
         kernel.step(step)
     kernel.clear_amaxes(program.jobs)
+    name, tile = kernel.choose(program.jobs)
+    sides = (kernel.n_rows, tile.rows), (kernel.n_columns, tile.columns)
+    has_edge = not all(_torch.known(sympy.Eq(size % side, 0) & (size > 0)) for size, side in sides)
     results = []
     for job in program.jobs:
-        if job.value >= len(inputs):
+        if has_edge and job.value >= len(inputs):
             kernel.zero_outside(job.value)
         results += getattr(kernel, job.op)(job, amaxes)
-    kernel.launch(program.jobs)
+    kernel.launch(name, tile)
     return results
 
 
@@ -187,9 +191,8 @@ class _Kernel:
         )
         self.body.append(f"{function}({', '.join(arguments)})")
 
-    def launch(self, jobs: Sequence[Job]) -> None:
+    def launch(self, name: str, tile: devices.Tile) -> None:
         facts = devices.facts(self.device)
-        name, tile = self._choose(jobs, facts)
         # A token count that depends on data may be zero, and the scales must be written even then.
         programs = _torch.at_least_one(_torch.ceil_div(self.n_rows, tile.rows))
         programs *= _torch.at_least_one(_torch.ceil_div(self.n_columns, tile.columns))
@@ -223,7 +226,8 @@ class _Kernel:
             COLUMNS=tile.columns,
         )
 
-    def _choose(self, jobs: Sequence[Job], facts: devices.Device) -> tuple[str, devices.Tile]:
+    def choose(self, jobs: Sequence[Job]) -> tuple[str, devices.Tile]:
+        facts = devices.facts(self.device)
         is_heavy = len({job.value for job in jobs}) > 1 or self.loaded_bytes > 4
         if jobs[0].op == "amax":
             return "fp8_amax", facts.amax_tiles[is_heavy]

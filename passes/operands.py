@@ -18,6 +18,7 @@ from fp8_compile.passes.nodes import (
     chain,
     emit,
     evaluate,
+    is_derivative,
     matrix_key,
     never_save,
     origin,
@@ -25,6 +26,7 @@ from fp8_compile.passes.nodes import (
     unpack,
     value,
 )
+from fp8_compile.passes.producers import steps_from_saved
 from fp8_compile.passes.weights import Stored, View, as_view
 from fp8_compile.recipes import Operand, block_of
 
@@ -41,7 +43,7 @@ class _Source:
     reader: fx.Node
     amax: fx.Node | None = None
     amaxes: dict[str, fx.Node] = field(default_factory=dict)
-    copies: dict[Hashable, list[fx.Node]] = field(default_factory=dict)
+    copies: dict[tuple[Operand, bool], list[fx.Node]] = field(default_factory=dict)
 
 
 class Quantizer:
@@ -201,10 +203,22 @@ def _copy(source: _Source, operand: Operand, transposed: bool) -> list[fx.Node]:
     if source.is_weight:
         never_save(node, *data_and_scale)
         never_save_copies_of(source.matrix)
+    elif transposed and (steps := _steps_to_recompute(source)):
+        never_save(node, *data_and_scale, *steps)
     else:
         for part in (node, *data_and_scale):
             follow_checkpoint(part, source.reader)
     return data_and_scale
+
+
+def _steps_to_recompute(source: _Source) -> list[fx.Node]:
+    """Forward then makes the plain copy in one read, which pays for backward's second look."""
+    is_forward = not is_derivative(source.reader) and "recompute" not in source.reader.meta
+    return (
+        steps_from_saved(source.matrix)
+        if is_forward and any(not key[1] for key in source.copies)
+        else []
+    )
 
 
 def _amax(source: _Source, extent: str) -> fx.Node:

@@ -11,7 +11,16 @@ import torch
 from torch import fx
 
 from fp8_compile import _torch, fused
-from fp8_compile.passes.nodes import CAST, argument, is_always, is_view, origin, value
+from fp8_compile.passes.nodes import (
+    CAST,
+    argument,
+    is_always,
+    is_derivative,
+    is_matmul,
+    is_view,
+    origin,
+    value,
+)
 
 aten = torch.ops.aten
 
@@ -135,6 +144,27 @@ def follows_a_reduction(root: Expression) -> bool:
         leaf.has_rows and not leaf.has_columns and origin(leaf.node).op != "placeholder"
         for leaf in leaves([root])
     )
+
+
+def steps_from_saved(matrix: fx.Node) -> list[fx.Node]:
+    """In a joint graph, the nodes that make `matrix` out of what backward reads in any case.
+
+    Empty unless a kernel can run them all.
+    """
+    elements, found, loads = value(matrix).numel(), {}, set()
+
+    def walk(node: fx.Node) -> bool:
+        x = node.meta.get("val")
+        if node in found or not isinstance(x, torch.Tensor) or not is_always(x.numel() == elements):
+            return True
+        if any(is_derivative(x) and not is_matmul(x) for x in _readers(node)):
+            loads.add(node)
+            return True
+        found[node] = None
+        is_step = node.target in _RESHAPES or _as_step(node) is not None
+        return is_step and len(found) <= _MOST_OPS and all(map(walk, node.all_input_nodes))
+
+    return list(found) if walk(matrix) and 0 < len(loads) <= 2 else []
 
 
 def _as_step(node: fx.Node) -> tuple[str, Sequence[Any]] | None:

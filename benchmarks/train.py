@@ -18,7 +18,7 @@ import fp8_compile  # noqa: F401  (registers the backend in a checkout that is n
 from benchmarks import command, measure
 from benchmarks.models import SEQUENCE_LENGTH, SIZES, blocks
 
-RECIPES = ("rowwise", "tensorwise", "rowwise_with_gw_hp")
+RECIPES = ("rowwise", "tensorwise", "rowwise_with_gw_hp", "blockwise")
 BASELINE = "bf16 Inductor"
 
 
@@ -41,7 +41,9 @@ class Result:
 def contenders(model: nn.Module, recipes: Sequence[str]) -> Iterator[tuple[str, Any]]:
     yield BASELINE, torch.compile(model, dynamic=False)
     for recipe in recipes:
-        if command.HAS_TORCHAO:
+        if command.HAS_TORCHAO and recipe == "blockwise":
+            print("torchao blockwise is left out: torchao.float8 has no such recipe.")
+        elif command.HAS_TORCHAO:
             from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
             config = Float8LinearConfig.from_recipe_name(recipe)

@@ -10,8 +10,8 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int
-    # If any, each processor runs one program, which loads so many tiles ahead.
-    stages: int = 0
+    # The tiles in flight, where a program takes many.
+    stages: int = 1
 
 
 class MatmulTile(NamedTuple):
@@ -58,8 +58,10 @@ class Device:
     shared_memory: int = 64 * 1024
     # For the work on one matrix, and for that on several.
     amax_tiles: tuple[Tile, Tile] = (Tile(128, 64, 4), Tile(64, 64, 4))
-    cast_tiles: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 64, 4))
-    block_tiles: tuple[Tile, Tile] = (Tile(128, 128, 8), Tile(128, 128, 16))
+    cast_tiles: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 64, 8))
+    # For blocks of 128 terms: along rows or, turned, along columns; and along both.
+    block_strips: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(32, 128, 4))
+    block_tiles: tuple[Tile, Tile] = (Tile(128, 128, 4), Tile(128, 128, 8))
     # A program that holds whole rows takes as many as `columns` has room for, and at least one.
     rows_tile: Tile = Tile(1, 8192, 16, 4)
     fast_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)

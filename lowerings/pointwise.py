@@ -39,6 +39,13 @@ def amax(x: TensorBox, over: Sequence[str]) -> list[TensorBox]:
     return [_floats(found[extent]) for extent in over]
 
 
+def column_amax(bits: TensorBox) -> TensorBox:
+    """From a few rows of magnitudes' bits."""
+    with _torch.inductor_config.patch(split_reductions=False):
+        most = _torch.lowerings[aten.amax](bits, [0], False)
+    return _floats(_torch.lowerings[aten.unsqueeze](most, 1))
+
+
 def quantize(
     x: TensorBox, amax: TensorBox, dtype: torch.dtype, power_of_two: bool, transpose: bool
 ) -> tuple[TensorBox, TensorBox]:

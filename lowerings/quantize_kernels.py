@@ -42,15 +42,9 @@ def _scale_and_inverse(amax: tl.tensor, FP8_MAX: tl.constexpr, POWER_OF_TWO: tl.
 
 
 @triton.jit
-def _tile_count(n_rows: tl.tensor, n_columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    return tl.maximum(tl.cdiv(n_rows, ROWS), 1) * tl.maximum(tl.cdiv(n_columns, COLUMNS), 1)
-
-
-@triton.jit
-def _tile_indices(tile: tl.tensor, n_columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _corner(tile: tl.tensor, n_columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     across = tl.maximum(tl.cdiv(n_columns, COLUMNS), 1)
-    row, column = tile // across * ROWS, tile % across * COLUMNS
-    return row + tl.arange(0, ROWS), column + tl.arange(0, COLUMNS), row, column
+    return tile // across * ROWS, tile % across * COLUMNS
 
 
 @triton.jit
@@ -83,11 +77,6 @@ def _zero_outside(
 
 
 @triton.jit
-def _column_amax(bits: tl.tensor, amax_ptr: tl.tensor, columns: tl.tensor, n_columns: tl.tensor):
-    _raise_amax(amax_ptr + columns, tl.max(bits, 0), columns < n_columns)
-
-
-@triton.jit
 def _amax_of_tile(
     x: tl.tensor,
     amax_ptr: tl.tensor,
@@ -102,9 +91,9 @@ def _amax_of_tile(
     if EXTENT == "rows":
         _raise_amax(amax_ptr + rows, tl.max(bits, 1), rows < n_rows)
     elif EXTENT == "columns":
-        _column_amax(bits, amax_ptr, columns, n_columns)
+        _raise_amax(amax_ptr + columns, tl.max(bits, 0), columns < n_columns)
     else:
-        _raise_amax(amax_ptr, tl.max(tl.max(bits, 0), 0), None)
+        _raise_amax(amax_ptr, tl.max(bits), None)
 
 
 @triton.jit
@@ -224,7 +213,7 @@ def _store_blocks(
         lines = rows[:, None, None]
         steps = column // TERMS + tl.arange(0, COLUMNS // TERMS)[None, :, None]
     if LINES > 1:
-        bits = tl.max(tl.max(_magnitude_bits(x), 0), 0)
+        bits = tl.max(_magnitude_bits(x))
         lines, steps = (
             (column // LINES, row // TERMS) if TRANSPOSE else (row // LINES, column // TERMS)
         )

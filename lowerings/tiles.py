@@ -4,7 +4,8 @@ Its source holds only our own names and numbers.
 """
 
 import functools
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -12,7 +13,9 @@ import torch
 
 from fp8_compile import _torch, devices, reference
 from fp8_compile._torch import TensorBox
+from fp8_compile.devices import Tile
 from fp8_compile.fused import Job, Program, Step
+from fp8_compile.lowerings import pointwise
 from fp8_compile.lowerings.pointwise import is_rowwise, padded
 
 aten = torch.ops.aten
@@ -36,220 +39,236 @@ _FORMULAS = {
     "where": "tl.where({0} != 0, {1}, {2})",
 }
 
-_SOURCE = """
+_HEADER = """
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
 from fp8_compile.lowerings.quantize_kernels import (
-    _amax_of_tile, _column_amax, _load_line, _load_tile, _store_blocks, _store_lines,
-    _store_whole_rows, _tile_count, _tile_indices, _zero_outside,
+    _amax_of_tile, _corner, _load_line, _load_tile, _store_blocks, _store_lines,
+    _store_whole_rows, _zero_outside,
 )
 
 @triton.jit
-def {name}({parameters}, n_rows, n_columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    {before}
-    tiles = _tile_count(n_rows, n_columns, ROWS, COLUMNS)
-    {loop}
-        rows, columns, row, column = _tile_indices({tile}, n_columns, ROWS, COLUMNS)
-        {body}
-    {after}
 """
+_PLACE = "rows, columns, n_rows, n_columns"
 
 
 def lower(inputs: Sequence[TensorBox], amaxes: Sequence[TensorBox], text: str) -> list[TensorBox]:
-    program, kernel = Program.parse(text), _Kernel(*map(_torch.in_memory, inputs))
-    for step in program.steps:
-        kernel.step(step)
-    kernel.clear_amaxes(program.jobs)
-    name, tile = kernel.choose(program.jobs)
-    sides = (kernel.n_rows, tile.rows), (kernel.n_columns, tile.columns)
-    has_edge = not all(_torch.known(sympy.Eq(size % side, 0) & (size > 0)) for size, side in sides)
-    results = []
-    for job in program.jobs:
-        if has_edge and job.value >= len(inputs):
-            kernel.zero_outside(job.value)
-        results += getattr(kernel, job.op)(job, amaxes)
-    kernel.launch(name, tile)
-    return results
+    return _Kernel(inputs, amaxes, Program.parse(text)).launch()
 
 
 class _Kernel:
-    def __init__(self, *inputs: TensorBox) -> None:
+    def __init__(
+        self, inputs: Sequence[TensorBox], amaxes: Sequence[TensorBox], program: Program
+    ) -> None:
         self.n_rows, self.n_columns = inputs[0].get_size()
         self.device = inputs[0].get_device_or_error()
+        self.facts, self.amaxes, self.jobs = devices.facts(self.device), amaxes, program.jobs
         self.arguments: dict[str, Any] = {}
-        self.before: list[str] = []
-        self.body: list[str] = []
-        self.after: list[str] = []
-        self.n_values = self.loaded_bytes = 0
-        self.zeroed: set[int] = set()
-        for x in inputs:
-            self._load(x)
+        self.n_inputs, self.loaded_bytes = len(inputs), 0
+        # Statements, of which `by_column` do not depend on the rows.
+        self.by_column: list[str] = []
+        self.values: list[str] = []
+        for index, x in enumerate(inputs):
+            self._load(index, _torch.in_memory(x))
+        self.values += [_step(index, step) for index, step in enumerate(program.steps, len(inputs))]
+        self.is_heavy = len({job.value for job in self.jobs}) > 1 or self.loaded_bytes > 4
+        self.results: list[TensorBox] = []
+
+    def launch(self) -> list[TensorBox]:
+        if self.jobs[0].op == "amax":
+            self._launch_amax()
+        elif self.jobs[0].op == "quantize_rows":
+            self._launch_whole_rows()
+        else:
+            self._launch_cast()
+        return self.results
+
+    def _launch_amax(self) -> None:
+        lengths = [
+            {"rows": self.n_rows, "columns": self.n_columns, "tensor": 1}[job.extent]
+            for job in self.jobs
+        ]
+        starts = [sum(map(padded, lengths[:index])) for index in range(len(lengths))]
+        # One buffer, so that one launch clears them all.
+        full = _torch.lowerings[aten.full.default]
+        size = [starts[-1] + lengths[-1], 1]
+        zeros = _torch.in_memory(full(size, 0.0, dtype=torch.float32, device=self.device))
+        calls = []
+        for job, start, length in zip(self.jobs, starts, lengths, strict=True):
+            found = _torch.rows_of(zeros, start, length)
+            calls.append(
+                f"_amax_of_tile(v{job.value}, {self._pass(found)}, {_PLACE}, {job.extent!r})"
+            )
+            self.results.append(
+                _torch.lowerings[aten.view](found, [1]) if job.extent == "tensor" else found
+            )
+        tile = self.facts.amax_tiles[self.is_heavy]
+        # Last tile first: the producer's last writes are still in L2, and what this kernel reads
+        # last is what the cast reads first.
+        lines = [
+            _corner("tl.num_programs(0) - 1 - tl.program_id(0)", tile),
+            *self._body(tile, calls),
+        ]
+        self._launch("fp8_amax", lines, self._count(tile), tile.warps)
+
+    def _launch_cast(self) -> None:
+        calls = [self._blocks(job) if job.block else self._lines(job) for job in self.jobs]
+        shapes = [job.block[:: -1 if job.transpose else 1] or (1, 1) for job in self.jobs]
+        least = [max(sides) for sides in zip(*shapes, strict=True)]
+        name = "fp8_cast_blocks" if any(job.block for job in self.jobs) else "fp8_cast"
+        whole = self.facts.block_tiles[self.is_heavy]
+        strip = self.facts.block_strips[self.is_heavy]
+        if max(least) < reference.BLOCK:
+            tile = self.facts.cast_tiles[self.is_heavy]
+        elif min(least) < reference.BLOCK:
+            tile = strip if least[1] == reference.BLOCK else _turned(strip)
+        elif not self.is_heavy or any(min(shape) > 1 for shape in shapes):
+            tile = whole
+        else:
+            # Such a tile is too large for a program's registers. Some programs take strips along
+            # its rows, and their neighbours, whose loads then hit L2, strips along its columns.
+            each = whole.rows // strip.rows
+            lines = [
+                _corner(f"tl.program_id(0) // {2 * each}", whole),
+                f"part = tl.program_id(0) % {2 * each}",
+            ]
+            for way, (corner, own) in enumerate([("row", strip), ("column", _turned(strip))]):
+                chosen = [
+                    call for call, job in zip(calls, self.jobs, strict=True) if job.transpose == way
+                ]
+                start = f"{corner} += part % {each} * {strip.rows}"
+                lines += [
+                    f"if part // {each} == {way}:",
+                    *_indented([start, *self._body(own, chosen)]),
+                ]
+            self._launch(name, lines, self._count(whole) * 2 * each, strip.warps)
+            return
+        lines = [_corner("tl.program_id(0)", tile), *self._body(tile, calls)]
+        self._launch(name, lines, self._count(tile), tile.warps)
+
+    def _launch_whole_rows(self) -> None:
+        """Each program walks many rows, and then stores the amax of its part of each column."""
+        (job,), width = self.jobs, 1 << (int(self.n_columns) - 1).bit_length()
+        tile = self.facts.rows_tile._replace(
+            rows=max(1, self.facts.rows_tile.columns // width), columns=width
+        )
+        # With several rows each, two programs of half the warps hide each other's waits.
+        sharing = min(2, tile.rows)
+        tile = tile._replace(warps=tile.warps // sharing)
+        programs = sharing * devices.processor_count(self.device)
+        # Rows that are loaded ahead wait in shared memory.
+        fitting = self.facts.shared_memory // (sharing * tile.rows * width * self.loaded_bytes)
+        data, scale = self._data(job), _torch.empty([self.n_rows, 1], torch.float32, self.device)
+        parts = _torch.empty([programs, self.n_columns], torch.int32, self.device)
+        call = f"most = tl.maximum(most, {self._store('_store_whole_rows', job, [data, scale])})"
+        walk = f"tl.program_id(0) * {tile.rows}, n_rows, {programs * tile.rows}"
+        lines = [
+            "column = 0",
+            *self._columns(tile),
+            f"most = tl.zeros(({tile.rows}, {width}), tl.int32)",
+            f"for row in tl.range({walk}, num_stages={max(1, min(tile.stages, fitting))}):",
+            *_indented(self._rows(tile, [call])),
+            f"part = {self._pass(parts)} + tl.program_id(0) * n_columns",
+            "tl.store(part + columns, tl.max(most, 0), columns < n_columns)",
+        ]
+        self._launch("fp8_quantize_rows", lines, programs, tile.warps)
+        self.results += [data, scale, pointwise.column_amax(parts)]
+
+    def _launch(self, name: str, lines: Sequence[str], programs: Any, warps: int) -> None:
+        arguments = {**self.arguments, "n_rows": self.n_rows, "n_columns": self.n_columns}
+        source = "\n".join([f"{_HEADER}def {name}({', '.join(arguments)}):", *_indented(lines), ""])
+        _torch.launch(_jit(name, source), programs, warps, **arguments)
+
+    def _count(self, tile: Tile) -> Any:
+        # A token count that depends on data may be zero, and the scales must be written even then.
+        down = _torch.at_least_one(_torch.ceil_div(self.n_rows, tile.rows))
+        return down * _torch.at_least_one(_torch.ceil_div(self.n_columns, tile.columns))
+
+    def _body(self, tile: Tile, calls: Sequence[str]) -> list[str]:
+        """The work on the tile at `row` and `column`."""
+        return [*self._columns(tile), *self._rows(tile, calls)]
+
+    def _columns(self, tile: Tile) -> list[str]:
+        return [f"columns = column + tl.arange(0, {tile.columns})", *self.by_column]
+
+    def _rows(self, tile: Tile, calls: Sequence[str]) -> list[str]:
+        sides = (self.n_rows, tile.rows), (self.n_columns, tile.columns)
+        is_even = all(_torch.known(sympy.Eq(size % side, 0) & (size > 0)) for size, side in sides)
+        # What the steps made of the zeros past the matrix's edge must not reach a result.
+        made = sorted(
+            {job.value for job in self.jobs if job.value >= self.n_inputs and not is_even}
+        )
+        zeroing = [f"v{value} = _zero_outside(v{value}, {_PLACE})" for value in made]
+        return [f"rows = row + tl.arange(0, {tile.rows})", *self.values, *zeroing, *calls]
 
     def _pass(self, argument: Any) -> str:
         name = f"arg{len(self.arguments)}"
         self.arguments[name] = argument
         return name
 
-    def _assign(self, expression: str) -> None:
-        self.body.append(f"v{self.n_values} = {expression}")
-        self.n_values += 1
-
-    def _load(self, x: TensorBox) -> None:
+    def _load(self, index: int, x: TensorBox) -> None:
         pointer, strides = self._pass(x), x.get_stride()
         has_rows, has_columns = (size != 1 for size in x.get_size())
-        if not self.n_values or (has_rows and has_columns):
+        if index == 0 or (has_rows and has_columns):
             self.loaded_bytes += x.get_dtype().itemsize
-            self._assign(f"_load_tile({pointer}, *place, {', '.join(map(self._pass, strides))})")
+            load = f"_load_tile({pointer}, {_PLACE}, {', '.join(map(self._pass, strides))})"
         elif has_rows:
-            self._assign(f"_load_line({pointer}, rows, n_rows, {self._pass(strides[0])})[:, None]")
+            load = f"_load_line({pointer}, rows[:, None], n_rows, {self._pass(strides[0])})"
         elif has_columns:
-            self._assign(
-                f"_load_line({pointer}, columns, n_columns, {self._pass(strides[1])})[None, :]"
-            )
+            load = f"_load_line({pointer}, columns[None, :], n_columns, {self._pass(strides[1])})"
         else:
-            self._assign(f"tl.load({pointer}).to(tl.float32)")
+            load = f"tl.load({pointer}).to(tl.float32)"
+        (self.values if has_rows or index == 0 else self.by_column).append(f"v{index} = {load}")
 
-    def step(self, step: Step) -> None:
-        args = (
-            f"v{x}" if isinstance(x, int) else f"tl.full((), {x!r}, tl.float32)" for x in step.args
-        )
-        rounding = "" if step.dtype in ("bool", "float32") else f".to(tl.{step.dtype})"
-        self._assign(f"({_FORMULAS[step.op].format(*args)}){rounding}.to(tl.float32)")
-
-    def zero_outside(self, value: int) -> None:
-        """What the steps made of the zeros past the matrix's edge must not reach a result."""
-        if value not in self.zeroed:
-            self.zeroed.add(value)
-            self.body.append(f"v{value} = _zero_outside(v{value}, *place)")
-
-    def clear_amaxes(self, jobs: Sequence[Job]) -> None:
-        """They are parts of one buffer, so that one launch clears them all."""
-        self.lengths = {"rows": self.n_rows, "columns": self.n_columns, "tensor": 1}
-        extents = [job.extent or "columns" for job in jobs if job.op in ("amax", "quantize_rows")]
-        if extents:
-            total = sum(padded(self.lengths[x]) for x in extents[:-1]) + self.lengths[extents[-1]]
-            full = _torch.lowerings[aten.full.default]
-            self.zeros = _torch.in_memory(
-                full([total, 1], 0.0, dtype=torch.float32, device=self.device)
-            )
-            self.taken = 0
-
-    def _next_amax(self, extent: str) -> TensorBox:
-        found = _torch.rows_of(self.zeros, self.taken, self.lengths[extent])
-        self.taken += padded(self.lengths[extent])
-        return found
-
-    def amax(self, job: Job, _: object) -> list[TensorBox]:
-        found = self._next_amax(job.extent)
-        self.body.append(
-            f"_amax_of_tile(v{job.value}, {self._pass(found)}, *place, {job.extent!r})"
-        )
-        return [_torch.lowerings[aten.view](found, [1]) if job.extent == "tensor" else found]
-
-    def quantize(self, job: Job, amaxes: Sequence[TensorBox]) -> list[TensorBox]:
-        amax = _torch.in_memory(_torch.contiguous(amaxes[job.amax]))
+    def _lines(self, job: Job) -> str:
+        amax = _torch.in_memory(_torch.contiguous(self.amaxes[job.amax]))
         data, scale = self._data(job), _torch.empty(amax.get_size(), torch.float32, self.device)
-        self._store("_store_lines", job, [amax, data, scale], not is_rowwise(amax), job.transpose)
-        return [data, scale]
+        self.results += [data, scale]
+        return self._store(
+            "_store_lines", job, [amax, data, scale], not is_rowwise(amax), job.transpose
+        )
 
-    def quantize_blocks(self, job: Job, _: object) -> list[TensorBox]:
+    def _blocks(self, job: Job) -> str:
         data, dtype = self._data(job), reference.scale_type(job.block)
-        sides = (self.n_rows, self.n_columns)[:: -1 if job.transpose else 1]
-        size = list(map(_torch.ceil_div, sides, job.block))
+        size = list(map(_torch.ceil_div, self._sides(job), job.block))
         by_steps = reference.lies_by_steps(job.block)
         scale = _torch.empty(size[::-1] if by_steps else size, dtype, self.device)
-        self._store("_store_blocks", job, [data, scale], *job.block, by_steps, job.transpose)
-        return [data, _torch.lowerings[aten.permute](scale, [1, 0]) if by_steps else scale]
+        self.results += [data, _torch.lowerings[aten.permute](scale, [1, 0]) if by_steps else scale]
+        return self._store("_store_blocks", job, [data, scale], *job.block, by_steps, job.transpose)
 
-    def quantize_rows(self, job: Job, _: object) -> list[TensorBox]:
-        data, scale = self._data(job), _torch.empty([self.n_rows, 1], torch.float32, self.device)
-        found = self._next_amax("columns")
-        self._store("_store_whole_rows", job, [data, scale])
-        # Kept until the end, so that a program's atomics are few.
-        self.before.append("most = tl.zeros((ROWS, COLUMNS), tl.int32)")
-        self.body[-1] = f"most = tl.maximum(most, {self.body[-1]})"
-        self.after.append(
-            f"_column_amax(most, {self._pass(found)}, tl.arange(0, COLUMNS), n_columns)"
-        )
-        return [data, scale, found]
+    def _sides(self, job: Job) -> tuple[Any, Any]:
+        return (self.n_columns, self.n_rows) if job.transpose else (self.n_rows, self.n_columns)
 
     def _data(self, job: Job) -> TensorBox:
-        lines, terms = (self.n_rows, self.n_columns)[:: -1 if job.transpose else 1]
+        lines, terms = self._sides(job)
         return _torch.empty([lines, padded(terms)], getattr(torch, job.dtype), self.device)
 
     def _store(
         self, function: str, job: Job, tensors: Sequence[TensorBox], *settings: object
-    ) -> None:
+    ) -> str:
         constants = torch.finfo(getattr(torch, job.dtype)).max, job.power_of_two, *settings
-        arguments = (
-            f"v{job.value}",
-            *map(self._pass, tensors),
-            "*place, row, column",
-            *map(repr, constants),
-        )
-        self.body.append(f"{function}({', '.join(arguments)})")
+        arguments = *map(self._pass, tensors), _PLACE, "row, column", *map(repr, constants)
+        return f"{function}(v{job.value}, {', '.join(arguments)})"
 
-    def launch(self, name: str, tile: devices.Tile) -> None:
-        facts = devices.facts(self.device)
-        # A token count that depends on data may be zero, and the scales must be written even then.
-        programs = _torch.at_least_one(_torch.ceil_div(self.n_rows, tile.rows))
-        programs *= _torch.at_least_one(_torch.ceil_div(self.n_columns, tile.columns))
-        loop = "for tile in tl.static_range(1):"
-        index = "tl.program_id(0)"
-        if tile.stages:
-            # Tiles that are loaded ahead wait in shared memory, beside one that is being turned.
-            fitting = facts.shared_memory // (tile.rows * tile.columns * self.loaded_bytes)
-            stages = max(1, min(tile.stages, fitting))
-            loop = f"for tile in tl.range({index}, tiles, tl.num_programs(0), num_stages={stages}):"
-            programs, index = devices.processor_count(self.device), "tile"
-        source = _SOURCE.format(
-            name=name,
-            parameters=", ".join(self.arguments),
-            before="\n    ".join(self.before),
-            loop=loop,
-            # Last tile first: the producer's last writes are still in L2, and what an amax reads
-            # last is what the cast reads first.
-            tile=f"tiles - 1 - {index}" if name == "fp8_amax" else index,
-            body="\n        ".join(self.body).replace("*place", "rows, columns, n_rows, n_columns"),
-            after="\n    ".join(self.after),
-        )
-        sizes = {"n_rows": self.n_rows, "n_columns": self.n_columns}
-        _torch.launch(
-            _jit(name, source),
-            programs,
-            tile.warps,
-            **self.arguments,
-            **sizes,
-            ROWS=tile.rows,
-            COLUMNS=tile.columns,
-        )
 
-    def choose(self, jobs: Sequence[Job]) -> tuple[str, devices.Tile]:
-        facts = devices.facts(self.device)
-        is_heavy = len({job.value for job in jobs}) > 1 or self.loaded_bytes > 4
-        if jobs[0].op == "amax":
-            return "fp8_amax", facts.amax_tiles[is_heavy]
-        if jobs[0].op == "quantize_rows":
-            tile, width = facts.rows_tile, 1 << (int(self.n_columns) - 1).bit_length()
-            return "fp8_quantize_rows", tile._replace(
-                rows=max(1, tile.columns // width), columns=width
-            )
-        blocks = [job.block[:: -1 if job.transpose else 1] for job in jobs if job.block]
-        if not blocks:
-            return "fp8_cast", facts.cast_tiles[is_heavy]
-        rows, columns = map(max, zip(*blocks, strict=True))
-        if min(rows, columns) == reference.BLOCK:
-            return "fp8_cast_blocks", facts.block_tiles[is_heavy]
-        tile = facts.cast_tiles[is_heavy]
-        if rows > tile.rows:
-            tile = tile._replace(rows=rows, columns=max(columns, tile.rows * tile.columns // rows))
-        elif columns > tile.columns:
-            tile = tile._replace(
-                columns=columns, rows=max(rows, tile.rows * tile.columns // columns)
-            )
-        return "fp8_cast_blocks", tile
+def _step(index: int, step: Step) -> str:
+    args = (f"v{x}" if isinstance(x, int) else f"tl.full((), {x!r}, tl.float32)" for x in step.args)
+    rounding = "" if step.dtype in ("bool", "float32") else f".to(tl.{step.dtype}).to(tl.float32)"
+    return f"v{index} = ({_FORMULAS[step.op].format(*args)}){rounding}"
+
+
+def _corner(index: str, tile: Tile) -> str:
+    return f"row, column = _corner({index}, n_columns, {tile.rows}, {tile.columns})"
+
+
+def _turned(tile: Tile) -> Tile:
+    return tile._replace(rows=tile.columns, columns=tile.rows)
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [textwrap.indent(line, "    ") for line in lines]
 
 
 @functools.cache

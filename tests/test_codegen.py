@@ -40,16 +40,23 @@ def test_a_rowwise_block():
     forward, backward = launches(block(), randn(2, 32, 128))
     # Four activations and seven weights.
     assert ours(forward) == {"fp8_amax": 4 + 7, "fp8_cast": 4 + 7, "vendor": 7}
-    # Seven gradients. The weights, and attention's output, are cast again with their saved amax.
-    assert ours(backward) == {"fp8_amax": 7, "fp8_cast": 7 + 7 + 1, "vendor": 14}
+    # Seven gradients, two of them together. The rest are cast again with their saved amax: the
+    # weights, attention's output, both norms' together, and the gate's with its gradients.
+    assert ours(backward) == {"fp8_amax": 6, "fp8_cast": 6 + 7 + 2, "vendor": 14}
     assert len(forward) <= 45 and len(backward) <= 50
 
 
 def test_a_tensorwise_block():
     forward, backward = launches(block(), randn(2, 32, 128), recipe="tensorwise")
-    assert ours(forward) == {"fp8_cast": 3, "vendor": 7}
-    assert ours(backward) == {"fp8_cast": 7 + 7 + 1, "vendor": 14}
+    assert ours(forward) == {"vendor": 7}
+    assert ours(backward) == {"fp8_amax": 1, "fp8_cast": 6 + 7 + 2, "vendor": 14}
     assert len(forward) <= 44 and len(backward) <= 48
+
+
+def test_a_blockwise_block_takes_no_amax_apart():
+    forward, backward = launches(block(), randn(2, 32, 128), recipe="blockwise")
+    assert ours(forward) == {"fp8_cast_blocks": 4 + 7, "fp8_hopper_block_mm": 7}
+    assert ours(backward) == {"fp8_cast_blocks": 6 + 7 + 2, "fp8_hopper_block_mm": 14}
 
 
 def test_a_large_weight_is_read_once_in_each_pass():

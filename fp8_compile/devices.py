@@ -60,7 +60,7 @@ class Device:
     amax_tiles: tuple[Tile, Tile] = (Tile(128, 64, 4), Tile(64, 64, 4))
     cast_tiles: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 64, 8))
     # For blocks of 128 terms: along rows or, turned, along columns; and along both.
-    block_strips: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(32, 128, 4))
+    block_strips: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 128, 8))
     block_tiles: tuple[Tile, Tile] = (Tile(128, 128, 4), Tile(128, 128, 8))
     # A program that holds whole rows takes as many as `columns` has room for, and at least one.
     rows_tile: Tile = Tile(1, 8192, 16, 4)

@@ -120,8 +120,8 @@ def _check_field(owner: object, name: str, kind: type) -> None:
 _TENSOR = Operand(granularity="tensorwise")
 _TENSOR_GRAD = Matmul(left=replace(_TENSOR, dtype="e5m2"), right=_TENSOR)
 _BY_ROWS = Matmul(left=Operand(power_of_two=True), right=Operand(power_of_two=True))
-_RUNS = Operand(granularity=(1, 128))
-_BY_BLOCKS = Matmul(left=_RUNS, right=Operand(granularity=(128, 128)))
+_RUNS = Operand(granularity=(1, 128), power_of_two=True)
+_BY_BLOCKS = Matmul(left=_RUNS, right=replace(_RUNS, granularity=(128, 128)))
 _MX = Matmul(
     left=Operand(granularity=(1, 32), power_of_two=True),
     right=Operand(granularity=(1, 32), power_of_two=True),
@@ -148,13 +148,15 @@ def recipe_name(recipe: Recipe) -> str | None:
 
 
 def as_served(recipe: Recipe) -> Recipe:
-    """Without gradients, the rowwise recipes leave their scales unrounded.
+    """Without gradients, the rowwise and blockwise recipes leave their scales unrounded.
 
     A line's largest value is then exact, which the outliers of a trained model repay.
     """
-    if recipe.output != _BY_ROWS or recipe_name(recipe) is None:
+    if recipe.output not in (_BY_ROWS, _BY_BLOCKS) or recipe_name(recipe) is None:
         return recipe
-    return replace(recipe, output=Matmul(left=Operand(), right=Operand()))
+    output: Any = recipe.output
+    left, right = (Operand(granularity=x.granularity) for x in (output.left, output.right))
+    return replace(recipe, output=Matmul(left=left, right=right))
 
 
 def parse_recipe(given: object) -> Recipe | None:

@@ -124,10 +124,10 @@ class _Kernel:
             tile = self.facts.cast_tiles[self.is_heavy]
         elif min(least) < reference.BLOCK:
             tile = strip if least[1] == reference.BLOCK else _turned(strip)
-        elif not self.is_heavy or any(min(shape) > 1 for shape in shapes):
+        elif any(min(shape) > 1 for shape in shapes):
             tile = whole
         else:
-            # Such a tile is too large for a program's registers. Some programs take strips along
+            # Such a tile would take too many registers. Some programs take strips along
             # its rows, and their neighbours, whose loads then hit L2, strips along its columns.
             each = whole.rows // strip.rows
             lines = [
@@ -154,9 +154,9 @@ class _Kernel:
         tile = self.facts.rows_tile._replace(
             rows=max(1, self.facts.rows_tile.columns // width), columns=width
         )
-        # With several rows each, two programs of half the warps hide each other's waits.
+        # With several rows each, two small programs hide each other's waits.
         sharing = min(2, tile.rows)
-        tile = tile._replace(warps=tile.warps // sharing)
+        tile = tile._replace(warps=max(2, tile.warps // sharing**2))
         programs = sharing * devices.processor_count(self.device)
         # Rows that are loaded ahead wait in shared memory.
         fitting = self.facts.shared_memory // (sharing * tile.rows * width * self.loaded_bytes)
@@ -191,7 +191,11 @@ class _Kernel:
         return [*self._columns(tile), *self._rows(tile, calls)]
 
     def _columns(self, tile: Tile) -> list[str]:
-        return [f"columns = column + tl.arange(0, {tile.columns})", *self.by_column]
+        columns = f"column + tl.arange(0, {tile.columns})"
+        if tile.rows == reference.BLOCK > tile.columns and self.jobs[0].block:
+            # A thread then holds many rows of few columns, and works out few scales.
+            columns = f"tl.max_contiguous({columns}, 2)"
+        return [f"columns = {columns}", *self.by_column]
 
     def _rows(self, tile: Tile, calls: Sequence[str]) -> list[str]:
         sides = (self.n_rows, tile.rows), (self.n_columns, tile.columns)

@@ -27,9 +27,9 @@ from fp8_compile.passes.producers import (
 aten = torch.ops.aten
 
 # Where one read for a plain copy and the columns' amax beats two. A longer row does not fit a
-# program's registers, and on a smaller matrix the atomics cost more than the second read.
-ONE_READ_COLUMNS = range(2048, 16384 + 1)
-ONE_READ_MIN_ROWS = 4096
+# program's registers, and on a smaller matrix the programs' own amaxes outweigh the second read.
+ONE_READ_COLUMNS = range(512, 16384 + 1)
+ONE_READ_MIN_ROWS = 1024
 # What a kernel has registers for.
 _MOST_MATRICES = 3
 _MOST_LOADS = 3

@@ -203,7 +203,7 @@ def _copy(source: _Source, operand: Operand, transposed: bool) -> list[fx.Node]:
     if source.is_weight:
         never_save(node, *data_and_scale)
         never_save_copies_of(source.matrix)
-    elif transposed and (steps := _steps_to_recompute(source)):
+    elif transposed and (steps := _steps_to_recompute(source, operand)):
         never_save(node, *data_and_scale, *steps)
     else:
         for part in (node, *data_and_scale):
@@ -211,14 +211,16 @@ def _copy(source: _Source, operand: Operand, transposed: bool) -> list[fx.Node]:
     return data_and_scale
 
 
-def _steps_to_recompute(source: _Source) -> list[fx.Node]:
-    """Forward then makes the plain copy in one read, which pays for backward's second look."""
-    is_forward = not is_derivative(source.reader) and "recompute" not in source.reader.meta
-    return (
-        steps_from_saved(source.matrix)
-        if is_forward and any(not key[1] for key in source.copies)
-        else []
-    )
+def _steps_to_recompute(source: _Source, operand: Operand) -> list[fx.Node]:
+    """What backward is to run again for a transposed copy, so that forward need not save one.
+
+    Forward then takes one read for its amax and its plain copy, which pays for backward's read.
+    Blocks take one read anyway, and gain only where a gradient's kernel has the same inputs.
+    """
+    has_plain_copy = any(not transposed for _, transposed in source.copies)
+    if is_derivative(source.reader) or "recompute" in source.reader.meta or not has_plain_copy:
+        return []
+    return steps_from_saved(source.matrix, may_broadcast=not block_of(operand))
 
 
 def _amax(source: _Source, extent: str) -> fx.Node:

@@ -146,7 +146,7 @@ def follows_a_reduction(root: Expression) -> bool:
     )
 
 
-def steps_from_saved(matrix: fx.Node) -> list[fx.Node]:
+def steps_from_saved(matrix: fx.Node, may_broadcast: bool) -> list[fx.Node]:
     """In a joint graph, the nodes that make `matrix` out of what backward reads in any case.
 
     Empty unless a kernel can run them all.
@@ -155,8 +155,10 @@ def steps_from_saved(matrix: fx.Node) -> list[fx.Node]:
 
     def walk(node: fx.Node) -> bool:
         x = node.meta.get("val")
-        if node in found or not isinstance(x, torch.Tensor) or not is_always(x.numel() == elements):
+        if node in found or not isinstance(x, torch.Tensor):
             return True
+        if not is_always(x.numel() == elements):
+            return may_broadcast
         if any(is_derivative(x) and not is_matmul(x) for x in _readers(node)):
             loads.add(node)
             return True

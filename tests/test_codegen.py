@@ -56,7 +56,7 @@ def test_a_tensorwise_block():
 def test_a_blockwise_block_takes_no_amax_apart():
     forward, backward = launches(block(), randn(2, 32, 128), recipe="blockwise")
     assert ours(forward) == {"fp8_cast_blocks": 4 + 7, "fp8_hopper_block_mm": 7}
-    assert ours(backward) == {"fp8_cast_blocks": 6 + 7 + 2, "fp8_hopper_block_mm": 14}
+    assert ours(backward) == {"fp8_cast_blocks": 6 + 7 + 1, "fp8_hopper_block_mm": 14}
 
 
 def test_a_large_weight_is_read_once_in_each_pass():

@@ -1,13 +1,13 @@
 """Keep linears visible as matmuls where torch would hide them in another op."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
-from fp8_compile import _torch
+from fp8_compile import _torch, expert_ops
 
 aten = torch.ops.aten
 
@@ -26,12 +26,29 @@ def _mv(matrix: Tensor, vector: Tensor) -> Tensor:
     return torch.mm(matrix, vector.unsqueeze(1)).squeeze(1)
 
 
-def unfuse_attention(module: fx.GraphModule) -> None:
-    """Spell out the single ops that torch's attention and encoder layers become in inference."""
+def hidden_experts(modules: Iterable[nn.Module]) -> Iterator[str]:
+    """A message for Hugging Face experts whose matmuls reach no graph."""
+    for part in (part for module in modules for part in module.modules()):
+        way = getattr(getattr(part, "config", None), "_experts_implementation", "auto") or "eager"
+        if hasattr(part, "has_gate") and way not in ("auto", "grouped_mm", "batched_mm"):
+            yield (
+                f"{type(part).__name__} stays in high precision and out of the report: Dynamo "
+                f"cannot trace the experts implementation {way!r}. Call "
+                "model.set_experts_implementation('grouped_mm') before compiling."
+            )
+
+
+def spell_out(module: fx.GraphModule) -> None:
+    """Replace the single ops that torch's attention and encoder layers become in inference.
+
+    Also the opaque op that Hugging Face's experts use unless their weights are bfloat16.
+    """
     spelled_out: dict[Any, Any] = {
         _torch.FUSED_ATTENTION: _attention,
         _torch.FUSED_ENCODER_LAYER: _encoder_layer,
     }
+    if hasattr(torch.ops.transformers, "grouped_mm_fallback"):
+        spelled_out[torch.ops.transformers.grouped_mm_fallback] = _grouped
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             for fused, replacement in spelled_out.items():
@@ -41,6 +58,10 @@ def unfuse_attention(module: fx.GraphModule) -> None:
                     node.replace_all_uses_with(call, propagate_meta=True)
                     part.graph.erase_node(node)
                     part.recompile()
+
+
+def _grouped(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
+    return expert_ops.grouped_matmul(input, weight, offs)
 
 
 def _attention(

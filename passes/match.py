@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from fp8_compile import _torch
+from fp8_compile import _torch, ops
 from fp8_compile.names import Names, Weight
 from fp8_compile.passes.nodes import (
+    addend,
     argument,
     is_derivative,
     is_matmul,
@@ -19,9 +20,18 @@ from fp8_compile.passes.nodes import (
     matrix_key,
     operands,
     origin,
+    stack_key,
     value,
 )
 from fp8_compile.passes.routers import find_routers
+from fp8_compile.passes.stacks import (
+    Experts,
+    as_picked,
+    group_ends,
+    is_grouped,
+    is_one_row_each,
+    sum_by_expert,
+)
 from fp8_compile.passes.weights import Stored, as_view, find_stored
 
 aten = torch.ops.aten
@@ -41,6 +51,8 @@ class Site:
     role: str
     node: fx.Node
     right: int
+    # For picked experts' `grad_weight`: the node that adds this one's products up by expert.
+    total: fx.Node | None = None
 
 
 @dataclass(kw_only=True)
@@ -55,6 +67,8 @@ class Linear:
     reads_embedding: bool
     picks_top_k: bool = False
     stored: Stored | None = None
+    # Set where the weight is a stack. `tokens` are then those of all its matrices.
+    experts: Experts | None = None
     # Whether it runs without gradients.
     is_served: bool = False
     # Whether its weight is quantized ahead of the call.
@@ -96,7 +110,11 @@ def find_linears(
         if not linear.obstacle:
             site = linear.sites[0]
             weight = operands(site.node)[site.right]
-            linear.stored, view = find_stored(weight, site.right, names), as_view(weight)
+            if linear.experts is None:
+                linear.stored = find_stored(weight, site.right, names)
+            elif linear.experts.is_picked:
+                weight = argument(origin(weight), 0)
+            view = as_view(weight)
             linear.is_served = serving
             linear.is_ready = bool(linear.stored or (view and view.base in cached))
             if linear.stored and linear.stored.rows is None:
@@ -124,7 +142,7 @@ class _Matcher:
         if isinstance(node.meta.get("val"), torch.SymInt):
             return _Kind.CONSTANT
         kind = max((self.kinds[source] for source in node.all_input_nodes), default=_Kind.CONSTANT)
-        return _Kind.PRODUCT_OF_WEIGHTS if kind is _Kind.WEIGHT and is_matmul(node) else kind
+        return _Kind.PRODUCT_OF_WEIGHTS if kind is _Kind.WEIGHT and _is_product(node) else kind
 
     def _is_backward(self, node: fx.Node) -> bool:
         return self.kinds[node] is _Kind.GRADIENT or is_derivative(node)
@@ -133,8 +151,8 @@ class _Matcher:
         linears, backward = [], []
         for node in self.graph.nodes:
             if self._is_backward(node):
-                backward += [node] if is_matmul(node) else []
-            elif is_matmul(node) or node.target is _torch.GROUPED_MM:
+                backward += [node] if _is_product(node) else []
+            elif _is_product(node):
                 side = self._weight_side(node)
                 linears += [] if side is None else [self._linear(node, side)]
             elif isinstance(node.target, _torch.HigherOrderOperator):
@@ -153,7 +171,16 @@ class _Matcher:
             kinds[1] < _Kind.ACTIVATION or self._may_be_weight(origin(operands(node)[1]))
         ):
             return 1
-        return next((side for side in (1, 0) if kinds[side] is _Kind.WEIGHT), None)
+        is_weight = [self.kinds[x] is _Kind.WEIGHT or self._is_picked(x) for x in operands(node)]
+        return next((side for side in (1, 0) if is_weight[side]), None)
+
+    def _is_picked(self, node: fx.Node) -> bool:
+        """Whether these are whole matrices out of a stack of weights."""
+        source = origin(node)
+        if source.target is not aten.index.Tensor or len(argument(source, 1)) != 1:
+            return False
+        stack = argument(source, 0)
+        return self.kinds[stack] is _Kind.WEIGHT and value(stack).dim() >= 3
 
     def _may_be_weight(self, node: fx.Node) -> bool:
         if node.op == "placeholder":
@@ -166,12 +193,20 @@ class _Matcher:
         weight, input = operands(node)[side], operands(node)[1 - side]
         *batch, rows, columns = value(node).shape
         tokens, out_features = (rows, columns) if side else (columns, rows)
-        parameters = list(self._parameters(weight))
-        table, obstacle = origin(weight), None
+        picked = as_picked(weight) if self._is_picked(weight) else None
+        experts = None
+        if picked and is_one_row_each(node, side) and isinstance(value(picked.stack).size(0), int):
+            experts = Experts(value(picked.stack).size(0), is_picked=True)
+        elif is_grouped(node) or not is_one_matrix(weight):
+            experts = Experts(value(weight).size(0), is_picked=False)
+        table, obstacle = origin(picked.stack if picked else weight), None
+        parameters = list(self._parameters(picked.stack if picked else weight))
         if self.kinds[input] < _Kind.ACTIVATION and not _is_written_as_linear(node):
             obstacle = "it multiplies weights, with no activation as an operand"
-        elif node.target is _torch.GROUPED_MM or not is_one_matrix(weight):
-            obstacle = "it is a batched matmul against a stack of weights"
+        elif is_grouped(node) and value(weight).dim() == 2:
+            obstacle = "it is a grouped matmul whose weight is not a stack"
+        elif experts and table.target is ops.dequantize_weight:
+            obstacle = "its weight is stored in FP8 as one matrix, and is read as a stack"
         elif table in self.written:
             # Backward would quantize it again, and get the changed values.
             obstacle = "the same call changes its weight in place"
@@ -184,6 +219,7 @@ class _Matcher:
             device=value(weight).device,
             sites=[Site("output", node, side)],
             reads_embedding=table in self.tables or any(p.is_embedding for p in parameters),
+            experts=experts,
             obstacle=obstacle,
         )
 
@@ -225,6 +261,10 @@ class _Matcher:
                 yield linear
 
 
+def _is_product(node: fx.Node) -> bool:
+    return is_matmul(node) or is_grouped(node)
+
+
 def _is_written_as_linear(node: fx.Node) -> bool:
     written = _torch.written_as(node)
     # The matrix-vector products in a hook of nn.Linear, such as spectral_norm's, carry its name.
@@ -254,10 +294,27 @@ def _backward_site(linear: Linear, node: fx.Node) -> Site | None:
     weight, input = operands(forward.node)[forward.right], operands(forward.node)[1 - forward.right]
     for role, known in (("grad_input", weight), ("grad_weight", input)):
         for side, operand in enumerate(operands(node)):
-            if (
-                is_one_matrix(known)
-                and is_one_matrix(operand)
-                and matrix_key(operand)[0] == matrix_key(known)[0]
-            ):
-                return Site(role, node, side)
+            if linear.experts is None:
+                are_matrices = is_one_matrix(known) and is_one_matrix(operand)
+                is_same = matrix_key(operand)[0] == matrix_key(known)[0]
+                if are_matrices and is_same and not is_grouped(node):
+                    return Site(role, node, side)
+            elif stack_key(operand)[0] == stack_key(known)[0]:
+                site = Site(
+                    role, node, side, sum_by_expert(node) if linear.experts.is_picked else None
+                )
+                if _has_its_form(site, linear.experts):
+                    return site
     return None
+
+
+def _has_its_form(site: Site, experts: Experts) -> bool:
+    """Whether a backward matmul is of the kind that these experts have for its role."""
+    is_sum = site.role == "grad_weight"
+    if experts.is_picked:
+        is_plain = not is_grouped(site.node) and addend(site.node) is None
+        return is_plain and bool(site.total if is_sum else is_one_row_each(site.node, site.right))
+    right, left = (value(operands(site.node)[i]).dim() for i in (site.right, 1 - site.right))
+    if group_ends(site.node) is None:
+        return left == right == 3
+    return (left, right) == (2, 2 if is_sum else 3)

@@ -96,6 +96,12 @@ def matrix_key(node: fx.Node) -> tuple[Hashable, bool]:
     return (storage, offset, matrix[::-1] if transposed else matrix), transposed
 
 
+def stack_key(node: fx.Node) -> tuple[Hashable, bool]:
+    """`matrix_key` of all the matrices that a node holds."""
+    key, transposed = matrix_key(node)
+    return (key, _dimensions(value(node))[:-2]), transposed
+
+
 def _elements(node: fx.Node) -> tuple[Hashable, Hashable, tuple[Hashable, ...]]:
     """(storage, offset, each dimension's size and stride): which values a node holds."""
     x = value(node)

@@ -4,6 +4,7 @@ import torch
 from torch import fx
 
 from fp8_compile.passes.nodes import argument, is_derivative, is_matmul, results, value
+from fp8_compile.passes.stacks import is_grouped
 
 aten = torch.ops.aten
 
@@ -35,7 +36,7 @@ def _since_last_matmuls(node: fx.Node) -> set[fx.Node]:
     pending, seen = [node], {node}
     while pending:
         node = pending.pop()
-        if not is_matmul(node):
+        if not (is_matmul(node) or is_grouped(node)):
             earlier = set(filter(_holds_floats, node.all_input_nodes)) - seen
             seen |= earlier
             pending += earlier

@@ -218,11 +218,6 @@ def test_a_product_of_weights_stays_exact_and_its_linear_is_rewritten():
     assert "multiplies weights" in merge.reason and linear.rewritten
 
 
-def test_a_stack_of_weights_is_reported():
-    report = explain(using(torch.bmm, 4, 32, 32)(), torch.randn(4, 16, 32))
-    assert "stack of weights" in reasons(report)[""]
-
-
 def test_float64_is_reported():
     report = explain(nn.Linear(16, 16).double(), torch.randn(4, 16).double())
     assert "torch.float64" in reasons(report)[""]
@@ -249,13 +244,13 @@ def test_linears_in_a_nested_region_are_all_accounted_for(backward):
     assert all(op.rewritten or "invoke_subgraph" in op.reason for op in report.ops)
 
 
-def test_grouped_experts_are_reported():
+def test_a_grouped_matmul_whose_weight_is_no_stack_is_reported():
     model = Model(
-        lambda m, x: F.grouped_mm(x, m.w.mT, offs=torch.tensor([8, 16], dtype=torch.int32)),
-        w=torch.randn(2, 48, 32).bfloat16(),
+        lambda m, x: F.grouped_mm(x, m.w.T, offs=torch.tensor([16, 48], dtype=torch.int32)),
+        w=torch.randn(48, 32).bfloat16(),
     )
-    (op,) = explain(model, torch.randn(16, 32).bfloat16()).ops
-    assert "stack of weights" in op.reason and op.weight_shape == (48, 32)
+    (op,) = explain(model, torch.randn(2, 16, 32).bfloat16()).ops
+    assert "not a stack" in op.reason
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,298 @@
+"""Lowerings of the ops for experts. No launch needs the groups' sizes on the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from fp8_compile import _torch, devices, expert_ops
+from fp8_compile._torch import TensorBox
+from fp8_compile.expert_reference import TILE
+from fp8_compile.lowerings import pointwise
+
+aten = torch.ops.aten
+
+_PLAN_BLOCK = 128
+# A program of the one-read quantize walks this many rows, and holds at least this many values.
+_WALK, _HELD = 64, 8192
+# A longer row does not fit a program's registers.
+_LONGEST_HELD_ROW = 16384
+# With no more stages, two programs for few rows fit a processor and hide each other's start.
+_FEW_ROW_STAGES = 4
+
+
+def plan_groups(ends: TensorBox, rows: Any, height: int) -> Sequence[TensorBox]:
+    tiles, starts = _empty_results()
+    _torch.launch(
+        _quantize_kernels().fp8_plan_groups,
+        ends.get_size()[0],
+        4,
+        ends_ptr=_whole(ends),
+        tiles_ptr=tiles,
+        starts_ptr=starts,
+        n_rows=rows,
+        n_tiles=tiles.get_size()[0],
+        HEIGHT=height,
+        BLOCK=_PLAN_BLOCK,
+    )
+    return tiles, starts
+
+
+def quantize_groups(
+    x: TensorBox,
+    tiles: TensorBox | None,
+    starts: TensorBox | None,
+    amax: TensorBox | None,
+    dtype: torch.dtype,
+    power_of_two: bool,
+    tensorwise: bool,
+    block: Sequence[int] | None,
+) -> Sequence[TensorBox]:
+    """Of the results, only those that this graph reads are computed."""
+    read = {user.args[1] for user in _torch.current_node().users if user.users}
+    is_plain, is_transposed, keeps_amax = bool(read & {0, 1}), bool(read & {2, 3}), 4 in read
+    results = _empty_results()
+    n_rows, n_columns = results[1].get_size()[1], x.get_size()[-1]
+    takes_only_rows = not (tensorwise or block or is_transposed) and amax is None
+    if takes_only_rows and not keeps_amax:
+        # As Inductor IR, which fuses with whatever produces `x`.
+        reshape = _torch.lowerings[aten.reshape]
+        lines = reshape(x, [n_rows, n_columns])
+        (row_amax,) = pointwise.amax(lines, ["rows"])
+        data, scale = pointwise.quantize(lines, row_amax, dtype, power_of_two, False)
+        return [reshape(data, results[0].get_size()), reshape(scale, [1, n_rows]), *results[2:]]
+
+    device, x = x.get_device_or_error(), _torch.in_memory(x)
+    facts, groups = devices.facts(device), _groups(x, tiles, starts)
+    *group_stride, row_stride, column_stride = x.get_stride()
+    gap = group_stride[0] - groups["group_rows"] * row_stride if group_stride else 0
+    source = {"x_ptr": x, "n_columns": n_columns, "gap": gap, "row_stride": row_stride, **groups}
+    arithmetic = {"FP8_MAX": torch.finfo(dtype).max, "POWER_OF_TWO": power_of_two}
+    is_known = amax is not None or block is not None
+    if amax is not None:
+        results[4] = _whole(amax)
+    elif not block:
+        full = _torch.lowerings[aten.full.default]
+        zeros = full(results[4].get_size(), 0.0, dtype=torch.float32, device=device)
+        results[4] = _torch.in_memory(zeros)
+
+    is_short = sympy.sympify(n_columns).is_number and n_columns <= _LONGEST_HELD_ROW
+    if takes_only_rows and is_plain and tiles is None and is_short and column_stride == 1:
+        del source["tiles_ptr"], source["starts_ptr"]
+        _quantize_in_one_read(source | arithmetic, results, facts)
+        return results
+
+    tile = facts.block_tiles[1] if block else facts.amax_tiles[0]
+    tile = tile._replace(rows=TILE, columns=TILE if block else tile.columns)
+    programs = _tile_count(groups, TILE) * _torch.ceil_div(n_columns, tile.columns)
+    source |= {
+        "amax_ptr": None if block else results[4],
+        "column_stride": column_stride,
+        "TENSORWISE": tensorwise,
+        "ROWS": tile.rows,
+        "COLUMNS": tile.columns,
+    }
+    if not is_known:
+        _torch.launch(_quantize_kernels().fp8_group_amax, programs, tile.warps, **source)
+    if is_plain or is_transposed:
+        _torch.launch(
+            _quantize_kernels().fp8_group_cast,
+            programs,
+            tile.warps,
+            **source,
+            **arithmetic,
+            row_data_ptr=results[0] if is_plain else None,
+            row_scale_ptr=results[1] if is_plain else None,
+            column_data_ptr=results[2] if is_transposed else None,
+            column_scale_ptr=results[3] if is_transposed else None,
+            n_rows=n_rows,
+            column_terms=results[2].get_size()[-1],
+            BLOCK_LINES=block[0] if block else 0,
+            BLOCK_TERMS=block[1] if block else 0,
+        )
+    return results
+
+
+def _quantize_in_one_read(
+    source: dict[str, Any], results: Sequence[TensorBox], facts: devices.Device
+) -> None:
+    width = max(16, 1 << (int(source["n_columns"]) - 1).bit_length())
+    rows = min(_WALK, max(1, _HELD // width))
+    # Rows loaded ahead wait in shared memory.
+    ahead = facts.shared_memory // (rows * width * source["x_ptr"].get_dtype().itemsize)
+    _torch.launch(
+        _quantize_kernels().fp8_quantize_stack_rows,
+        _tile_count(source, _WALK),
+        facts.rows_tile.warps // (1 if width > _HELD else 2),
+        **source,
+        data_ptr=results[0],
+        scale_ptr=results[1],
+        amax_ptr=results[4],
+        HEIGHT=_WALK,
+        ROWS=rows,
+        COLUMNS=width,
+        STAGES=max(1, min(4, ahead)),
+    )
+
+
+def grouped_mm(
+    left: TensorBox,
+    left_scale: TensorBox | None,
+    right: TensorBox,
+    right_scale: TensorBox,
+    tiles: TensorBox | None,
+    starts: TensorBox | None,
+    height: int,
+    dtype: torch.dtype,
+    fast_terms: int,
+    blocks: Sequence[int] | None,
+) -> TensorBox:
+    (out,), device = _empty_results(), left.get_device_or_error()
+    facts, (n_groups, n_lines, _) = devices.facts(device), right.get_size()
+    groups, n_terms = _groups(left, tiles, starts) | {"n_groups": n_groups}, left.get_size()[-1]
+    arguments = {
+        **_operands(left, left_scale, right, right_scale),
+        **groups,
+        "out_ptr": out,
+        "n_rows": sympy.prod(left.get_size()[:-1]),
+        "n_lines": n_lines,
+        "n_terms": n_terms,
+        "RUN": _run(n_terms, fast_terms, blocks),
+        "M": height,
+    }
+    has_few_rows = height < TILE or left_scale is None
+    # A count of terms that depends on data may be zero, which the accelerator cannot describe.
+    is_persistent = facts.tma and not has_few_rows and _torch.known(n_terms > 0)
+    if has_few_rows:
+        offered = facts.tiles(weight_only=left_scale is None)
+        tile = next((tile for tile in offered if tile.m == height), None)
+        tile = tile or devices.MatmulTile(height, 128, 64, 8, facts.precise_matmul_tile.stages)
+        # A float32 tile is multiplied outside the tensor cores, and all of it waits in registers.
+        step = min(tile.k, 64 if height < TILE else 16) if left.dtype == torch.float32 else tile.k
+        arguments |= {"K": step, "STAGES": min(tile.stages, _FEW_ROW_STAGES)}
+    else:
+        tile = _tile(facts, arguments["RUN"], blocks)
+        arguments |= {"K": tile.k, "STAGES": tile.stages, "TMA": is_persistent}
+        arguments["FLATTEN"] = is_persistent and arguments["RUN"] < 0 and _stores_quickly(out)
+        arguments["BLOCK_LINES"] = blocks[0] if blocks else 0
+    programs = _tile_count(groups, height) * _torch.ceil_div(n_lines, tile.n)
+    kernels = _matmul_kernels()
+    _torch.launch(
+        kernels.fp8_few_row_grouped_mm if has_few_rows else kernels.fp8_grouped_mm,
+        devices.processor_count(device) if is_persistent else programs,
+        tile.warps,
+        **arguments,
+        N=tile.n,
+    )
+    return out
+
+
+def grouped_sum_mm(
+    left: TensorBox,
+    left_scale: TensorBox,
+    right: TensorBox,
+    right_scale: TensorBox,
+    starts: TensorBox,
+    dtype: torch.dtype,
+    fast_terms: int,
+    blocks: Sequence[int] | None,
+) -> TensorBox:
+    (out,), device = _empty_results(), left.get_device_or_error()
+    facts, (n_groups, n_rows, n_columns) = devices.facts(device), out.get_size()
+    run = _run(left.get_size()[1], fast_terms, blocks)
+    fast, precise = _tile(facts, -1, None), _tile(facts, 0, blocks)
+    _torch.launch(
+        _matmul_kernels().fp8_grouped_sum_mm,
+        # Without the accelerator's deep pipeline, two programs on a processor hide each other.
+        devices.processor_count(device) * (1 if facts.tma else 2),
+        precise.warps,
+        **_operands(left, left_scale, right, right_scale),
+        starts_ptr=_whole(starts),
+        out_ptr=out,
+        n_groups=n_groups,
+        n_rows=n_rows,
+        n_columns=n_columns,
+        n_tiles=_torch.FloorDiv(left.get_size()[1], TILE),
+        RUN=run,
+        BLOCK_LINES=blocks[0] if blocks else 0,
+        TILE=TILE,
+        M=precise.m,
+        N=precise.n,
+        FAST_N=fast.n,
+        K=precise.k,
+        STAGES=precise.stages,
+        FAST_STAGES=fast.stages,
+        TMA=facts.tma,
+        FLATTEN=facts.tma and _stores_quickly(out),
+    )
+    return out
+
+
+LOWERINGS: dict[Any, Any] = {
+    expert_ops.plan_groups: plan_groups,
+    expert_ops.quantize_groups: quantize_groups,
+    expert_ops.grouped_mm: grouped_mm,
+    expert_ops.grouped_sum_mm: grouped_sum_mm,
+}
+
+
+def _run(terms: Any, fast_terms: int, blocks: Sequence[int] | None) -> int:
+    """The kernels' RUN."""
+    if blocks:
+        return 0
+    return -1 if fast_terms < 0 or _torch.known(terms <= fast_terms) else fast_terms
+
+
+def _stores_quickly(out: TensorBox) -> bool:
+    """Whether a tile of the result leaves the shared memory and registers for a flattened loop."""
+    return out.get_dtype().itemsize == 2 and _torch.known(sympy.Eq(out.get_size()[-1] % 16, 0))
+
+
+def _tile(facts: devices.Device, run: int, blocks: Sequence[int] | None) -> devices.MatmulTile:
+    if blocks:
+        return facts.block_matmul_tile._replace(k=blocks[1])
+    return facts.fast_matmul_tile if run < 0 else facts.precise_matmul_tile
+
+
+def _groups(x: TensorBox, tiles: TensorBox | None, starts: TensorBox | None) -> dict[str, Any]:
+    return {
+        "tiles_ptr": _whole(tiles),
+        "starts_ptr": _whole(starts),
+        "n_groups": x.get_size()[0] if starts is None else starts.get_size()[0] - 1,
+        "group_rows": x.get_size()[1] if tiles is None else 0,
+    }
+
+
+def _tile_count(groups: dict[str, Any], height: int) -> Any:
+    if groups.get("tiles_ptr") is not None:
+        return groups["tiles_ptr"].get_size()[0]
+    return groups["n_groups"] * _torch.at_least_one(_torch.ceil_div(groups["group_rows"], height))
+
+
+def _operands(*operands: TensorBox | None) -> dict[str, Any]:
+    names = ("left_ptr", "left_scale_ptr", "right_ptr", "right_scale_ptr")
+    return dict(zip(names, map(_whole, operands), strict=True))
+
+
+def _whole(x: TensorBox | None) -> Any:
+    return None if x is None else _torch.in_memory(_torch.contiguous(x))
+
+
+def _empty_results() -> list[TensorBox]:
+    """A buffer for each result of the node that is being lowered."""
+    results = _torch.tree_leaves(_torch.current_node().meta["val"])
+    return [_torch.empty(_torch.size_expressions(x.shape), x.dtype, x.device) for x in results]
+
+
+def _quantize_kernels() -> Any:
+    # Imported late, because the CPU path works where there is no Triton.
+    from fp8_compile.lowerings import expert_quantize_kernels
+
+    return expert_quantize_kernels
+
+
+def _matmul_kernels() -> Any:
+    from fp8_compile.lowerings import expert_matmul_kernels
+
+    return expert_matmul_kernels

@@ -1,0 +1,70 @@
+"""What experts need beyond `select`: a recipe that has grouped kernels, and enough rows each."""
+
+from dataclasses import replace
+
+from fp8_compile import _torch, devices
+from fp8_compile.options import Options
+from fp8_compile.passes.match import Linear
+from fp8_compile.passes.select import Choice
+from fp8_compile.recipes import Matmul, block_of
+
+# Moving one byte takes as long as FP8 saves on this many multiply-adds.
+MULTIPLIES_PER_BYTE = 300
+# Bytes moved per element to make one FP8 copy, amax included.
+COPY_BYTES = 3
+# Picking copies a weight for every row. From this many rows an expert, quantizing costs less.
+MIN_PICKS = 4
+
+
+def rows_each(linear: Linear) -> float | None:
+    """The mean number of rows that an expert gets, where that is known."""
+    assert linear.experts is not None
+    rows, count = _torch.size_hint(linear.tokens), _torch.size_hint(linear.experts.count)
+    return None if rows is None or not count else rows / count
+
+
+def review(choice: Choice, options: Options) -> Choice:
+    if choice.linear.experts is None or choice.recipe is None:
+        return choice
+    reason = next(filter(None, (_no_kernel(s.role, m) for s, m in choice.matmuls())), None)
+    if not options.force and devices.facts(choice.linear.device).native:
+        reason = reason or _not_worthwhile(choice)
+    return replace(choice, recipe=None, reason=reason) if reason else choice
+
+
+def _no_kernel(role: str, matmul: Matmul) -> str | None:
+    if matmul.right is None or (matmul.left is None and role == "grad_weight"):
+        return f"experts have no {role} kernel that quantizes only an activation or a gradient"
+    if matmul.left is None and block_of(matmul.right):
+        return f"experts have no {role} kernel that quantizes only the weight, by blocks"
+    return None
+
+
+def _not_worthwhile(choice: Choice) -> str | None:
+    linear, matmuls = choice.linear, [matmul for _, matmul in choice.matmuls()]
+    rows, facts = rows_each(linear), devices.facts(linear.device)
+    n, k = _torch.size_hint(linear.out_features), _torch.size_hint(linear.in_features)
+    if any(block_of(matmul.right) for matmul in matmuls):
+        return "block scales are not expected to make experts faster; see force"
+    if rows is None or not (n and k):
+        return None
+    each, is_kept = (
+        f"{rows:.3g}" if rows < 100 else round(rows),
+        linear.is_served and linear.is_ready,
+    )
+    if linear.experts and linear.experts.is_picked:
+        pays = is_kept or rows >= MIN_PICKS
+    elif any(matmul.left is None for matmul in matmuls):
+        # All that it saves is in reading the weights.
+        if is_kept and rows <= facts.tiles(weight_only=True)[-1].m:
+            return None
+        return "weight-only experts are faster only when served to few tokens each; see force"
+    else:
+        roles = {site.role for site, _ in choice.matmuls()}
+        weights = 0 if linear.is_ready else len(roles - {"grad_weight"}) * n * k
+        lengths = {"output": k, "grad_input": n, "grad_weight": n + k}
+        copied = weights + rows * sum(lengths[role] for role in roles)
+        pays = is_kept or len(roles) * rows * n * k > copied * COPY_BYTES * MULTIPLIES_PER_BYTE
+    if pays:
+        return None
+    return f"{each} tokens for each {n} x {k} expert do not repay its quantizing; see force"

@@ -35,13 +35,14 @@ from torch._inductor.select_algorithm import (
     TritonTemplate,
     autotune_select_algorithm,
 )
+from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch._inductor.virtualized import ops as scalar_ops
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._python_dispatch import _disable_current_modes as untraced
-from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.functions import FloorDiv, Max
 
@@ -53,6 +54,7 @@ __all__ = [
     "Pointwise",
     "SymbolicGridFn",
     "TensorBox",
+    "TorchDispatchMode",
     "TritonTemplate",
     "compile_fx",
     "detect_fake_mode",
@@ -402,6 +404,10 @@ def current_node() -> fx.Node:
 def known(claim: Any) -> bool:
     """Whether a claim about sizes holds for all of their values."""
     return V.graph.sizevars.statically_known_true(claim)
+
+
+def size_expressions(sizes: Sequence[int | torch.SymInt]) -> list[Any]:
+    return convert_shape_to_inductor(sizes)
 
 
 def expected_size(size: Any) -> int:

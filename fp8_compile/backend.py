@@ -15,7 +15,18 @@ from fp8_compile import _torch, devices, lowerings, weight_cache
 from fp8_compile.names import Names
 from fp8_compile.options import Options, parse_options
 from fp8_compile.parts import PartCompiler
-from fp8_compile.passes import compare, expose, look_ups, match, reuse, rewrite, select, weights
+from fp8_compile.passes import (
+    compare,
+    experts,
+    expose,
+    look_ups,
+    match,
+    reuse,
+    rewrite,
+    select,
+    select_experts,
+    weights,
+)
 from fp8_compile.report import Report, open_reports
 
 
@@ -68,7 +79,7 @@ def compile_graph(
     if names.lasting and (options.cache_weights is True or not torch.is_grad_enabled()):
         _torch.guard_on_sharding()
     lowerings.register()
-    expose.unfuse_attention(module)
+    expose.spell_out(module)
 
     compile_part = PartCompiler(reports, keeps=options.cache_weights is not False)
 
@@ -144,9 +155,11 @@ class _JointPass(_torch.CustomGraphPass):
         weights.share_dequantizes(graph)
         linears = match.find_linears(graph, names, cached, serving)
         choices = [select.choose(linear, options, names.is_stored) for linear in linears]
+        choices = [select_experts.review(choice, options) for choice in choices]
         entries = [choice.entry() for choice in choices]
         comparisons = compare.Comparisons(graph, choices) if self.compares else None
-        rewrite.rewrite_linears(graph, choices, cached)
+        rewrite.rewrite_linears(graph, [x for x in choices if not x.linear.experts], cached)
+        experts.rewrite_experts(graph, [x for x in choices if x.linear.experts], cached)
         tables = look_ups.rewrite_look_ups(graph, names, options, serving)
         if comparisons:
             comparisons.insert(entries, tables)
@@ -216,6 +229,7 @@ def _caveats(inputs: Sequence[Any], options: Options, names: Names) -> Iterator[
         for device in _devices(matrices or inputs):
             if caveat := select.device_caveat(device, options):
                 yield caveat
+        yield from expose.hidden_experts([*_torch.frame_modules(), *_torch.running_modules()[:1]])
     if names.holders or (not names.roots and _devices(matrices)):
         yield from select.idle_patterns(options, names)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fp8_compile import _torch, devices, fused, ops
 from fp8_compile.embeddings import graph_ops
-from fp8_compile.lowerings import gather, matmul, pointwise, serving, tiles
+from fp8_compile.lowerings import experts, gather, matmul, pointwise, serving, tiles
 
 
 @functools.cache
@@ -21,6 +21,8 @@ def register() -> None:
         (ops.serving_mm, serving.serving_mm),
     ):
         _register(op, lowering, lambda facts: facts.native)
+    for op, for_experts in experts.LOWERINGS.items():
+        _register(op, for_experts, lambda facts: facts.native)
     _register(graph_ops.embedding, gather.embedding, lambda facts: facts.runs_triton)
 
 

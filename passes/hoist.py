@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fp8_compile import _torch, ops
+from fp8_compile import _torch, expert_ops, ops
 from fp8_compile.embeddings import graph_ops
 from fp8_compile.passes.nodes import argument, emit, evaluate, is_view, results, value
 from fp8_compile.passes.projections import cached_weight, sharing_an_input, takes_any_strides
@@ -43,7 +43,8 @@ def hoist_weights(module: fx.GraphModule, merge: bool) -> list[tuple[Part, ...]]
     """
     graph = module.graph
     tables = graph.find_nodes(op="call_function", target=graph_ops.pack_table)
-    if not (tables or graph.find_nodes(op="call_function", target=ops.quantize_weight)):
+    stacks = graph.find_nodes(op="call_function", target=expert_ops.quantize_stack)
+    if not (tables or stacks or graph.find_nodes(op="call_function", target=ops.quantize_weight)):
         return []
     inputs = _NewInputs(graph)
     for group in list(sharing_an_input(graph, _kind)) if merge else ():
@@ -52,6 +53,9 @@ def hoist_weights(module: fx.GraphModule, merge: bool) -> list[tuple[Part, ...]]
     for node in graph.find_nodes(op="call_function", target=ops.quantize_weight):
         for index, result in results(node).items():
             result.replace_all_uses_with(inputs.of([node])[index])
+    for node in stacks:
+        for index, result in results(node).items():
+            result.replace_all_uses_with(inputs.stack(node)[index])
     for node in tables:
         node.replace_all_uses_with(inputs.table(node))
     graph.eliminate_dead_code()
@@ -79,6 +83,15 @@ class _NewInputs:
                     self._add("weight", data.new_empty(rows, data.size(1))),
                     self._add("scale", scale.new_empty(shape)),
                 ]
+        return self.groups[group]
+
+    def stack(self, node: fx.Node) -> list[fx.Node]:
+        whole = self._part(node)
+        one = whole._replace(size=whole.size[1:], stride=whole.stride[1:])
+        offsets = (whole.offset + index * whole.stride[0] for index in range(whole.size[0]))
+        group = tuple(one._replace(offset=offset) for offset in offsets)
+        if group not in self.groups:
+            self.groups[group] = list(map(self._add, ("weight", "scale"), value(node)))
         return self.groups[group]
 
     def table(self, pack: fx.Node) -> fx.Node:

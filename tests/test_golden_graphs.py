@@ -79,15 +79,15 @@ def test_blockwise_training():
     assert_expected_inline(
         summary(*graphs),
         """\
-quantize_blocks(bf16[7, 200], 1, 128, e4m3, False, False) -> e4m3[7, 208], f32[7, 2]
-quantize_blocks(bf16[144, 200], 128, 128, e4m3, False, False) -> e4m3[144, 208], f32[2, 2]
+quantize_blocks(bf16[7, 200], 1, 128, e4m3, True, False) -> e4m3[7, 208], f32[7, 2]
+quantize_blocks(bf16[144, 200], 128, 128, e4m3, True, False) -> e4m3[144, 208], f32[2, 2]
 scaled_mm(e4m3[7, 208], f32[7, 2], e4m3[144, 208], f32[2, 2], None, bf16, False, 128, 128) -> bf16[7, 144]
 --- backward
-quantize_blocks(bf16[7, 144], 1, 128, e4m3, False, True) -> e4m3[144, 16], f32[144, 1]
-quantize_blocks(bf16[7, 144], 1, 128, e4m3, False, False) -> e4m3[7, 144], f32[7, 2]
-quantize_blocks(bf16[7, 200], 1, 128, e4m3, False, True) -> e4m3[200, 16], f32[200, 1]
+quantize_blocks(bf16[7, 144], 1, 128, e4m3, True, True) -> e4m3[144, 16], f32[144, 1]
+quantize_blocks(bf16[7, 144], 1, 128, e4m3, True, False) -> e4m3[7, 144], f32[7, 2]
+quantize_blocks(bf16[7, 200], 1, 128, e4m3, True, True) -> e4m3[200, 16], f32[200, 1]
 scaled_mm(e4m3[144, 16], f32[144, 1], e4m3[200, 16], f32[200, 1], None, bf16, False, 1, 128) -> bf16[144, 200]
-quantize_blocks(bf16[144, 200], 128, 128, e4m3, False, True) -> e4m3[200, 144], f32[2, 2]
+quantize_blocks(bf16[144, 200], 128, 128, e4m3, True, True) -> e4m3[200, 144], f32[2, 2]
 scaled_mm(e4m3[7, 144], f32[7, 2], e4m3[200, 144], f32[2, 2], None, bf16, False, 128, 128) -> bf16[7, 200]""",
     )
 

@@ -19,7 +19,7 @@ FACTORS = (1, 1e3, 1e5)
 
 def results(model: nn.Module, x: Tensor, grad_output: Tensor) -> list[Tensor]:
     output = model(x)
-    return [output, *torch.autograd.grad(output, [x, *model.parameters()], grad_output)]
+    return [output.detach(), *torch.autograd.grad(output, [x, *model.parameters()], grad_output)]
 
 
 def main() -> None:

@@ -59,11 +59,13 @@ class ShardedWeight(Tensor):
         shard, start = _placed(self.floats.to(policy.param_dtype or self.dtype), size, mesh)
         block = self.scheme.block
         blocks, inside, own = _in_blocks(shard, start, block)
-        dtype = devices.facts(shard.device).dtype(self.scheme.weight.dtype)
+        # As in training: `scheme.weight` leaves the scales of a served weight unrounded.
+        matmul: Any = self.scheme.recipe.output
+        dtype = devices.facts(shard.device).dtype(matmul.right.dtype)
         # Backward gathers the weight that forward did, which spares it the all-reduce.
         if self._scale is None or not _torch.in_backward():
             amax = _amax(blocks, own, _grid(size, block), mesh)
-            self._scale = reference.scale_of(amax, dtype, self.scheme.weight.power_of_two)
+            self._scale = reference.scale_of(amax, dtype, matmul.right.power_of_two)
         largest = torch.finfo(dtype).max
         # Rows of padding may lie past the last block.
         inverse = _to_size(self._scale[own].reciprocal(), blocks.shape[::2])

@@ -34,8 +34,8 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fp8_compile
-from fp8_compile import enable_fp8_all_gather_
-from fp8_compile.recipes import RECIPES
+from fp8_compile import enable_fp8_all_gather_, reference
+from fp8_compile.recipes import RECIPES, block_of
 from fp8_compile.schemes import Scheme
 from fp8_compile.stored import QuantizedWeight
 
@@ -101,6 +101,8 @@ def test_half_the_bytes_are_sent(mesh, recipe):
 @each_recipe
 @on_ranks("gloo", NCCL)
 def test_any_shards_gather_to_the_whole_weight_quantized(mesh, recipe):
+    operand = RECIPES[recipe].output.right
+    block = block_of(operand)
     cases = [((rows, 40), 0) for rows in (1, 3, 129, 255, 257)] + [((256, 256), 0), ((33, 300), 1)]
     for (rows, columns), dim in cases:
         for poison in (None, torch.nan, -torch.inf):
@@ -115,13 +117,14 @@ def test_any_shards_gather_to_the_whole_weight_quantized(mesh, recipe):
                 gathering(layer, recipe), mesh=mesh, shard_placement_fn=lambda _, d=dim: Shard(d)
             )
             for factor in (1, 3):
-                expected = QuantizedWeight.of(weight * factor, Scheme(recipe=RECIPES[recipe]))
                 layer.weight.data.mul_(factor)
                 layer.unshard()
-                for part in ("scale", "dequantize"):
-                    ours, theirs = (getattr(x, part) for x in (layer.weight, expected))
-                    ours, theirs = (x() if callable(x) else x for x in (ours, theirs))
-                    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+                data, scale = reference.quantize_matrix(
+                    weight * factor, layer.weight.qdata.dtype, False, operand.power_of_two, block
+                )
+                found = layer.weight.qdata[:, :columns].float(), layer.weight.scale
+                expected = data[:, :columns].float(), scale
+                torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
                 gathered = layer.weight
                 layer.reshard()
                 assert gathered.qdata.untyped_storage().nbytes() == 0

@@ -140,6 +140,15 @@ def test_fsdp_frees_all_that_is_saved_of_a_weight_under_autocast(mesh, recipe):
         assert largest_saved(model, x) < 64 * 128
 
 
+@on_ranks()
+def test_fsdp_frees_all_that_is_saved_of_stacked_experts(mesh):
+    model = Model(lambda self, x: torch.bmm(x, self.experts), experts=torch.randn(2, 64, 128))
+    model = fully_shard(fp8(model), mesh=mesh, reshard_after_forward=True)
+    with fp8_compile.capture() as report, torch.autocast("cpu"):
+        assert largest_saved(model, own_batch(mesh)[:, :4]) < 64 * 128
+    assert [len(op.matmuls) for op in report.ops] == [3]
+
+
 @on_ranks("gloo", NCCL)
 def test_fsdp_takes_the_memory_that_it_does_in_bfloat16(mesh):
     device, weight_bytes = mesh.device_type, 2048 * 2048 * 2

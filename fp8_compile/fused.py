@@ -35,13 +35,13 @@ class Step(NamedTuple):
 
 
 class Job(NamedTuple):
-    """One of `ops` on a value. The inputs are the first values, and the steps' results follow."""
+    """One of `ops` on a value, or its columns' sums. The inputs are the first values."""
 
     op: str
     value: int
     # For `amax`.
     extent: str = ""
-    # For the quantizes. `amax` is a position among the amaxes.
+    # For the others. `amax` is a position among the amaxes.
     dtype: str = ""
     power_of_two: bool = False
     transpose: bool = False
@@ -86,6 +86,8 @@ def _shapes(inputs: Sequence[Tensor], amaxes: Sequence[Tensor], text: str) -> li
 def _results(job: Job, x: Tensor, amaxes: Sequence[Tensor]) -> Sequence[Tensor]:
     if job.op == "amax":
         return ops.amax(x, [job.extent])
+    if job.op == "sum":
+        return [x.float().sum(0, keepdim=True).to(getattr(torch, job.dtype))]
     arithmetic = getattr(torch, job.dtype), job.power_of_two
     if job.op == "quantize":
         return ops.quantize(x, amaxes[job.amax], *arithmetic, job.transpose)

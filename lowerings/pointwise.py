@@ -39,6 +39,12 @@ def amax(x: TensorBox, over: Sequence[str]) -> list[TensorBox]:
     return [_floats(found[extent]) for extent in over]
 
 
+def column_sums(parts: TensorBox, dtype: torch.dtype) -> TensorBox:
+    with _torch.inductor_config.patch(split_reductions=False):
+        total = _torch.lowerings[aten.sum](parts, [0], True)
+    return _torch.lowerings[torch.ops.prims.convert_element_type](total, dtype)
+
+
 def column_amax(bits: TensorBox) -> TensorBox:
     """From a few rows of magnitudes' bits."""
     with _torch.inductor_config.patch(split_reductions=False):

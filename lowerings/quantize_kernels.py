@@ -97,6 +97,14 @@ def _amax_of_tile(
 
 
 @triton.jit
+def _sums_of_tile(
+    x: tl.tensor, sums_ptr: tl.tensor, columns: tl.tensor, n_columns: tl.tensor, row: tl.tensor
+):
+    sums_ptr += tl.cast(row // x.shape[0], tl.int64) * n_columns
+    tl.store(sums_ptr + columns, tl.sum(x, 0), columns < n_columns)
+
+
+@triton.jit
 def _store_data(
     scaled: tl.tensor,
     data_ptr: tl.tensor,

@@ -46,7 +46,7 @@ from triton.language.extra import libdevice
 
 from fp8_compile.lowerings.quantize_kernels import (
     _amax_of_tile, _corner, _load_line, _load_tile, _store_blocks, _store_lines,
-    _store_whole_rows, _zero_outside,
+    _store_whole_rows, _sums_of_tile, _zero_outside,
 )
 
 @triton.jit
@@ -86,17 +86,19 @@ class _Kernel:
         return self.results
 
     def _launch_amax(self) -> None:
-        lengths = [
-            {"rows": self.n_rows, "columns": self.n_columns, "tensor": 1}[job.extent]
-            for job in self.jobs
-        ]
+        amaxes, tile = (
+            [job for job in self.jobs if job.extent],
+            self.facts.amax_tiles[self.is_heavy],
+        )
+        sizes = {"rows": self.n_rows, "columns": self.n_columns, "tensor": 1}
+        lengths = [sizes[job.extent] for job in amaxes]
         starts = [sum(map(padded, lengths[:index])) for index in range(len(lengths))]
         # One buffer, so that one launch clears them all.
         full = _torch.lowerings[aten.full.default]
         size = [starts[-1] + lengths[-1], 1]
         zeros = _torch.in_memory(full(size, 0.0, dtype=torch.float32, device=self.device))
         calls = []
-        for job, start, length in zip(self.jobs, starts, lengths, strict=True):
+        for job, start, length in zip(amaxes, starts, lengths, strict=True):
             found = _torch.rows_of(zeros, start, length)
             calls.append(
                 f"_amax_of_tile(v{job.value}, {self._pass(found)}, {_PLACE}, {job.extent!r})"
@@ -104,7 +106,14 @@ class _Kernel:
             self.results.append(
                 _torch.lowerings[aten.view](found, [1]) if job.extent == "tensor" else found
             )
-        tile = self.facts.amax_tiles[self.is_heavy]
+        # Each row of tiles has sums of its own, since atomics would add them in any order.
+        down, sums = _torch.at_least_one(_torch.ceil_div(self.n_rows, tile.rows)), []
+        for job in self.jobs[len(amaxes) :]:
+            parts = _torch.empty([down, self.n_columns], torch.float32, self.device)
+            calls.append(
+                f"_sums_of_tile(v{job.value}, {self._pass(parts)}, columns, n_columns, row)"
+            )
+            sums.append((parts, getattr(torch, job.dtype)))
         # Last tile first: the producer's last writes are still in L2, and what this kernel reads
         # last is what the cast reads first.
         lines = [
@@ -112,6 +121,7 @@ class _Kernel:
             *self._body(tile, calls),
         ]
         self._launch("fp8_amax", lines, self._count(tile), tile.warps)
+        self.results += [pointwise.column_sums(*pair) for pair in sums]
 
     def _launch_cast(self) -> None:
         calls = [self._blocks(job) if job.block else self._lines(job) for job in self.jobs]

@@ -1,7 +1,7 @@
 """Merge quantize work, once the partitioner has settled which graph does what.
 
-All the amaxes of a matrix become one `fused` node, and all its FP8 copies another. Where that moves
-fewer bytes, they take in the ops that produce the matrix, and the work on other matrices that are
+All the amaxes of a matrix become one `fused` node, and all its FP8 copies another. Where that is
+faster, they take in the ops that produce the matrix, and the work on other matrices that are
 produced from the same inputs. Work along rows alone is left to Inductor, which does it well.
 """
 
@@ -33,6 +33,10 @@ ONE_READ_MIN_ROWS = 1024
 # What a kernel has registers for.
 _MOST_MATRICES = 3
 _MOST_LOADS = 3
+# Instructions for each element, and how many an H100 runs while it moves a byte.
+_INSTRUCTIONS = {"erf": 25, "tanh": 18, "exp": 9, "sigmoid": 8, "div": 5, "reciprocal": 4}
+_JOB_INSTRUCTIONS = 5
+_INSTRUCTIONS_PER_BYTE = 7.5
 
 
 @dataclass(eq=False)
@@ -40,11 +44,13 @@ class _Source:
     matrix: fx.Node
     amaxes: list[fx.Node] = field(default_factory=list)
     casts: list[fx.Node] = field(default_factory=list)
+    # A bias's gradient, which the amax's read gives for nothing.
+    sums: list[fx.Node] = field(default_factory=list)
     producer: Op | None = None
 
     @property
     def jobs(self) -> list[fx.Node]:
-        return self.amaxes + self.casts
+        return self.amaxes + self.casts + self.sums
 
     @property
     def root(self) -> Expression:
@@ -113,7 +119,15 @@ def _sources(graph: fx.Graph) -> Iterable[_Source]:
             if devices.facts(value(matrix).device).native:
                 source = found.setdefault(matrix, _Source(matrix))
                 (source.amaxes if node.target is ops.amax else source.casts).append(node)
+    for matrix, source in found.items():
+        if source.amaxes and not source.takes_one_read:
+            source.sums = [x for x in matrix.users if _is_column_sum(x)]
     return found.values()
+
+
+def _is_column_sum(node: fx.Node) -> bool:
+    is_sum = node.target is aten.sum.dim_IntList and node.args[1:] == ([0], True)
+    return is_sum and value(node).dtype in (torch.bfloat16, torch.float16, torch.float32)
 
 
 def _loads(group: Iterable[_Source]) -> set[fx.Node]:
@@ -154,22 +168,29 @@ def _can_run_together(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]
 
 
 def _pays(group: Sequence[_Source], producers: Producers) -> bool:
-    """Whether producing the matrices in each pass moves no more bytes than writing them."""
+    """Whether producing the matrices in each pass takes no longer than writing them once."""
 
     def size(nodes: Iterable[fx.Node]) -> int:
         return sum(value(node).element_size() for node in nodes)
 
+    def arithmetic(part: Sequence[_Source], jobs: int) -> float:
+        steps = (x for x in in_order([source.root for source in part]) if isinstance(x, Op))
+        count = sum(_INSTRUCTIONS.get(step.name, 1) for step in steps) + jobs * _JOB_INSTRUCTIONS
+        return count / _INSTRUCTIONS_PER_BYTE
+
     loads = _loads(group)
     lazy = {node for node in loads if not producers.is_in_memory(node)}
-    passes = [
-        [x for x in group if x.amaxes and not x.takes_one_read],
-        [x for x in group if x.casts],
-    ]
-    fused_bytes = size(lazy) + sum(size(_loads(part)) for part in passes)
-    written_bytes = size(x.matrix for part in (group, *passes) for x in part)
+    # Times, in bytes for each element.
+    fused_time: float = size(lazy)
+    written_time: float = size(x.matrix for x in group)
     if not any(follows_a_reduction(source.root) for source in group):
-        written_bytes += size(loads - lazy)
-    return len(loads) <= _MOST_LOADS and fused_bytes <= written_bytes
+        written_time = max(written_time + size(loads - lazy), arithmetic(group, 0))
+    finding = [x for x in group if x.amaxes and not x.takes_one_read]
+    casting = [x for x in group if x.casts]
+    for part, stored in ((finding, 0), (casting, sum(len(x.casts) for x in casting))):
+        fused_time += max(size(_loads(part)) + stored, arithmetic(part, stored or 2 * len(part)))
+        written_time += size(x.matrix for x in part) + stored
+    return len(loads) <= _MOST_LOADS and fused_time <= written_time
 
 
 def _fuse(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> None:
@@ -180,20 +201,7 @@ def _fuse(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> None:
         _replace(cast, [data, scale], replaced)
         _replace(amax, [columns, columns], replaced)
         return
-    # Inductor takes the amax of rows, or of a tensor, in the kernel that writes it.
-    pairs = [
-        (x, node)
-        for x in group
-        for node in x.amaxes
-        if x.producer or "columns" in argument(node, 1)
-    ]
-    if pairs:
-        jobs = [
-            (x.root, fused.Job("amax", 0, over)) for x, node in pairs for over in argument(node, 1)
-        ]
-        parts = iter(_emit([node for _, node in pairs], jobs, [], replaced))
-        for _, node in pairs:
-            _replace(node, [next(parts) for _ in argument(node, 1)], replaced)
+    _fuse_amaxes(group, replaced)
     if pairs := [(x, node) for x in group for node in x.casts]:
         casts = [node for _, node in pairs]
         amaxes = list(dict.fromkeys(argument(x, 1) for x in casts if x.target is ops.quantize))
@@ -207,6 +215,30 @@ def _fuse(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> None:
         parts = iter(_emit(casts, jobs, amaxes, replaced))
         for node in casts:
             _replace(node, [next(parts), next(parts)], replaced)
+
+
+def _fuse_amaxes(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> None:
+    # Inductor takes the amax of rows, or of a tensor, in the kernel that writes it.
+    pairs = [
+        (x, node)
+        for x in group
+        for node in x.amaxes
+        if x.producer or x.sums or "columns" in argument(node, 1)
+    ]
+    if not pairs:
+        return
+    sums = [(x, node) for x in group for node in x.sums]
+    jobs = [(x.root, fused.Job("amax", 0, over)) for x, node in pairs for over in argument(node, 1)]
+    jobs += [
+        (x.root, fused.Job("sum", 0, dtype=fused.type_name(value(node).dtype))) for x, node in sums
+    ]
+    parts = iter(_emit([node for _, node in pairs + sums], jobs, [], replaced))
+    for _, node in pairs:
+        _replace(node, [next(parts) for _ in argument(node, 1)], replaced)
+    for _, node in sums:
+        replaced[node] = next(parts)
+        node.replace_all_uses_with(replaced[node])
+        node.graph.erase_node(node)
 
 
 def _cast_job(node: fx.Node, amax: int) -> fused.Job:

@@ -151,7 +151,8 @@ def steps_from_saved(matrix: fx.Node, may_broadcast: bool) -> list[fx.Node]:
 
     Empty unless a kernel can run them all.
     """
-    elements, found, loads = value(matrix).numel(), {}, set()
+    elements, loads = value(matrix).numel(), set()
+    found: dict[fx.Node, None] = {}
 
     def walk(node: fx.Node) -> bool:
         x = node.meta.get("val")

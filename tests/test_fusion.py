@@ -55,7 +55,8 @@ def assert_same_values(got, expected):
 
 
 @pytest.mark.parametrize("name", PRODUCERS)
-def test_a_producer_runs_in_the_kernel(kernel_device, programs, name):
+def test_a_producer_runs_in_the_kernel(kernel_device, programs, monkeypatch, name):
+    monkeypatch.setattr(fuse, "_pays", lambda *_: True)
     function = quantizing(PRODUCERS[name], devices.facts(torch.device(kernel_device)).e4m3)
     a, b = torch.randn(2, 3, 23, 80).bfloat16()
     got = fp8(function)(a.to(kernel_device, copy=True), b.to(kernel_device, copy=True))
@@ -128,3 +129,30 @@ def test_a_matrix_made_from_anothers_copy_gets_its_own_kernel(pretend_to_be, pro
     a = torch.randn(23, 80).bfloat16()
     assert_same_values(fp8(function)(a), function(a))
     assert [len(program.jobs) for program in programs] == [1, 1]
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+def test_the_amax_kernel_also_sums_a_gradient_for_its_bias(kernel_device, programs, recipe):
+    model = nn.Sequential(nn.Linear(48, 80), nn.SiLU()).to(kernel_device).bfloat16()
+    x, grad_output = randn(150, 48, device=kernel_device), randn(150, 80, device=kernel_device)
+    got, exact = (results(run, x, grad_output) for run in (fp8(model, recipe=recipe), model))
+    assert sqnr(exact["0.bias"], got["0.bias"]) > 26
+    (summing,) = [program for program in programs if program.jobs[-1].op == "sum"]
+    assert summing.steps
+
+
+def test_a_producer_with_a_saved_mask(kernel_device, programs):
+    function = quantizing(
+        lambda a, mask: a * mask * 1.25, devices.facts(torch.device(kernel_device)).e4m3
+    )
+    a, mask = torch.randn(3, 23, 80).bfloat16(), torch.rand(3, 23, 80) < 0.8
+    assert_same_values(
+        fp8(function)(a.to(kernel_device), mask.to(kernel_device)), function(a, mask)
+    )
+    assert all(program.steps for program in programs)
+
+
+def test_a_costly_producer_is_not_run_twice(pretend_to_be, programs):
+    pretend_to_be("sm90")
+    results(fp8(nn.Sequential(nn.Linear(48, 80), nn.GELU()).bfloat16()), randn(150, 48))
+    assert programs and not any(program.steps for program in programs)

@@ -11,7 +11,7 @@ from fp8_compile.layers import Slot, slots_by_parameter, unwrapped
 from fp8_compile.names import Names
 from fp8_compile.options import Options, parse_options
 from fp8_compile.passes import select
-from fp8_compile.quantizing import _recipe
+from fp8_compile.quantizing import recipe_of
 from fp8_compile.recipes import Recipe
 from fp8_compile.schemes import Scheme
 from fp8_compile.shards import ShardedWeight
@@ -48,7 +48,7 @@ def _scheme(
     model: nn.Module, slots: Sequence[Slot], options: Options, notes: list[str]
 ) -> Scheme | None:
     is_table = any(slot.is_table() for slot in slots)
-    recipes = [_recipe(model, x, is_table, options) if x.is_linear() else None for x in slots]
+    recipes = [recipe_of(model, x, is_table, options) if x.is_linear() else None for x in slots]
     selected = [(slot, recipe) for slot, recipe in zip(slots, recipes, strict=True) if recipe]
     if not selected or not slots[0].get().numel():
         return None

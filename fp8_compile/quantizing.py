@@ -13,7 +13,7 @@ from fp8_compile.embeddings.graph_ops import layout_of
 from fp8_compile.embeddings.packing import check_rows_fit
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.layers import TABLES, Slot, slots_by_parameter, unwrapped
-from fp8_compile.names import Names, mark_if_stored
+from fp8_compile.names import Names, bare, mark_if_stored
 from fp8_compile.options import Options, parse_options
 from fp8_compile.passes import select
 from fp8_compile.recipes import Recipe
@@ -157,7 +157,7 @@ def _scheme(model: nn.Module, slots: Sequence[Slot], options: Options) -> Scheme
     """What to store a parameter as. A tied one is stored only if all its linears are selected."""
     linears = [slot for slot in slots if slot.is_linear()]
     is_table = any(slot.is_table() for slot in slots)
-    recipes = {_recipe(model, slot, is_table, options) for slot in linears}
+    recipes = {recipe_of(model, slot, is_table, options) for slot in linears}
     if not recipes or None in recipes:
         return None
     recipe, fqn, weight = recipes.pop(), linears[0].fqn or "the model", linears[0].get()
@@ -202,7 +202,7 @@ def _is_adapter(fqn: str) -> bool:
     return any(part.startswith(("lora_", "modules_to_save")) for part in fqn.split("."))
 
 
-def _recipe(model: nn.Module, slot: Slot, is_table: bool, options: Options) -> Recipe | None:
+def recipe_of(model: nn.Module, slot: Slot, is_table: bool, options: Options) -> Recipe | None:
     if _is_adapter(slot.fqn):
         return None
     *path, name = slot.fqn.split(".")
@@ -211,4 +211,4 @@ def _recipe(model: nn.Module, slot: Slot, is_table: bool, options: Options) -> R
         part in ("gate", "router") and hasattr(parent, "experts")
         for parent, part in zip(parents, (*path, name), strict=True)
     )
-    return select.wanted(slot.fqn, options, is_table, is_router)[0]
+    return select.wanted(bare(slot.fqn), options, is_table, is_router)[0]

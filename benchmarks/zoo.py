@@ -46,7 +46,7 @@ class Trial:
         self.device, self.autocast = torch.device(device), architecture.autocast and not exact
         dtype = torch.float32 if exact or architecture.autocast else torch.bfloat16
         # Every trial has weights and inputs that bfloat16 holds exactly.
-        self.model = architecture.model().bfloat16().to(device, dtype)
+        self.model = nn.Module.to(architecture.model().bfloat16(), device, dtype)
         self.inputs = _torch.tree_map_only(
             Tensor,
             lambda x: x.bfloat16().to(device, dtype) if x.is_floating_point() else x.to(device),

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from helpers import mlp
 
 from benchmarks import zoo
 from benchmarks.flops import WeightFlops
+from benchmarks.zoo_models import Architecture
 from fp8_compile.passes import match
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call")
@@ -20,9 +22,11 @@ def test_a_mixture_of_experts_runs_wholly_in_fp8():
 def test_a_matmul_that_the_matcher_misses_lowers_the_share(monkeypatch):
     find = match.find_linears
     monkeypatch.setattr(match, "find_linears", lambda *args: find(*args)[1:])
-    result = zoo.run("gpt2")
-    # The first of two layers' attention inputs: 3 of a layer's 12 squares of the width.
-    assert result.fp8_share == 1 - 3 / 24 and "87.5%" in zoo.shortfall(result, "rowwise")
+    model = Architecture("torch", lambda _: mlp(10, 20, 20), lambda: {"input": torch.randn(7, 10)})
+    monkeypatch.setitem(zoo.ZOO, "mlp", model)
+    result = zoo.run("mlp")
+    # The first layer has half the weights and two matmuls, and the second has three.
+    assert result.fp8_share == 3 / 4 and "75.0%" in zoo.shortfall(result, "rowwise")
 
 
 def test_only_matmuls_by_weights_are_counted():

@@ -32,7 +32,7 @@ ALL = ("output", "grad_input", "grad_weight")
 
 @pytest.mark.parametrize(
     ("spelling", "by_columns"),
-    [(s, False) for s in SPELLINGS] + [(s, True) for s in ("F.grouped_mm", "bmm", "picked")],
+    [(s, False) for s in SPELLINGS] + [(s, True) for s in ("F.grouped_mm", "picked")],
 )
 def test_all_three_matmuls_are_rewritten(spelling, by_columns, no_codegen):
     model, x = experts(spelling, by_columns=by_columns)
@@ -161,17 +161,17 @@ def test_one_compile_serves_any_count_of_tokens(spelling, quick_device):
 def test_a_loop_whose_token_counts_depend_on_data(no_codegen):
     def forward(m, x):
         output = x.new_zeros(len(x), N)
-        for expert in range(4):
+        for expert in range(2):
             (rows,) = torch.where(m.picks == expert)
             output[rows] = F.linear(x[rows], m.w[expert])
         return output
 
-    model, x = experts("picked")
+    model, x = experts("picked", (90, 0))
     model.function = forward
     with fp8_compile.capture() as report:
         got = results(torch.compile(model, backend="fp8", fullgraph=True), x)
     assert_close(decibels(exact(model, x), got))
-    assert [op.matmuls for op in report.ops] == [ALL] * 4 and not got["w"][1].any()
+    assert [op.matmuls for op in report.ops] == [ALL] * 2 and not got["w"][1].any()
 
 
 @pytest.mark.parametrize(

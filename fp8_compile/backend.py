@@ -85,8 +85,7 @@ def compile_graph(
 
     # Where Inductor skips a bfloat16 rounding depends on what it fuses, and FP8 turns a change in
     # the last bit into a whole step. A checkpointed block would be recomputed with other values.
-    switches = "emulate_precision_casts", "static_launch_user_defined_triton_kernels"
-    settings = dict.fromkeys(switches, True) if options.quantizes() else {}
+    settings = {"emulate_precision_casts": True} if options.quantizes() else {}
     settings.update(options.inductor, freezing=False)
     with _torch.inductor_config.patch(settings):
         if not _torch.inductor_config.use_joint_graph_passes:

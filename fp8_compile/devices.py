@@ -1,9 +1,14 @@
 """The table of device facts. Nothing else in the package branches on a vendor or a card."""
 
+import functools
+import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+
+Version = tuple[int, ...]
+_ANY_LATER = (1000,)
 
 
 class Tile(NamedTuple):
@@ -44,7 +49,7 @@ class BagTile(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Device:
     name: str
-    # Whether it has FP8 matrix instructions. Elsewhere the ops run as their references.
+    # Whether it has FP8 matrix instructions. Elsewhere only weight-only matmuls have kernels.
     native: bool = False
     e4m3: torch.dtype = torch.float8_e4m3fn
     e5m2: torch.dtype = torch.float8_e5m2
@@ -54,6 +59,10 @@ class Device:
     wgmma: bool = False
     # If it has MXFP8 instructions, how the vendor's matmul takes the scales: "plain" or "swizzled".
     mx: str | None = None
+    # The fewest lines of a left operand for which Triton uses them.
+    mx_lines: int = 32
+    # From which version of CUDA or ROCm, and until which, the vendor's matmul takes block scales.
+    vendor_blocks: tuple[Version, Version] | None = None
     # Bytes that one program may use.
     shared_memory: int = 64 * 1024
     # For the work on one matrix, and for that on several.
@@ -101,6 +110,15 @@ class Device:
     def warp_size(self) -> int:
         return 64 if self.name.startswith("gfx") else 32
 
+    @property
+    def has_vendor_blocks(self) -> bool:
+        versions = self.vendor_blocks
+        return versions is not None and versions[0] <= platform_version() < versions[1]
+
+    def in_kernels(self, dtype: torch.dtype) -> torch.dtype:
+        """The type that Triton is given for `dtype`. It has e4m3 only where the card does."""
+        return torch.uint8 if dtype == self.e4m3 and not self.native else dtype
+
     def dtype(self, name: str) -> torch.dtype:
         return {"e4m3": self.e4m3, "e5m2": self.e5m2}[name]
 
@@ -111,6 +129,7 @@ _SM90 = Device(
     native=True,
     tma=True,
     wgmma=True,
+    vendor_blocks=((12, 9), _ANY_LATER),
     shared_memory=227 * 1024,
     fast_matmul_tile=MatmulTile(128, 256, 128, 8, 4),
     precise_matmul_tile=MatmulTile(128, 128, 128, 8, 4),
@@ -127,16 +146,21 @@ _SM90 = Device(
     ),
     bag_tile=BagTile(warps=2, registers=96),
 )
-_GFX950 = Device(
-    name="gfx950",
-    native=True,
-    shared_memory=160 * 1024,
-    mx="plain",
-    rows_tile=Tile(1, 8192, 8, 2),
+# AMD's cards. A wave has 64 threads, and two stages of a matmul fit 64 KB of shared memory.
+_GFX90A = Device(
+    name="gfx90a",
+    amax_tiles=(Tile(128, 64, 4), Tile(64, 64, 4)),
+    cast_tiles=(Tile(64, 128, 4), Tile(64, 64, 4)),
+    block_strips=(Tile(64, 128, 4), Tile(64, 128, 8)),
     block_tiles=(Tile(128, 128, 8), Tile(128, 128, 8)),
-    block_matmul_tile=MatmulTile(128, 128, 128, 4, 2),
-    fast_matmul_tile=MatmulTile(128, 128, 128, 4, 2),
-    precise_matmul_tile=MatmulTile(128, 128, 128, 4, 2),
+    rows_tile=Tile(1, 8192, 8, 2),
+    fast_matmul_tile=MatmulTile(128, 128, 128, 8, 2),
+    precise_matmul_tile=MatmulTile(128, 128, 128, 8, 2),
+    block_matmul_tile=MatmulTile(128, 128, 128, 8, 2),
+    few_token_tiles=(MatmulTile(16, 32, 256, 2, 2), MatmulTile(64, 32, 256, 4, 2)),
+    weight_only_tiles=(MatmulTile(16, 32, 256, 2, 2), MatmulTile(32, 32, 256, 4, 2)),
+    bag_tile=BagTile(warps=2),
+    unpack_tile=UnpackTile(warps=2),
 )
 
 CPU = Device(name="cpu")
@@ -146,21 +170,35 @@ DEVICES = {
     device.name: device
     for device in (
         CPU,
-        Device(name="sm80"),
+        Device(name="sm80", shared_memory=99 * 1024),
         _SM89,
         _SM90,
-        replace(_SM90, name="sm100", wgmma=False, mx="swizzled"),
-        replace(_SM89, name="sm120", mx="swizzled"),
-        Device(name="gfx90a"),
         replace(
-            _GFX950,
+            _SM90,
+            name="sm100",
+            wgmma=False,
+            mx="swizzled",
+            vendor_blocks=((12, 8), _ANY_LATER),
+            mx_lines=128,
+        ),
+        replace(_SM89, name="sm120", mx="swizzled", vendor_blocks=((12, 8), _ANY_LATER)),
+        _GFX90A,
+        replace(
+            _GFX90A,
             name="gfx942",
-            mx=None,
+            native=True,
             e4m3=torch.float8_e4m3fnuz,
             e5m2=torch.float8_e5m2fnuz,
-            shared_memory=64 * 1024,
         ),
-        _GFX950,
+        replace(
+            _GFX90A,
+            name="gfx950",
+            native=True,
+            shared_memory=160 * 1024,
+            mx="plain",
+            # Later builds of torch read as many scales in another order, and cannot tell.
+            vendor_blocks=((7, 0), (7, 13)),
+        ),
     )
 }
 
@@ -173,6 +211,18 @@ def facts(device: torch.device) -> Device:
 
 def processor_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def platform() -> str:
+    """The CUDA or ROCm that torch was built for."""
+    if torch.version.hip:
+        return f"ROCm {torch.version.rocm or torch.version.hip}"
+    return f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA or ROCm"
+
+
+@functools.cache
+def platform_version() -> Version:
+    return tuple(map(int, re.findall(r"\d+", platform())[:2]))
 
 
 def _architecture(device: torch.device) -> str:

@@ -11,19 +11,23 @@ from fp8_compile.lowerings import experts, gather, matmul, pointwise, serving, t
 
 @functools.cache
 def register() -> None:
+    lowering: Callable[..., Any]
     for op, lowering in (
         (ops.amax, pointwise.amax),
         (ops.quantize, pointwise.quantize),
         (fused.fused, tiles.lower),
-        (ops.dequantize, pointwise.dequantize),
-        (ops.dequantize_weight, pointwise.dequantize_weight),
         (ops.scaled_mm, matmul.scaled_mm),
-        (ops.serving_mm, serving.serving_mm),
     ):
         _register(op, lowering, lambda facts: facts.native)
     for op, for_experts in experts.LOWERINGS.items():
         _register(op, for_experts, lambda facts: facts.native)
-    _register(graph_ops.embedding, gather.embedding, lambda facts: facts.runs_triton)
+    for op, lowering in (
+        (ops.dequantize, pointwise.dequantize),
+        (ops.dequantize_weight, pointwise.dequantize_weight),
+        (ops.serving_mm, serving.serving_mm),
+        (graph_ops.embedding, gather.embedding),
+    ):
+        _register(op, lowering, lambda facts: facts.runs_triton)
 
 
 def _register(

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fp8_compile.lowerings.serving_kernels import _scale_values
+from fp8_compile.lowerings.serving_kernels import _mx_dot, _scale_values
 
 
 @triton.jit
@@ -31,8 +31,8 @@ def fp8_block_mm(
 ):
     """left [M, K] @ right [N, K].T, both contiguous. The strides are their scales'.
 
-    A scale covers TERMS terms, of one line on the left and of LINES on the right. MX names the two
-    types where the card's own instructions apply the scales. Elsewhere a step is one block.
+    A scale covers TERMS terms, of one line on the left and of LINES on the right. With MX, the
+    card's own instructions apply the scales. Without it, a step is one block.
     """
     # Tiles go down a band of rows and then across, so that neighbours share L2.
     across = tl.cdiv(N, BLOCK_N)
@@ -53,10 +53,10 @@ def fp8_block_mm(
         b_at = columns // LINES * right_line_stride + steps * right_step_stride
         a_scale = tl.load(left_scale_ptr + a_at, (rows < M) & live, 0)
         b_scale = tl.load(right_scale_ptr + b_at, (columns < N) & live, 0)
-        if MX is None:
-            acc += tl.dot(a, b.T) * (_scale_values(a_scale) * _scale_values(b_scale).T)
+        if MX:
+            acc = _mx_dot(a, a_scale, b.T, b_scale, acc)
         else:
-            acc = tl.dot_scaled(a, a_scale, MX[0], b.T, b_scale, MX[1], acc)
+            acc += tl.dot(a, b.T) * (_scale_values(a_scale) * _scale_values(b_scale).T)
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + columns.T, columns.T < N, 0.0).to(tl.float32)
     tl.store(

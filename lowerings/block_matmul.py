@@ -66,30 +66,20 @@ def _vendor_scales(
 ) -> tuple[Tensor, Tensor] | None:
     """The scales as torch._scaled_mm takes them, where it is right and no slower than ours."""
     (m, k), n = left.shape, right.size(0)
-    if n % ALIGNMENT or not left.dtype == right.dtype == facts.e4m3:
+    if not facts.has_vendor_blocks or n % ALIGNMENT or not left.dtype == right.dtype == facts.e4m3:
         return None
     if block[1] == MX_BLOCK:
-        if facts.mx is None or k % (4 * MX_BLOCK) or (facts.mx == "plain" and m % ALIGNMENT):
+        # torch counts scales in tiles of 128 lines by 4 steps, also where they are not swizzled.
+        if facts.mx is None or k % 128 or (facts.mx == "plain" and (m % 128 or n % 128)):
             return None
         arrange = swizzled if facts.mx == "swizzled" else aligned
-        return arrange(left_scale).view(torch.float8_e8m0fnu), arrange(right_scale).view(
-            torch.float8_e8m0fnu
-        )
+        first, second = (arrange(x).view(torch.float8_e8m0fnu) for x in (left_scale, right_scale))
+        return first, second
     # cuBLAS reads four steps' scales at a time. With any other count its result is wrong, and
     # torch does not check. With a scale for each line of `right`, it is the slower.
-    if (
-        facts.wgmma
-        and _has_cublas_blocks()
-        and block[0] == BLOCK
-        and m % 4 == right_scale.size(1) % 4 == 0
-    ):
+    if facts.wgmma and block[0] == BLOCK and m % 4 == right_scale.size(1) % 4 == 0:
         return aligned(left_scale.T).T, aligned(right_scale).T
     return None
-
-
-@functools.cache
-def _has_cublas_blocks() -> bool:
-    return tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
 
 
 def swizzled(scale: Tensor) -> Tensor:
@@ -115,14 +105,13 @@ def _launch_anywhere(
 
     (m, n), tile = out.shape, facts.block_matmul_tile
     is_native = block[1] == MX_BLOCK and facts.mx is not None
-    names = tuple("e4m3" if x.dtype == facts.e4m3 else "e5m2" for x in (left, right))
     fp8_block_mm[(-(-m // tile.m) * -(-n // tile.n),)](
         *(left, left_scale, right, right_scale, bias, out, m, n, left.size(1)),
         *left_scale.stride(),
         *right_scale.stride(),
         LINES=block[0],
         TERMS=block[1],
-        MX=names if is_native else None,
+        MX=is_native,
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
         BLOCK_K=tile.k if is_native else block[1],

@@ -85,13 +85,26 @@ def dequantize_weight(
     load_scale = _per_block(scale, block) if block else _per_line(scale)
 
     def value(index: Sequence[Any]) -> Any:
-        x = op.to_dtype(load(index), torch.float32, src_dtype=data.get_dtype())
+        if data.get_dtype() == torch.uint8:
+            x = decode_e4m3(op.to_dtype(load(index), torch.int32, src_dtype=torch.uint8))
+        else:
+            x = op.to_dtype(load(index), torch.float32, src_dtype=data.get_dtype())
         x = op.minimum(op.mul(x, load_scale(index)), op.constant(largest, torch.float32))
         return op.to_dtype(op.maximum(x, op.constant(-largest, torch.float32)), dtype)
 
     return _torch.Pointwise.create(
         device=data.get_device(), dtype=dtype, inner_fn=value, ranges=[data.get_size()[0], columns]
     )
+
+
+def decode_e4m3(code: Any) -> Any:
+    """The float32 value of an e4m3fn byte, which is given as an int32."""
+    magnitude = op.bitwise_and(code, integer(0x7F))
+    normal = op.bitwise_left_shift(op.add(magnitude, integer(120 << 3)), integer(20))
+    normal = op.where(op.eq(magnitude, integer(0x7F)), integer(reference.NAN), normal)
+    subnormal = op.mul(op.to_dtype(magnitude, torch.float32), op.constant(2**-9, torch.float32))
+    size = op.where(op.lt(magnitude, integer(8)), subnormal, as_float(normal))
+    return op.where(op.lt(code, integer(0x80)), size, op.neg(size))
 
 
 def _pointwise(like: TensorBox, dtype: torch.dtype, element: Callable[..., Any]) -> Any:

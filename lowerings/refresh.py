@@ -66,7 +66,8 @@ def launches(matrices: Sequence[Tensor], targets: Sequence[Target]) -> list[Call
         if target.format:
             kind: Any = _repack, layout_of(target.format, x.size(1))
         else:
-            kind = _requantize, _unit_stride(x), target.data.dtype, *target[3:7]
+            held_as = devices.facts(x.device).in_kernels(target.data.dtype)
+            kind = _requantize, _unit_stride(x), target.data.dtype, held_as, *target[3:7]
         groups[x.device, x.dtype, *kind].append(entry)
     return [
         functools.partial(_launch, *_tables(rows, key[0]), *key) for key, rows in groups.items()
@@ -133,6 +134,7 @@ def _requantize(
     shared: dict[str, Any],
     unit_stride: int,
     fp8_dtype: torch.dtype,
+    held_as: torch.dtype,
     read_as: torch.dtype,
     rowwise: bool,
     power_of_two: bool,
@@ -144,7 +146,7 @@ def _requantize(
         _kernels().fp8_refresh_weights[grid](
             **shared,
             READ_AS=triton_type(read_as),
-            FP8=triton_type(fp8_dtype),
+            FP8=triton_type(held_as),
             SAMPLES=SAMPLES,
             FP8_MAX=torch.finfo(fp8_dtype).max,
             POWER_OF_TWO=power_of_two,

@@ -10,6 +10,7 @@ force a refresh, then the bits of the weight's amax.
 import triton
 import triton.language as tl
 
+from fp8_compile.lowerings.byte_kernels import _to_fp8
 from fp8_compile.lowerings.quantize_kernels import (
     _load_tile,
     _magnitude_bits,
@@ -112,7 +113,7 @@ def fp8_refresh_weights(
                     x = _load_tile(
                         weight_ptr, lines, terms, n_lines, n_terms, line_stride, term_stride
                     )
-                    data = (x.to(READ_AS).to(tl.float32) * inverse[:, None]).to(FP8)
+                    data = _to_fp8(x.to(READ_AS).to(tl.float32) * inverse[:, None], FP8)
                     mask = (lines < n_lines)[:, None] & (terms < padded)[None, :]
                     offsets = lines.to(tl.int64)[:, None] * padded + terms[None, :]
                     tl.store(data_ptr + offsets, data, mask)

@@ -13,6 +13,7 @@ from fp8_compile._torch import TensorBox
 from fp8_compile.lowerings import block_matmul
 from fp8_compile.lowerings.block_matmul import aligned
 from fp8_compile.lowerings.matmul import vendor_scales
+from fp8_compile.reference import MX_BLOCK
 
 _PARTS = 3
 _DEQUANTIZE_BLOCK = 2048
@@ -23,7 +24,7 @@ def serving_mm(left: TensorBox, left_scale: TensorBox | None, *args: Any) -> Seq
     tokens, device = left.get_size()[0], left.get_device_or_error()
     if not sympy.sympify(tokens).is_number:
         # A guard on the count would cost a recompile.
-        return _torch.fallback_handler(_by_token_count, add_to_fallback_set=False)(
+        return _torch.fallback_handler(by_token_count, add_to_fallback_set=False)(
             left, left_scale, *args
         )
     left, rights, scales, biases, dtype, fast_accum, block = _torch.tree_map_only(
@@ -54,9 +55,15 @@ def _plan(
     widths = [int(right.shape[0]) for right in rights]
     tiles = facts.tiles(weight_only=left_scale is None)
     tile = next((tile for tile in tiles if tokens <= tile.m), tiles[-1])
-    # A float32 tile is multiplied outside the tensor cores, and all of it waits in registers.
-    step = min(tile.k, 64) if left.dtype == torch.float32 else tile.k
-    if block:
+    if left.dtype == torch.float32:
+        # It is multiplied outside the tensor cores, and all of a tile waits in registers. Given
+        # more lines, Triton 3.6 would round it to TF32 for the tensor cores of some cards.
+        tile = tile._replace(n=min(tile.n, 32), k=min(tile.k, 64))
+    step = tile.k
+    if block and block[1] == MX_BLOCK and facts.mx and left_scale is not None:
+        lines = max(tile.n, facts.mx_lines)
+        step, tile = max(128, step * tile.n // lines), tile._replace(n=lines)
+    elif block:
         step = min(step, block[1] & -block[1])
     arguments = {
         "x_ptr": left,
@@ -101,7 +108,7 @@ def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> 
     with torch.cuda.device_of(left), torch.autocast(left.device.type, enabled=False):
         if left.size(0) > facts.few_tokens(left_scale is None, max(map(len, rights))):
             if left_scale is None:
-                return [F.linear(left, _dequantize(w, s, left, block), b) for w, s, b in weights]
+                return [F.linear(left, dequantize(w, s, left, block), b) for w, s, b in weights]
             if block:
                 return [block_matmul.run(left, left_scale, *x, dtype, block) for x in weights]
             left_scale = aligned(left_scale)
@@ -120,7 +127,7 @@ def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> 
     return outs
 
 
-_by_token_count = ops.define(
+by_token_count = ops.define(
     "mm_by_token_count", ops.SERVING_SCHEMA, _run_by_token_count, ops.serving_shapes
 )
 
@@ -135,7 +142,7 @@ def _vendor_mm(*args: Any) -> Tensor:
     )
 
 
-def _dequantize(data: Tensor, scale: Tensor, x: Tensor, block: Sequence[int] | None) -> Tensor:
+def dequantize(data: Tensor, scale: Tensor, x: Tensor, block: Sequence[int] | None) -> Tensor:
     weight = x.new_empty(data.size(0), x.size(1))
     _kernels().fp8_dequantize[(data.size(0) * -(-x.size(1) // _DEQUANTIZE_BLOCK),)](
         data,

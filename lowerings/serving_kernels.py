@@ -7,14 +7,15 @@ Inductor copies these functions' source into the code that it generates, so they
 import triton
 import triton.language as tl
 
+from fp8_compile.lowerings.byte_kernels import _decode
+
 
 @triton.jit
-def _decode(w: tl.tensor, dtype: tl.constexpr):
-    """Exact. By way of float16, the only type that the hardware converts FP8 to."""
-    w = w.to(tl.float16)
-    if dtype != tl.float16:
-        w = w.to(tl.float32).to(dtype)
-    return w
+def _mx_dot(a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor, acc: tl.tensor):
+    """Both scales have a row for each line, and a column for each 32 terms."""
+    A: tl.constexpr = "e5m2" if a.dtype == tl.float8e5 else "e4m3"
+    B: tl.constexpr = "e5m2" if b.dtype == tl.float8e5 else "e4m3"
+    return tl.dot_scaled(a, a_scale, A, b, b_scale, B, acc)
 
 
 @triton.jit
@@ -75,6 +76,7 @@ def fp8_few_token_mm(
 
     With no `x_scale_ptr`, x is in high precision and the weights are decoded to its type in
     registers. A weight's scale covers SCALE_ROWS rows, and SCALE_COLUMNS columns or, at 0, all.
+    A step takes several blocks only where the card's MXFP8 instructions apply their scales.
     """
     down = (n_tokens + BLOCK_M - 1) // BLOCK_M
     across0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
@@ -111,6 +113,13 @@ def fp8_few_token_mm(
                 acc = tl.dot(w, x, acc, max_num_imprecise_acc=BLOCK_K)
         elif SCALE_COLUMNS == 0:
             acc = tl.dot(_decode(w, x.dtype), x, acc, input_precision="ieee")
+        elif BLOCK_K > SCALE_COLUMNS:
+            n_steps: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
+            steps = first // SCALE_COLUMNS + tl.arange(0, BLOCK_K // SCALE_COLUMNS)[None, :]
+            scale = tl.load(scale_ptr + lines * n_steps + steps, (lines < N) & (steps < n_steps), 0)
+            at = tokens.T * x_scale_token_stride + steps * x_scale_step_stride
+            x_scale = tl.load(x_scale_ptr + at, (n_tokens > tokens.T) & (steps < n_steps), 0)
+            acc = _mx_dot(w, scale, x, x_scale, acc)
         else:
             across: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
             block = lines // SCALE_ROWS * across + first // SCALE_COLUMNS

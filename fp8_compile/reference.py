@@ -173,6 +173,8 @@ def _pieces(matrix: Tensor, multiple: int = 1) -> list[slice]:
 
 def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """data * scale, padding included. A value that was rounded up past `dtype` stays finite."""
+    if data.dtype == torch.uint8:  # How a card with no FP8 instructions reads e4m3.
+        data = data.view(torch.float8_e4m3fn)
     largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
     return (data.float() * scale).clamp_(-largest, largest).to(dtype)
 

@@ -11,7 +11,7 @@ from fp8_compile._torch import TensorBox
 from fp8_compile._torch import scalar_ops as op
 from fp8_compile.embeddings.graph_ops import layout_of
 from fp8_compile.embeddings.row_formats import RowLayout
-from fp8_compile.lowerings.pointwise import as_float, integer
+from fp8_compile.lowerings.pointwise import as_float, decode_e4m3, integer
 
 
 def embedding(
@@ -39,7 +39,7 @@ def _decode(byte: Callable[[Any], Any], column: Any, layout: RowLayout) -> Any:
     code, scale_bytes = byte(_torch.FloorDiv(column, per_byte)), codec.scale_bits // 8
     scale = _float_at(byte, layout.scale_at, scale_bytes)
     if not codec.is_integer:
-        return op.mul(_e4m3(code), scale)
+        return op.mul(decode_e4m3(code), scale)
     if per_byte > 1:
         shift = op.index_expr(column % per_byte * codec.bits, torch.int32)
         code = op.bitwise_and(op.bitwise_right_shift(code, shift), integer(2**codec.bits - 1))
@@ -56,12 +56,3 @@ def _float_at(byte: Callable[[Any], Any], at: int, count: int) -> Any:
         return as_float(bits)
     half = op.to_dtype_bitcast(op.to_dtype(bits, torch.int16), torch.float16, torch.int16)
     return op.to_dtype(half, torch.float32)
-
-
-def _e4m3(code: Any) -> Any:
-    """By arithmetic, since not every card has the type. Packing writes no NaN code."""
-    magnitude = op.bitwise_and(code, integer(0x7F))
-    normal = as_float(op.bitwise_left_shift(op.add(magnitude, integer(120 << 3)), integer(20)))
-    subnormal = op.mul(op.to_dtype(magnitude, torch.float32), op.constant(2**-9, torch.float32))
-    size = op.where(op.lt(magnitude, integer(8)), subnormal, normal)
-    return op.where(op.lt(code, integer(0x80)), size, op.neg(size))

@@ -13,6 +13,8 @@ Inductor copies these functions' source into the code that it generates, so they
 import triton
 import triton.language as tl
 
+from fp8_compile.lowerings.byte_kernels import _to_fp8
+
 
 @triton.jit
 def _magnitude_bits(x: tl.tensor):
@@ -114,7 +116,7 @@ def _store_data(
     n_columns: tl.tensor,
     TRANSPOSE: tl.constexpr,
 ):
-    data = scaled.to(data_ptr.dtype.element_ty)
+    data = _to_fp8(scaled, data_ptr.dtype.element_ty)
     if TRANSPOSE:
         data, lines, terms, n_lines, n_terms = tl.trans(data), columns, rows, n_columns, n_rows
     else:

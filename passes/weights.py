@@ -154,9 +154,9 @@ def cacheable_inputs(graph: fx.Graph, names: Names) -> set[fx.Node]:
     for node in graph.find_nodes(op="placeholder"):
         if _torch.input_index(node) in names.lasting and not _torch.is_tangent(node):
             x = value(node)
-            # A GPU that only emulates FP8 has no kernel to keep a copy fresh without a host sync.
+            # A GPU that we do not know has no kernel to keep a copy fresh without a host sync.
             facts = devices.facts(x.device)
-            can_refresh = facts.native or facts.name == devices.CPU.name
+            can_refresh = facts.runs_triton or facts.name == devices.CPU.name
             if can_refresh and x.dtype in (torch.bfloat16, torch.float16, torch.float32):
                 found.add(node)
     return found - _torch.written_inputs(graph)

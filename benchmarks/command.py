@@ -4,12 +4,16 @@ import argparse
 import importlib.metadata
 import importlib.util
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from fp8_compile import devices
+from fp8_compile.passes.select import lacks
+from fp8_compile.recipes import RECIPES
 
 HAS_TORCHAO = importlib.util.find_spec("torchao") is not None
 
@@ -29,6 +33,24 @@ def parse(
     return args
 
 
+def peer_runs(name: str, trial: Callable[[], object]) -> bool:
+    """Whether a small `trial` of a peer works here. If not, it is left out by name."""
+    try:
+        trial()
+    except Exception as error:  # Each library refuses a card in a way of its own.
+        first_line = str(error).strip().partition("\n")[0]
+        print(f"{name} is left out: {type(error).__name__}: {first_line}")
+        return False
+    return True
+
+
+def recipe_runs(name: str, recipe: str, device: str = "cuda") -> bool:
+    """Whether the card offers a recipe of ours. If not, `name` is left out."""
+    if lack := lacks(devices.facts(torch.device(device)), RECIPES[recipe]):
+        print(f"{name} is left out: {lack}")
+    return not lack
+
+
 def write_json(args: argparse.Namespace, results: Sequence[Any]) -> None:
     if args.json:
         content = {
@@ -41,4 +63,4 @@ def write_json(args: argparse.Namespace, results: Sequence[Any]) -> None:
 def _setup() -> dict[str, str]:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "none"
     peers = {"torchao": importlib.metadata.version("torchao")} if HAS_TORCHAO else {}
-    return {"gpu": gpu, "torch": torch.__version__, **peers}
+    return {"gpu": gpu, "platform": devices.platform(), "torch": torch.__version__, **peers}

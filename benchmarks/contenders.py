@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 import fp8_compile
-from benchmarks.command import HAS_TORCHAO
+from benchmarks import command
 
 BASELINE = "bf16 Inductor"
 RECIPES = ("rowwise", "tensorwise", "weight_only")
@@ -13,8 +14,37 @@ RECIPES = ("rowwise", "tensorwise", "weight_only")
 
 def names(recipes: list[str], ways: tuple[str, ...]) -> list[str]:
     """`ways` are among "torchao", "fp8" for the one-line call, and "quantize_"."""
-    offered = [way for way in ways if way != "torchao" or HAS_TORCHAO]
+    offered = [way for way in ways if way != "torchao" or command.HAS_TORCHAO]
     return [BASELINE, *(f"{way} {recipe}" for recipe in recipes for way in offered)]
+
+
+def runs(name: str, device: str = "cuda") -> bool:
+    """Whether the card can run a contender. If not, a line says why it is left out."""
+    way, recipe = name.split()
+    if way != "torchao":
+        return name == BASELINE or command.recipe_runs(name, recipe, device)
+
+    @torch.no_grad()
+    def trial() -> None:
+        model = nn.Sequential(nn.Linear(256, 256, device=device, dtype=torch.bfloat16))
+        _convert_with_torchao(model, recipe)
+        model(torch.ones(32, 256, device=device, dtype=torch.bfloat16))
+
+    return command.peer_runs(name, trial)
+
+
+def trains_with_torchao(recipe: str, device: str = "cuda") -> bool:
+    """As `runs`, for torchao's training."""
+
+    def trial() -> None:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        model = nn.Sequential(nn.Linear(256, 256, device=device, dtype=torch.bfloat16))
+        convert_to_float8_training(model, config=Float8LinearConfig.from_recipe_name(recipe))
+        x = torch.ones(32, 256, device=device, dtype=torch.bfloat16, requires_grad=True)
+        model(x).backward(x.detach())
+
+    return command.HAS_TORCHAO and command.peer_runs(f"torchao {recipe}", trial)
 
 
 def prepare(name: str, model: nn.Module, mode: str | None = None) -> dict[str, Any]:

@@ -136,7 +136,9 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="also print each kernel's time")
     args = command.parse(parser)
 
-    results = compare([BASELINE, *args.contenders], args.layers, args.profile)
+    results = compare(
+        [BASELINE, *filter(contenders.runs, args.contenders)], args.layers, args.profile
+    )
     print(f"\nLlama-3-8B, {args.layers} layers, batch 1\n{'':24}tokens/s   speed  memory GiB")
     for r in results:
         print(f"{r.contender:24}{r.tokens_per_s:8.1f}{r.speedup:7.2f}x{r.memory_gib:12.1f}")

@@ -45,9 +45,11 @@ def batches() -> dict[str, tuple[Tensor, Tensor]]:
     return found
 
 
-def tables(row_type: str, bounds_check_mode: str = "warning") -> TableBatchedEmbedding:
+def tables(
+    row_type: str, bounds_check_mode: str = "warning", rows: int = ROWS
+) -> TableBatchedEmbedding:
     module = TableBatchedEmbedding(
-        [(f"table{index}", ROWS, DIM, row_type, "device") for index in range(TABLES)],
+        [(f"table{index}", rows, DIM, row_type, "device") for index in range(TABLES)],
         bounds_check_mode=bounds_check_mode,
         output_dtype=torch.bfloat16,
     )
@@ -74,6 +76,15 @@ def fbgemm_look_up(module: TableBatchedEmbedding, row_type: str) -> Any:
     return lambda indices, offsets: op(
         *fixed, indices, offsets, FBGEMM_SUM, None, FBGEMM_BF16, None, None, module.row_alignment
     )
+
+
+def try_fbgemm(libraries: list[Path]) -> None:
+    for library in libraries:
+        torch.ops.load_library(library)
+    if not libraries:
+        importlib.import_module("fbgemm_gpu")
+    offsets = torch.arange(TABLES + 1, dtype=torch.int32, device="cuda")
+    fbgemm_look_up(tables("int8", rows=TABLES), "int8")(offsets[:-1], offsets)
 
 
 def time_look_ups(row_type: str, with_fbgemm: bool) -> list[dict[str, Any]]:
@@ -165,12 +176,10 @@ def main() -> None:
         parser.error(f"--fbgemm: there is no {missing[0]}")
 
     with_fbgemm = bool(libraries or importlib.util.find_spec("fbgemm_gpu"))
-    for library in libraries:
-        torch.ops.load_library(library)
-    if not with_fbgemm:
+    if with_fbgemm:
+        with_fbgemm = command.peer_runs("FBGEMM", partial(try_fbgemm, libraries))
+    else:
         print("FBGEMM is left out: install fbgemm-gpu, or pass --fbgemm.")
-    elif not libraries:
-        importlib.import_module("fbgemm_gpu")
 
     results = [show(found) for name in ROW_TYPES for found in time_look_ups(name, with_fbgemm)]
     results += [show(time_unpacking(format)) for format in FORMATS]

@@ -82,6 +82,7 @@ def main() -> None:
     # Every contender is a version of the same function.
     torch._dynamo.config.recompile_limit = 64
     names = contenders.names(args.recipes, ("torchao", "fp8", "quantize_"))
+    names = list(filter(contenders.runs, names))
     results = []
     for tokens in args.tokens:
         found = compare(tokens, names, args.profile)

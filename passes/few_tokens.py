@@ -34,12 +34,34 @@ def choose_matmuls(module: fx.GraphModule, is_inference: bool) -> None:
             node.replace_all_uses_with(product)
             graph.erase_node(node)
     for node in graph.find_nodes(op="call_function", target=ops.scaled_mm):
-        if _is_weight_only(node) and devices.facts(value(node).device).native:
+        if _is_weight_only(node) and devices.facts(value(node).device).runs_triton:
             with graph.inserting_before(node):
                 node.replace_all_uses_with(_dequantized_product(node))
             graph.erase_node(node)
+    _read_as_bytes(graph)
     graph.lint()
     module.recompile()
+
+
+def _read_as_bytes(graph: fx.Graph) -> None:
+    """Keep FP8 out of every kernel of a card whose Triton lacks the type."""
+
+    def is_lacking(node: fx.Node) -> bool:
+        facts, dtype = devices.facts(value(node).device), value(node).dtype
+        return facts.runs_triton and facts.in_kernels(dtype) != dtype
+
+    for op in (ops.serving_mm, ops.dequantize, ops.dequantize_weight):
+        for node in graph.find_nodes(op="call_function", target=op):
+            for data in node.all_input_nodes:
+                if isinstance(value(data), torch.Tensor) and is_lacking(data):
+                    with graph.inserting_before(node):
+                        node.replace_input_with(
+                            data, emit(node, aten.view.dtype, data, torch.uint8)
+                        )
+    # Inductor's own view would still give the kernel that reads it a pointer to FP8.
+    for node in graph.find_nodes(op="call_function", target=aten.view.dtype):
+        if is_lacking(node) or is_lacking(argument(node, 0)):
+            node.meta["should_fallback"] = True
 
 
 def _is_weight_only(matmul: fx.Node) -> bool:
@@ -53,7 +75,8 @@ def _block(matmul: fx.Node) -> list[int] | None:
 def _may_have_few_tokens(matmul: fx.Node) -> bool:
     facts, block = devices.facts(value(matmul).device), _block(matmul)
     tokens, weight = value(matmul).size(0), value(argument(matmul, 2))
-    if not facts.native or not all(isinstance(size, int) for size in weight.shape):
+    has_kernel = facts.runs_triton if _is_weight_only(matmul) else facts.native
+    if not has_kernel or not all(isinstance(size, int) for size in weight.shape):
         return False
     # The kernel's steps along a row must not straddle blocks.
     if block and block[1] % 32:

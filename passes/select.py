@@ -10,7 +10,7 @@ from fp8_compile.names import Names, covers, names_exactly
 from fp8_compile.options import Options
 from fp8_compile.passes.match import Linear, Site
 from fp8_compile.passes.nodes import is_always
-from fp8_compile.recipes import ROLES, Matmul, Recipe, as_served, is_mx
+from fp8_compile.recipes import RECIPES, ROLES, Matmul, Recipe, as_served, is_mx
 from fp8_compile.report import Op
 from fp8_compile.schemes import Scheme
 
@@ -65,7 +65,13 @@ def choose(linear: Linear, options: Options, model_is_stored: bool) -> Choice:
         if recipe is not None and is_asked:
             check_stored(fqn, scheme, recipe)
         recipe = recipe if is_asked else scheme.recipe
-    reason = reason or _impossible(linear) or _not_worthwhile(linear, recipe, options)
+    reason = reason or _impossible(linear)
+    device = devices.facts(linear.device)
+    if not reason and not options.force and (lack := lacks(device, recipe)):
+        if scheme is not None and device.runs_triton:
+            return Choice(linear, RECIPES["weight_only"], f"it runs weight-only: {lack}")
+        reason = f"{lack}; force emulates its recipe"
+    reason = reason or _not_worthwhile(linear, options)
     if reason:
         return Choice(linear, reason=reason)
     if not Choice(linear, recipe).matmuls():
@@ -148,16 +154,14 @@ def _impossible(linear: Linear) -> str | None:
     return None
 
 
-def _not_worthwhile(linear: Linear, recipe: Recipe | None, options: Options) -> str | None:
+def _not_worthwhile(linear: Linear, options: Options) -> str | None:
     device = devices.facts(linear.device)
-    if options.force or device is devices.CPU:
+    if options.force or device is devices.CPU or linear.stored is not None:
         return None
-    if not device.native:
-        return f"there are no FP8 matmuls for {device.name}; force emulates them"
-    if linear.stored is not None:
-        return None
-    if _needs_mx(recipe) and not device.mx:
-        return f"there is no MXFP8 matmul for {device.name}; force emulates it"
+    if not device.native and linear.experts is not None:
+        return f"there are no kernels for experts on {device.name}; force emulates them"
+    if not device.native and not linear.is_ready:
+        return f"on {device.name} FP8 pays only for a weight that is kept; see cache_weights"
     tokens = _torch.size_hint(linear.tokens)
     n, k = _torch.size_hint(linear.out_features), _torch.size_hint(linear.in_features)
     if n and k and (min(n, k) < MIN_FEATURES or n * k < MIN_WEIGHT_ELEMENTS):
@@ -167,32 +171,43 @@ def _not_worthwhile(linear: Linear, recipe: Recipe | None, options: Options) -> 
     return None
 
 
-def _needs_mx(recipe: Recipe | None) -> bool:
-    matmuls = filter(None, (getattr(recipe, role, None) for role in ROLES))
-    return any(is_mx(matmul.left) and is_mx(matmul.right) for matmul in matmuls)
+def lacks(device: devices.Device, recipe: Recipe | None) -> str | None:
+    """What a GPU would need, and has not, to run a recipe without emulating it."""
+    if recipe is None or device is devices.CPU:
+        return None
+    matmuls = list(filter(None, (getattr(recipe, role) for role in ROLES)))
+    if not device.runs_triton:
+        return f"there are no kernels for {device.name}"
+    if not device.native and (matmuls != [recipe.output] or matmuls[0].left is not None):
+        return f"there are no FP8 matmuls for {device.name}"
+    if not device.mx and any(is_mx(matmul.left) and is_mx(matmul.right) for matmul in matmuls):
+        return f"there is no MXFP8 matmul for {device.name}"
+    return None
 
 
 def device_caveat(device: devices.Device, options: Options) -> str | None:
-    recipes = [options.recipe, *(recipe for _, recipe in options.overrides)]
-    if device.native and not device.mx and any(map(_needs_mx, recipes)):
-        if options.force:
-            return f"There is no MXFP8 matmul for {device.name}, so it is emulated, which is slow."
-        return (
-            f"There is no MXFP8 matmul for {device.name}, so its linears stay in high precision. "
-            "Choose 'blockwise' or 'rowwise', or emulate it with force=True, for checking accuracy."
-        )
-    if device.native:
-        return None
     if device is devices.CPU:
         return (
             "FP8 is emulated on the CPU: the same FP8 values go through a float32 matmul. "
             "That shows the accuracy of FP8, not its speed."
         )
+    recipes = [options.recipe, *(recipe for _, recipe in options.overrides)]
+    lack = next(filter(None, (lacks(device, recipe) for recipe in recipes)), None)
+    if lack is None:
+        return None
+    lack = "T" + lack[1:]
     if options.force:
-        return f"There are no FP8 matmuls for {device.name}, so they are emulated, which is slow."
+        return f"{lack}, so the recipe is emulated, which is slow."
+    if not device.runs_triton:
+        known = ", ".join(name for name, row in devices.DEVICES.items() if row.runs_triton)
+        return (
+            f"{lack}, so its linears stay in high precision. The known GPUs are {known}. "
+            "The option force=True emulates FP8, for checking accuracy."
+        )
+    instead = "'blockwise' or 'rowwise'" if device.native else "'weight_only' for serving"
     return (
-        f"There are no FP8 matmuls for {device.name}, so linears stay in high precision. "
-        "The option force=True emulates them, for checking accuracy."
+        f"{lack}, so its linears stay in high precision, and weights that are stored in FP8 run "
+        f"weight-only. Choose {instead}, or emulate the recipe with force=True."
     )
 
 

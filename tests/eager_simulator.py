@@ -1,7 +1,6 @@
 """`simulator` for kernels that are launched directly, and not from Inductor's code."""
 
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import numpy as np
 import simulator
@@ -29,19 +28,12 @@ def interpret(name):
 @contextmanager
 def compile_only(name):
     """Launches are specialized and compiled as on the card, and not run. Yields them by name."""
-    compiled, real_run = {}, triton.JITFunction.run
-    active = SimpleNamespace(
-        get_current_device=lambda: name,
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: simulator.TARGETS[name],
-    )
+    compiled = {}
 
-    def run(kernel, *args, warmup, **kwargs):
-        compiled[kernel.__name__] = real_run(kernel, *args, warmup=True, **kwargs)
+    def run(kernel, *args, grid, warmup, **kwargs):
+        compiled[kernel.__name__] = simulator.compile_launch(name, kernel, *args, **kwargs)
 
     with simulator._patched(
-        (devices, "_architecture", lambda _: name),
-        (triton.runtime.jit, "driver", SimpleNamespace(active=active)),
-        (triton.JITFunction, "run", run),
+        (devices, "_architecture", lambda _: name), (triton.JITFunction, "run", run)
     ):
         yield compiled

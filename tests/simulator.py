@@ -19,7 +19,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from torch._inductor import async_compile, config, graph, scheduler, select_algorithm
+from torch._inductor import async_compile, config, graph, lowering, scheduler, select_algorithm
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen import common
 from torch._inductor.runtime import hints, triton_helpers, triton_heuristics
@@ -27,16 +27,22 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
-from triton.runtime.jit import mangle_type
 
 from fp8_compile import _torch, devices, reference
 from fp8_compile.lowerings import block_matmul
 
 TARGETS = {
-    "sm80": GPUTarget("cuda", 80, 32),
-    "sm90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
+    **{f"sm{number}": GPUTarget("cuda", number, 32) for number in (80, 89, 90, 100, 120)},
+    **{name: GPUTarget("hip", name, 64) for name in ("gfx90a", "gfx942", "gfx950")},
 }
+# Of CUDA and of ROCm.
+VERSIONS = {"cuda": (13, 0), "hip": (7, 1)}
+
+_HEURISTICS = {
+    kind: getattr(triton_heuristics, kind)
+    for kind in ("pointwise", "reduction", "persistent_reduction", "template", "user_autotune")
+}
+_RUN = triton.JITFunction.run
 
 _FLOATS = {
     tl.float64: torch.float64,
@@ -72,8 +78,7 @@ class Kernel:
         self.triton_meta, self.meta = arguments["triton_meta"], arguments["inductor_meta"]
         ours = re.search(r"fp8_\w+", function.__name__) if kind == "user_autotune" else None
         self.name = ours[0] if ours else kind.removeprefix("persistent_")
-        settings = (arguments.get("configs") or [arguments])[0]
-        self.options = {k: settings[k] for k in ("num_warps", "num_stages") if k in settings}
+        self.heuristic = functools.partial(_HEURISTICS[kind], **arguments)
         blocks = {"XBLOCK": 256 if kind == "pointwise" else 16, "YBLOCK": 16, "R0_BLOCK": 256}
         self.constants = {
             **{name: size for name, size in blocks.items() if name in function.arg_names},
@@ -98,25 +103,84 @@ class Kernel:
             _interpreted(self.function.fn)[tuple(grid)](**values)
 
     def compile(self):
-        """Compile for the real card."""
-        signature = {**self.triton_meta["signature"], **dict.fromkeys(self.constants, "constexpr")}
-        source = ASTSource(self.function, signature, self.constants, self.triton_meta["configs"][0])
-        return triton.compile(source, target=TARGETS[self.gpu.name], options=self.options)
+        """Compile for the real card, with each launch config that Inductor would try there."""
+        found = []
+        for launch in self._launch_configs():
+            sizes = {k: v for k, v in launch.kwargs.items() if k in self.function.arg_names}
+            constants = {**self.triton_meta["constants"], **sizes}
+            signature = {**self.triton_meta["signature"], **dict.fromkeys(constants, "constexpr")}
+            options = {
+                **{k: v for k, v in launch.kwargs.items() if k not in sizes},
+                "num_warps": launch.num_warps,
+                "num_stages": launch.num_stages,
+                "sanitize_overflow": False,
+            }
+            source = ASTSource(self.function, signature, constants, self.triton_meta["configs"][0])
+            found.append(triton.compile(source, target=TARGETS[self.gpu.name], options=options))
+        return found
+
+    def _launch_configs(self):
+        target = TARGETS[self.gpu.name]
+        is_rocm = target.backend == "hip"
+        card = hints.DeviceProperties(
+            type=target.backend,
+            index=0,
+            multi_processor_count=128,
+            cc=target.arch,
+            major=9 if is_rocm else target.arch // 10,
+            regs_per_multiprocessor=2**16,
+            max_threads_per_multi_processor=2048,
+            max_threads_per_block=1024,
+            warp_size=target.warp_size,
+        )
+        with _patched(
+            (triton_heuristics, "cached_autotune", lambda _, configs, *__, **___: configs),
+            (torch.version, "hip", "7.1" if is_rocm else None),
+            *_rocm_heuristics(),
+        ):
+            configs = self.heuristic(
+                triton_meta={**self.triton_meta, "device": card},
+                inductor_meta={**self.meta, "is_hip": is_rocm},
+            )
+        return triton_heuristics.unique_configs(configs)
+
+
+def _rocm_heuristics():
+    """From torch 2.14 they are classes, which only a build for ROCm registers."""
+    try:
+        from torch._inductor.heuristics import registry
+        from torch._inductor.heuristics.triton_codegen import pointwise, reduction
+    except ImportError:
+        return []
+    ours = {
+        ("pointwise", "hip", None): pointwise.ROCmPointwiseHeuristic,
+        ("reduction", "hip", None): reduction.ROCmReductionHeuristic,
+    }
+    return [(registry, "_HEURISTIC_REGISTRY", registry._HEURISTIC_REGISTRY | ours)]
 
 
 class DirectLaunch(Kernel):
     """A kernel that is launched from Python, and not by generated code."""
 
     def __init__(self, gpu, function, values, options):
-        self.gpu, self.function, self.name, self.options = gpu, function, function.__name__, options
-        fixed = {p.name for p in function.params if p.is_constexpr or values[p.name] is None}
-        self.constants = {name: values[name] for name in fixed}
-        signature = {
-            n: "constexpr" if n in fixed else mangle_type(values[n]) for n in function.arg_names
-        }
-        pointers = [i for i, kind in enumerate(signature.values()) if kind[0] == "*"]
-        aligned = {(i,): [["tt.divisibility", 16]] for i in pointers}
-        self.triton_meta = {"signature": signature, "configs": [aligned]}
+        self.gpu, self.function, self.name = gpu, function, function.__name__
+        self.constants = {p.name: values[p.name] for p in function.params if p.is_constexpr}
+        # Only where nothing runs, since it keeps the tensors alive.
+        self.arguments = None if gpu.run else values | options
+
+    def compile(self):
+        return [compile_launch(self.gpu.name, self.function, **self.arguments)]
+
+
+def compile_launch(card, function, *args, **kwargs):
+    """The kernel that a launch would run on the card, specialized for its arguments."""
+    active = SimpleNamespace(
+        get_current_device=lambda: card,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: TARGETS[card],
+    )
+    with _patched((triton.runtime.jit, "driver", SimpleNamespace(active=active))):
+        return _RUN(function, *args, grid=None, warmup=True, **kwargs)
 
 
 def _launch_directly(gpu, function, *args, grid, warmup, **kwargs):
@@ -157,6 +221,18 @@ def _dot(builder, a, b, acc, *_):
     return interpreter.TensorHandle(product.numpy() + acc.data, acc.dtype.scalar)
 
 
+def _mx_dot(a, a_scale, a_type, b, b_scale, b_type, acc):
+    assert (a_type, b_type) == tuple("e5m2" if x.dtype == tl.float8e5 else "e4m3" for x in (a, b))
+    a_scale, b_scale = (_mx_scales(torch.from_numpy(x.handle.data)) for x in (a_scale, b_scale))
+    product = (_to_torch(a.handle).float() * a_scale) @ (_to_torch(b.handle).float() * b_scale.T)
+    total = interpreter.TensorHandle(product.numpy() + acc.handle.data, tl.float32)
+    return tl.tensor(total, acc.type)
+
+
+def _mx_scales(exponents):
+    return exponents.view(torch.float8_e8m0fnu).float().repeat_interleave(32, 1)
+
+
 def _fused_multiply_add(builder, x, y, z):
     """The interpreter's own rounds twice."""
     exact = x.data.astype(np.float64) * y.data + z.data
@@ -192,6 +268,7 @@ def _interpreting():
         scope = original(function)
         # Triton 3.6 interprets no fnuz type, and NumPy 2.4 refuses its int() of an array.
         scope.set_attr(tl.dtype, "to_ir", lambda dtype, _: dtype)
+        scope.set_attr(tl, "dot_scaled", _mx_dot)
         scope.set_attr(tl.tensor, "__index__", lambda x: int(x.handle.data.item()))
         return scope
 
@@ -219,43 +296,61 @@ def _interpreting():
 def _vendor_scaled_mm(
     gpu, a, b, a_scale, b_scale, bias=None, *, out_dtype, use_fast_accum=False, out=None
 ):
-    """torch._scaled_mm, which here refuses all that some card's build of it refuses."""
+    """torch._scaled_mm. It refuses what its CUDA source refuses on the card, or gets wrong."""
     gpu.launches.append("vendor")
-    e4m3 = devices.DEVICES[gpu.name].e4m3
-    assert a.size(1) % 16 == 0 and b.size(1) % 16 == 0
+    (m, k), n, facts = a.shape, b.size(1), devices.DEVICES[gpu.name]
+    is_rocm, block = TARGETS[gpu.name].backend == "hip", None
+    assert gpu.name not in ("sm80", "gfx90a")
+    assert k == b.size(0) and k % 16 == n % 16 == 0
     assert a.is_contiguous() and b.T.is_contiguous()
-    assert e4m3 in (a.dtype, b.dtype)
-    is_by_blocks = a_scale.dim() == 2 and a_scale.size(1) > 1
-    if is_by_blocks:
-        steps = -(-a.size(1) // 128)
-        assert gpu.name == "sm90" and steps % 4 == a.size(0) % 4 == 0 and not use_fast_accum
-        assert a_scale.shape == (a.size(0), steps) and a_scale.T.is_contiguous()
-        assert b_scale.shape == (steps, -(-b.size(1) // 128)) and b_scale.T.is_contiguous()
+    assert {a.dtype, b.dtype} <= {facts.e4m3, facts.e5m2}
+    assert is_rocm or facts.e4m3 in (a.dtype, b.dtype)
+    if a_scale.dtype == torch.float8_e8m0fnu:
+        assert gpu.name in ("sm100", "sm120", "gfx950") and b_scale.dtype == a_scale.dtype
+        if is_rocm:
+            assert (7, 0) <= devices.platform_version() < (7, 14)
+            assert m % 32 == n % 32 == k % 128 == 0 and out_dtype != torch.float32
+        block = (1, 32)
+        a_scale, b_scale = _read_mx(a_scale, m, k, is_rocm), _read_mx(b_scale, n, k, is_rocm).T
+    elif a_scale.dim() == 2 and a_scale.size(1) > 1:
+        block, steps = (128, 128), -(-k // 128)
+        assert gpu.name == "sm90" and devices.platform_version() >= (12, 9)
+        assert steps % 4 == m % 4 == 0 and not use_fast_accum
+        assert a_scale.shape == (m, steps) and a_scale.T.is_contiguous()
+        assert b_scale.shape == (steps, -(-n // 128)) and b_scale.T.is_contiguous()
     elif not a_scale.shape == b_scale.shape == (1,):
-        assert a_scale.shape == (a.size(0), 1) and b_scale.shape == (1, b.size(1))
+        assert a_scale.shape == (m, 1) and b_scale.shape == (1, n)
         assert a_scale.is_contiguous() and b_scale.is_contiguous()
-        assert b.dtype == e4m3 and out_dtype == torch.bfloat16
+        assert b.dtype == facts.e4m3 and out_dtype == torch.bfloat16
+    assert a_scale.dtype == b_scale.dtype == reference.scale_type(block)
     if bias is not None:
-        assert bias.dtype == out_dtype != torch.float32
+        assert bias.dtype == out_dtype != torch.float32 and bias.numel() == n
         assert bias.is_contiguous() and bias.data_ptr() % 16 == 0
     if out is None:
-        out = torch.empty(a.size(0), b.size(1), dtype=out_dtype)
-    if gpu.run and is_by_blocks:
-        out.copy_(
-            reference.scaled_mm(a, a_scale, b.T, b_scale.T, bias, out_dtype, False, (128, 128))
-        )
+        out = torch.empty(m, n, dtype=out_dtype)
+    if gpu.run and block:
+        out.copy_(reference.scaled_mm(a, a_scale, b.T, b_scale.T, bias, out_dtype, False, block))
     elif gpu.run:
         product = (a.float() @ b.float()) * (a_scale * b_scale)
         out.copy_(product if bias is None else product + bias)
     return out
 
 
+def _read_mx(scale, lines, terms, is_plain):
+    """Each line's exponents, from where the vendor's library looks for them."""
+    steps = -(-terms // 32)
+    across = -(-steps // 4)
+    assert scale.is_contiguous() and scale.numel() == -(-lines // 128) * across * 512
+    line, step = torch.arange(lines)[:, None], torch.arange(steps)
+    at = (line // 128 * across + step // 4) * 512 + line % 32 * 16 + line % 128 // 32 * 4 + step % 4
+    return scale.view(torch.uint8).flatten()[line * steps + step if is_plain else at]
+
+
 def _hopper_block_mm(gpu, left, left_scale, right, right_scale, bias, out, block, _):
     """The interpreter does not run Gluon."""
     gpu.launches.append("fp8_hopper_block_mm")
-    if gpu.run:
-        operands = left, left_scale, right, right_scale, bias
-        out.copy_(reference.scaled_mm(*operands, out.dtype, False, block))
+    operands = left, left_scale, right, right_scale, bias
+    out.copy_(reference.scaled_mm(*operands, out.dtype, False, block))
 
 
 @contextmanager
@@ -281,7 +376,10 @@ def simulate(name, run=True):
     properties = hints.DeviceProperties(
         type="cpu", index=None, multi_processor_count=1, cc=0, warp_size=target.warp_size
     )
-    kinds = ("pointwise", "reduction", "persistent_reduction", "template", "user_autotune")
+    hopper = functools.partial(_hopper_block_mm, gpu) if run else block_matmul._launch_on_hopper
+    # From torch 2.14, Inductor calls any op on an FP8 type that the card lacks, and lowers none.
+    has_type = getattr(lowering, "is_triton_fp8_dtype_supported", None)
+    card = {"triton_backend": target.backend, "triton_arch": target.arch}
     driver = SimpleNamespace(active=SimpleNamespace(get_current_target=lambda: target))
     common.init_backend_registration()
     with (
@@ -296,6 +394,8 @@ def simulate(name, run=True):
         _patched(
             (devices, "_architecture", lambda _: name),
             (devices, "processor_count", lambda _: 3),
+            (devices, "platform_version", lambda: VERSIONS[target.backend]),
+            (lowering, "is_triton_fp8_dtype_supported", lambda dtype, _: has_type(dtype, **card)),
             (hints.DeviceProperties, "create", lambda _: properties),
             (triton.runtime, "driver", driver),
             (torch.utils._triton, "triton_hash_with_backend", lambda: name),
@@ -310,9 +410,9 @@ def simulate(name, run=True):
                 functools.partial(_vendor_scaled_mm, gpu),
             ),
             (_torch, "call_vendor_scaled_mm", functools.partial(_vendor_scaled_mm, gpu)),
-            (block_matmul, "_launch_on_hopper", functools.partial(_hopper_block_mm, gpu)),
+            (block_matmul, "_launch_on_hopper", hopper),
             (triton.JITFunction, "run", lambda *args, **kw: _launch_directly(gpu, *args, **kw)),
-            *((triton_heuristics, kind, heuristic(kind)) for kind in kinds),
+            *((triton_heuristics, kind, heuristic(kind)) for kind in _HEURISTICS),
         ),
     ):
         torch.compiler.reset()

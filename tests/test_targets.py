@@ -1,74 +1,271 @@
-"""Each kernel compiles for each card, and fits it."""
+"""Each kernel compiles for each card and fits it, and each card gets what it can run."""
 
+import ast
 import re
+import warnings
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import Model, fp8, randn, results
+import torch.nn.functional as F
+from helpers import (
+    ONE_OPERAND_DB,
+    Model,
+    assert_close,
+    decibels,
+    explain,
+    fp8,
+    mlp,
+    randn,
+    reasons,
+    sqnr,
+)
 from torch import nn
 
-from fp8_compile import devices, quantize_
+import fp8_compile
+from fp8_compile import check, check_kernels, devices, lowerings, ops, quantize_
+from fp8_compile.lowerings import block_matmul
+from fp8_compile.passes import select
+from fp8_compile.recipes import RECIPES
 
 pytest.importorskip("triton")
-from simulator import simulate
+import simulator
+from simulator import TARGETS, simulate
 
+CPU = torch.device("cpu")
 FEW = "fp8_few_token_mm"
-MATRIX_INSTRUCTION = {
-    "sm90": ("ptx", r"wgmma\.mma_async\S*\.f32\.e[45]m[32]\.e4m3"),
-    "gfx942": ("amdgcn", r"v_mfma_f32_\w+_(fp8_fp8|fp8_bf8|bf8_fp8)"),
+WITHOUT_FP8 = ("sm80", "gfx90a")
+
+FP8_INSTRUCTION = {
+    "sm89": r"mma\.sync\S*\.f32\.e[45]m[32]\.e4m3",
+    "sm90": r"wgmma\.mma_async\S*\.f32\.e[45]m[32]\.e4m3",
+    "sm100": r"tcgen05\.mma\S*kind::f8f6f4",
+    "sm120": r"mma\.sync\S*\.f32\.e[45]m[32]\.e4m3",
+    "gfx942": r"v_mfma_f32_\w+_[bf][fp]8_[bf][fp]8",
+    "gfx950": r"v_mfma_\w+_(f8f6f4|[bf][fp]8_[bf][fp]8)",
+}
+MX_INSTRUCTION = {
+    "sm100": r"tcgen05\.mma\S*kind::mxf8f6f4\.block_scale",
+    "sm120": r"mma\.sync\S*kind::mxf8f6f4\.block_scale",
+    "gfx950": r"v_mfma_scale_f32_\w+_f8f6f4",
 }
 
 
-@pytest.mark.parametrize("card", MATRIX_INSTRUCTION)
-@pytest.mark.parametrize("recipe", ["tensorwise", "weight_only"])
-def test_the_serving_kernels_compile_for_the_card(card, recipe):
-    tiles = devices.DEVICES[card].tiles(recipe == "weight_only")
-    layers = {name: nn.Linear(4096, 64) for name in "qkv"}
-    model = Model(lambda m, x: (m.q(x), m.k(x), m.v(x)), **layers).bfloat16()
-    with simulate(card, run=False) as gpu, torch.no_grad():
-        # Projections that are stored apart take the kernel's longest path.
-        quantize_(model, {"recipe": recipe})
-        compiled = fp8(model, dynamic=True)
-        for tokens in (*(tile.m for tile in tiles), 1000):
-            compiled(randn(tokens, 4096))
-    assert gpu.names().count(FEW) == len(tiles)
-    assert ("vendor" if recipe == "tensorwise" else "fp8_dequantize") in gpu.names()
-    for kernel in {(k.name, str(k.constants)): k for k in gpu.kernels()}.values():
-        assert kernel.compile().metadata.shared <= devices.DEVICES[card].shared_memory
+def test_the_simulator_knows_every_card():
+    assert set(TARGETS) == set(devices.DEVICES) - {"cpu"}
+    assert all(devices.DEVICES[name].warp_size == TARGETS[name].warp_size for name in TARGETS)
 
 
-@pytest.mark.parametrize("card", MATRIX_INSTRUCTION)
-@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
-def test_every_kernel_compiles_for_the_card(card, recipe):
-    model = nn.Sequential(nn.RMSNorm(16384), nn.Linear(16384, 4096)).bfloat16()
-    options = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON", "recipe": recipe}
+def hand_written_kernels(*kinds):
+    files = (
+        x for kind in kinds for x in Path(lowerings.__file__).parent.glob(f"{kind}_kernels.py")
+    )
+    parts = (node for file in files for node in ast.parse(file.read_text()).body)
+    return {x.name for x in parts if isinstance(x, ast.FunctionDef) and x.name.startswith("fp8_")}
+
+
+def expected_kernels(facts):
+    if not facts.native:
+        return hand_written_kernels("serving", "refresh", "embedding", "bag") | {"pointwise"}
+    names = hand_written_kernels("*") - (set() if facts.wgmma else hand_written_kernels("hopper"))
+    written_for_a_graph = {"fp8_amax", "fp8_cast", "fp8_cast_blocks", "fp8_quantize_rows"}
+    return names | written_for_a_graph | {"template", "pointwise", "reduction"}
+
+
+@pytest.mark.parametrize("card", TARGETS)
+def test_every_kernel_compiles_for_the_card(card):
+    facts, launched = devices.DEVICES[card], set()
     with simulate(card, run=False) as gpu:
-        results(fp8(model, dynamic=True, **options), randn(24, 16384))
-    assert {"fp8_cast", "template"} <= set(gpu.names())
-    assert recipe == "tensorwise" or {"fp8_amax", "fp8_quantize_rows"} <= set(gpu.names())
-    assert_kernels_fit(gpu)
-
-
-@pytest.mark.parametrize("card", MATRIX_INSTRUCTION)
-@pytest.mark.parametrize("fast_accum", [False, True])
-@pytest.mark.parametrize(("terms", "dtype"), [(64, torch.float32), (1024, torch.float64)])
-def test_the_template_fits_the_card_with_any_epilogue(card, fast_accum, terms, dtype):
-    def forward(m, x, residual):
-        y = m.layer(x).to(dtype) + residual
-        return y, y * 2, y > 0
-
-    recipe = {"base": "rowwise", "output": {"fast_accum": fast_accum}}
-    model = Model(forward, layer=nn.Linear(terms, 512))
-    with simulate(card, run=False) as gpu, torch.no_grad():
-        fp8(model, recipe=recipe)(torch.ones(1024, terms), torch.ones(1024, 512, dtype=dtype))
-    assert "template" in gpu.names()
-    assert_kernels_fit(gpu)
-
-
-def assert_kernels_fit(gpu):
-    card = gpu.name
-    language, instruction = MATRIX_INSTRUCTION[card]
+        for case in check_kernels.cases(facts, thorough=False).values():
+            list(case(CPU))
+    assert {kernel.name for kernel in gpu.kernels()} == expected_kernels(facts)
     for kernel in gpu.kernels():
-        compiled = kernel.compile()
-        assert compiled.metadata.shared <= devices.DEVICES[card].shared_memory
-        assert kernel.name != "template" or re.search(instruction, compiled.asm[language])
+        for compiled in kernel.compile():
+            assert_fits(kernel, compiled, facts)
+            sides = ("BLOCK_M", "BLOCK_N", "BLOCK_K")
+            sizes = (kernel.constants[side] for side in sides if side in kernel.constants)
+            launched.add((*sizes, compiled.metadata.num_warps))
+    tiles = [tile[:4] for tile in facts.weight_only_tiles]
+    if facts.native:
+        tiles += [tile[:4] for tile in (*facts.few_token_tiles, facts.block_matmul_tile)]
+    assert set(tiles) <= launched
+
+
+def assert_fits(kernel, compiled, facts):
+    where, types = (kernel.name, kernel.constants), compiled.asm["ttgir"]
+    assert compiled.metadata.shared <= facts.shared_memory, where
+    assert compiled.metadata.num_warps * facts.warp_size <= 1024, where
+    # The card's own FP8 types, and no others.
+    found = set(re.findall(r"f8E\dM\d\w*", types))
+    if not facts.native:
+        assert not found, where
+    assert all(name.endswith("FNUZ") == (facts.name == "gfx942") for name in found), where
+    code = compiled.asm.get("ptx") or compiled.asm["amdgcn"]
+    assert not re.search(r"(mma|mfma)\S*[tx]f32", code), where
+    is_weight_only = kernel.name == FEW and kernel.arguments["x_scale_ptr"] is None
+    if kernel.name.endswith(("_mm", "template")) and not is_weight_only:
+        is_mx = facts.mx and 32 in (kernel.constants.get(x) for x in ("TERMS", "SCALE_COLUMNS"))
+        instruction = (MX_INSTRUCTION if is_mx else FP8_INSTRUCTION)[facts.name]
+        assert re.search(instruction, code), where
+
+
+@pytest.mark.parametrize("card", MX_INSTRUCTION)
+def test_mxfp8_is_right_by_the_vendor_and_by_our_kernels(card):
+    cases = check_kernels.cases(devices.DEVICES[card], thorough=False)
+    with simulate(card) as gpu:
+        check.verify(cases["matmuls by MX blocks"], CPU)
+        check.verify(cases["few tokens by MX blocks"], CPU)
+    assert gpu.names() == ["vendor", "fp8_block_mm", FEW]
+
+
+@pytest.mark.parametrize(
+    ("card", "version", "block", "shape", "is_vendors"),
+    [
+        ("sm90", (13, 0), (128, 128), (4, 16, 512), True),
+        ("sm90", (12, 8), (128, 128), (4, 16, 512), False),
+        ("sm90", (13, 0), (128, 128), (4, 16, 384), False),
+        ("sm90", (13, 0), (128, 128), (3, 16, 512), False),
+        ("sm90", (13, 0), (1, 32), (128, 128, 128), False),
+        *((x, (13, 0), (128, 128), (128, 128, 512), False) for x in ("sm89", "sm100", "sm120")),
+        *((x, (7, 1), (128, 128), (128, 128, 512), False) for x in ("gfx942", "gfx950")),
+        ("sm100", (12, 8), (1, 32), (3, 16, 128), True),
+        ("sm120", (13, 0), (1, 32), (130, 144, 256), True),
+        ("sm120", (13, 0), (1, 32), (128, 24, 128), False),
+        ("gfx950", (7, 0), (1, 32), (128, 256, 128), True),
+        ("gfx950", (7, 1), (1, 32), (32, 128, 128), False),
+        ("gfx950", (7, 1), (1, 32), (128, 32, 128), False),
+        ("gfx950", (6, 4), (1, 32), (128, 128, 128), False),
+        ("gfx950", (7, 14), (1, 32), (128, 128, 128), False),
+    ],
+    ids=str,
+)
+def test_which_block_matmuls_go_to_the_vendor(monkeypatch, card, version, block, shape, is_vendors):
+    monkeypatch.setitem(simulator.VERSIONS, TARGETS[card].backend, version)
+    (m, n, k), settings = shape, (devices.DEVICES[card].e4m3, False, False)
+    left = ops.quantize_blocks(torch.randn(m, k), (1, block[1]), *settings)
+    right = ops.quantize_blocks(torch.randn(n, k), block, *settings)
+    with simulate(card, run=False) as gpu:
+        block_matmul.run(*left, *right, None, torch.bfloat16, block)
+    assert (gpu.names() == ["vendor"]) == is_vendors
+
+
+def served(model, **options):
+    return torch.compile(model, backend="fp8", options=options)
+
+
+def assert_no_fp8_type(gpu):
+    for kernel in gpu.kernels():
+        given = getattr(kernel, "triton_meta", {}).get("signature", {})
+        assert "fp8e" not in str([*given.values(), *kernel.constants.values()]), kernel.name
+
+
+@pytest.mark.parametrize("card", WITHOUT_FP8)
+def test_weight_only_keeps_its_weights_on_a_card_without_fp8(monkeypatch, card):
+    monkeypatch.setattr(select, "MIN_FEATURES", 1)
+    monkeypatch.setattr(select, "MIN_WEIGHT_ELEMENTS", 1)
+    model = mlp(100, 48).bfloat16()
+    with simulate(card) as gpu, torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "There (is|are) no")
+        compiled = served(model, recipe="weight_only")
+        for tokens in (3, 200):
+            x = randn(tokens, 100)
+            assert_close({"output": sqnr(model(x), compiled(x))}, ONE_OPERAND_DB)
+            model[0].weight.data.normal_()
+        assert (
+            "is kept" in reasons(explain(model, x, recipe="weight_only", cache_weights=False))["0"]
+        )
+    assert {"fp8_refresh_weights", FEW, "fp8_dequantize"} <= set(gpu.names())
+    assert_no_fp8_type(gpu)
+
+
+@pytest.mark.parametrize(
+    ("card", "recipe", "tokens"),
+    [
+        ("sm80", "tensorwise", 3),
+        ("sm80", "blockwise", 200),
+        ("gfx90a", "rowwise", 200),
+        ("gfx90a", "mxfp8", 3),
+        ("sm90", "mxfp8", 200),
+    ],
+)
+def test_stored_weights_run_weight_only_where_their_recipe_cannot(card, recipe, tokens):
+    model, x = mlp(200, 144).bfloat16(), randn(tokens, 200)
+    with simulate(card) as gpu, fp8_compile.capture() as report, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There are no FP8 matmuls")
+        quantize_(model, {"recipe": recipe})
+        with torch.no_grad():
+            assert sqnr(model(x), served(model)(x)) > 45
+    (op,) = report.ops
+    assert op.rewritten and str(op.recipe) == "weight_only"
+    assert op.reason.startswith("it runs weight-only: there") and card in op.reason
+    assert gpu.names() == [FEW if tokens == 3 else "pointwise"]
+    if card in WITHOUT_FP8:
+        assert_no_fp8_type(gpu)
+
+
+@pytest.mark.filterwarnings("ignore:There are no FP8 matmuls")
+def test_a_tied_head_and_a_gradient_need_no_fp8_type():
+    def forward(m, x):
+        return m.lm_head(x + F.embedding(torch.arange(5), m.lm_head.weight))
+
+    model, x = Model(forward, lm_head=nn.Linear(64, 48, bias=False)).bfloat16(), randn(5, 64)
+    with simulate("sm80") as gpu:
+        quantize_(model, {"recipe": "tensorwise", "quantize_head": True})
+        got, exact = served(model)(x), model(x)
+        assert sqnr(exact, got) > 45
+        assert sqnr(*(torch.autograd.grad(y, x, exact)[0] for y in (exact, got))) > 45
+    assert_no_fp8_type(gpu)
+
+
+@pytest.mark.filterwarnings("ignore:There are no FP8 matmuls")
+@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
+def test_force_emulates_a_recipe_without_fp8(no_codegen, recipe):
+    model, x = mlp(200, 144).bfloat16(), randn(64, 200)
+    with simulate("sm80"):
+        compiled = fp8(model, recipe=recipe)
+        assert all(
+            23 < db < 30 for name, db in decibels(model, compiled, x).items() if "b" not in name
+        )
+        with torch.no_grad():
+            assert sqnr(fp8(model, recipe=recipe, cache_weights=False)(x), compiled(x)) > 60
+
+
+def test_bytes_are_rounded_as_torch_rounds():
+    x = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(256, 256)
+    x = torch.cat([x.where(x.abs() <= 448, 0), torch.full((256, 1), 448)], 1)
+    model = Model(lambda m, x: F.linear(x, m.weight), weight=x.float())
+    expected = x.to(torch.float8_e4m3fn).float()
+    with simulate("sm80"), torch.no_grad():
+        assert torch.equal(fp8(model, recipe="weight_only")(torch.eye(257)).T, expected)
+
+
+def test_experts_stay_in_high_precision_without_fp8(pretend_to_be):
+    pretend_to_be("sm80")
+    model = Model(lambda m, x: x @ m.stack, stack=torch.zeros(2, 1024, 1024))
+    with torch.no_grad():
+        report = explain(model, torch.ones(2, 4, 1024), recipe="weight_only")
+    (reason,) = reasons(report).values()
+    assert "no kernels for experts on sm80" in reason
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "weight_only"])
+def test_an_unknown_gpu_stays_in_high_precision_with_one_warning(pretend_to_be, recipe):
+    pretend_to_be("gfx1201")
+    model, x = mlp(1024, 1024, 1024), torch.randn(4, 1024)
+    with pytest.warns(UserWarning) as caught, torch.no_grad():
+        compiled = served(model, recipe=recipe)
+        for tokens in (4, 3):
+            torch.testing.assert_close(compiled(x[:tokens]), model(x[:tokens]))
+    (warning,) = (str(found.message) for found in caught if "gfx1201" in str(found.message))
+    assert "stay in high precision" in warning and "gfx942" in warning
+
+
+def test_the_table_in_the_docs_says_what_is_offered():
+    lines = (Path(__file__).parents[1] / "docs" / "devices.md").read_text().splitlines()
+    rows = [[x.strip(" `") for x in line.split("|")[1:-1]] for line in lines if line[:1] == "|"]
+    recipes, cards = rows[0][1 : len(RECIPES) + 1], rows[2 : len(TARGETS) + 2]
+    assert recipes == list(RECIPES) and [row[0].split()[0] for row in cards] == list(TARGETS)
+    for name, *cells in cards:
+        for recipe, cell in zip(recipes, cells, strict=False):
+            lack = select.lacks(devices.DEVICES[name.split()[0]], RECIPES[recipe])
+            assert cell in (["not offered"] if lack else ["run", "compiled, not run"])

@@ -1,0 +1,83 @@
+"""`python -m fp8_compile.check`, with the CPU playing the card."""
+
+import os
+import time
+from functools import partial
+
+import pytest
+import torch
+
+from fp8_compile import check, check_kernels, check_recipes, devices
+from fp8_compile.lowerings import serving
+
+pytest.importorskip("triton")
+import triton.testing
+from simulator import simulate
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs it in this process, where the simulator is. Gives its status and its output."""
+
+    def in_turn(jobs, _):
+        return ((name, check.attempt(job)) for name, job in jobs.items())
+
+    def once(step, return_mode):
+        start = time.perf_counter()
+        step()
+        return 1e3 * (time.perf_counter() - start)
+
+    monkeypatch.setattr(check, "_gpu", lambda: torch.device("cpu"))
+    monkeypatch.setattr(check, "_card", lambda _: "A simulated card")
+    monkeypatch.setattr(check, "run_apart", in_turn)
+    monkeypatch.setattr(check_kernels, "cases", partial(check_kernels.cases, thorough=False))
+    monkeypatch.setattr(check_recipes, "FEATURES", 128)
+    monkeypatch.setattr(check_recipes, "TOKENS", {"training": 128, "decoding": 16})
+    for timer in ("do_bench", "do_bench_cudagraph"):
+        monkeypatch.setattr(triton.testing, timer, once)
+    return lambda: (check.main(["--workers", "1"]), capsys.readouterr().out)
+
+
+def test_a_sound_card_passes(command, monkeypatch):
+    chosen = [("blockwise", "training"), ("rowwise", "decoding")]
+    assert set(chosen) < set(check_recipes.trials(devices.DEVICES["gfx942"]))
+    monkeypatch.setattr(check_recipes, "trials", lambda _: chosen)
+    with simulate("gfx942"):
+        status, output = command()
+    assert status == 0, output
+    assert torch.__version__ in output and "A simulated card: gfx942" in output
+    assert "not offered: there is no MXFP8 matmul for gfx942" in output
+    assert "blockwise, training, 128 tokens" in output and "checks passed" in output
+
+
+def test_it_goes_on_after_a_wrong_kernel(command, monkeypatch):
+    right = serving.dequantize
+    monkeypatch.setattr(serving, "dequantize", lambda *args: right(*args).roll(1, 0))
+    with simulate("sm80"):
+        status, output = command()
+    assert status == 1 and "FAILED: dequantize. " in output and "Mismatched elements" in output
+    assert "ok      weight_only, decoding" in output and "weight_only, decoding, 16" in output
+
+
+def test_with_no_gpu_it_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert check.main([]) == 2
+    output = capsys.readouterr().out
+    assert "sees no GPU" in output and torch.__version__ in output
+
+
+def test_an_unknown_gpu_runs_nothing(command, pretend_to_be):
+    pretend_to_be("sm75")
+    status, output = command()
+    assert status == 2 and "no kernels for sm75, so nothing was run" in output
+
+
+def test_a_worker_may_fail_crash_or_hang(monkeypatch):
+    jobs = {"ends": partial(os._exit, 3), "passes": partial(str, 7), "raises": partial(int, "x")}
+    found = dict(check.run_apart(jobs, 1))
+    assert found["passes"] == (True, "7")
+    assert not found["raises"].passed and "ValueError" in found["raises"].text
+    assert found["ends"] == (False, "Its process ended with the status 3.")
+    monkeypatch.setattr(check, "_TIME_LIMIT", 0.2)
+    ((_, verdict),) = check.run_apart({"hangs": partial(time.sleep, 60)}, 1)
+    assert verdict == (False, "It was stopped after 0.2 s.")

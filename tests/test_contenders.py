@@ -1,0 +1,33 @@
+"""The benchmarks leave out, by name, what a card cannot run."""
+
+import pytest
+import torch
+
+from benchmarks import contenders
+
+pytest.importorskip("torchao")
+
+
+def test_a_peer_that_refuses_the_card_is_left_out(monkeypatch, capsys):
+    from torchao.quantization import quant_api
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for question in ("is_sm_at_least_89", "is_MI300"):
+        monkeypatch.setattr(quant_api, question, lambda: False)
+    assert not contenders.runs("torchao rowwise", "cpu")
+    output = capsys.readouterr().out
+    assert output.startswith("torchao rowwise is left out: AssertionError: Float8")
+
+
+def test_a_peer_that_works_stays(capsys):
+    assert contenders.runs("torchao weight_only", "cpu")
+    assert contenders.trains_with_torchao("tensorwise", "cpu"), capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("card", "recipes"), [("gfx90a", 1), ("gfx942", 3), ("gfx950", 3)])
+def test_a_recipe_that_the_card_lacks_is_left_out(pretend_to_be, capsys, card, recipes):
+    pretend_to_be(card)
+    names = contenders.names(["rowwise", "tensorwise", "weight_only"], ("fp8", "quantize_"))
+    assert len(list(filter(contenders.runs, names))) == 1 + 2 * recipes
+    said = "quantize_ rowwise is left out: there are no FP8 matmuls for gfx90a"
+    assert (said in capsys.readouterr().out) == (card == "gfx90a")

@@ -14,6 +14,7 @@ from torch import nn
 
 import fp8_compile  # noqa: F401  (registers the backend in a checkout that is not installed)
 from benchmarks import command, measure
+from benchmarks.contenders import trains_with_torchao
 
 RECIPES = ("rowwise", "tensorwise")
 BASELINE = "bf16 Inductor"
@@ -63,7 +64,7 @@ def model_and_batch(config: Any) -> tuple[nn.Module, dict[str, Any]]:
 def contenders(model: nn.Module, recipes: Sequence[str]) -> Iterator[tuple[str, Any, dict]]:
     """Each has a model of its own, and its arguments to `compile`."""
     for recipe in recipes:
-        if command.HAS_TORCHAO:
+        if trains_with_torchao(recipe):
             from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
             swapped = convert_to_float8_training(
@@ -72,11 +73,8 @@ def contenders(model: nn.Module, recipes: Sequence[str]) -> Iterator[tuple[str, 
                 module_filter_fn=lambda _, fqn: fqn not in HEADS,
             )
             yield f"torchao {recipe}", swapped, {}
-        yield (
-            f"fp8 {recipe}",
-            copy.deepcopy(model),
-            {"backend": "fp8", "options": {"recipe": recipe}},
-        )
+        if command.recipe_runs(name := f"fp8 {recipe}", recipe):
+            yield name, copy.deepcopy(model), {"backend": "fp8", "options": {"recipe": recipe}}
     yield BASELINE, model, {}
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 import fp8_compile  # noqa: F401  (registers the backend in a checkout that is not installed)
 from benchmarks import command, measure
+from benchmarks.contenders import trains_with_torchao
 from benchmarks.models import SEQUENCE_LENGTH, SIZES, blocks
 
 RECIPES = ("rowwise", "tensorwise", "rowwise_with_gw_hp", "blockwise")
@@ -43,14 +44,15 @@ def contenders(model: nn.Module, recipes: Sequence[str]) -> Iterator[tuple[str, 
     for recipe in recipes:
         if command.HAS_TORCHAO and recipe == "blockwise":
             print("torchao blockwise is left out: torchao.float8 has no such recipe.")
-        elif command.HAS_TORCHAO:
+        elif trains_with_torchao(recipe):
             from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
             config = Float8LinearConfig.from_recipe_name(recipe)
             swapped = convert_to_float8_training(copy.deepcopy(model), config=config)
             yield f"torchao {recipe}", torch.compile(swapped, dynamic=False)
         options = {"recipe": recipe}
-        yield f"fp8 {recipe}", torch.compile(model, backend="fp8", dynamic=False, options=options)
+        if command.recipe_runs(name := f"fp8 {recipe}", recipe):
+            yield name, torch.compile(model, backend="fp8", dynamic=False, options=options)
 
 
 def gradients(model: Any, x: Tensor, grad_output: Tensor) -> Sequence[Tensor]:

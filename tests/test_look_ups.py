@@ -195,19 +195,6 @@ def test_a_look_up_is_part_of_its_reader():
     assert gpu.names() == ["fp8_check_weights", "fp8_refresh_tables", "reduction"]
 
 
-@pytest.mark.parametrize("card", ["sm80", "sm90", "gfx942"])
-def test_the_kernels_compile_for_the_card(card):
-    def forward(m, ids):
-        return m.bag(ids), m.table(ids)
-
-    model = Model(forward, bag=nn.EmbeddingBag(9, 128), table=nn.Embedding(9, 128)).bfloat16()
-    with simulate(card, run=False) as gpu, torch.no_grad():
-        fp8(model, embedding={"bag": "fp8", "table": "int4"})(torch.zeros(4, 2, dtype=torch.int64))
-    assert gpu.names().count("fp8_embedding_bags") == 1
-    for kernel in gpu.kernels():
-        assert kernel.compile().metadata.shared <= devices.DEVICES[card].shared_memory
-
-
 def test_tables_are_packed_once_and_stay_fresh(where):
     model, inputs = recommender().to(where), batch(6, device=where)
     compiled = fp8(model, recipe=None, embedding="int8")

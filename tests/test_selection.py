@@ -170,10 +170,10 @@ def test_a_dynamic_token_count_is_judged_as_first_seen(pretend_to_be):
 @pytest.mark.parametrize("card", ["sm80", "gfx90a", "sm75"])
 def test_a_card_without_fp8(card, pretend_to_be):
     pretend_to_be(card)
-    with pytest.warns(UserWarning, match=f"no FP8 matmuls for {card}, so linears stay"):
+    with pytest.warns(UserWarning, match=f"are no .* for {card}, so its linears stay"):
         assert card in reasons(explain(mlp(16, 16), X))["0"]
     with pytest.warns(UserWarning, match="emulated"):
-        assert rewritten(explain(mlp(16, 16), X, force=True)) == ["0"]
+        assert rewritten(explain(mlp(16, 16), X, force=True, cache_weights=False)) == ["0"]
 
 
 @pytest.mark.gpu

@@ -1,3 +1,4 @@
+import sys
 from contextlib import nullcontext
 from unittest import mock
 
@@ -9,6 +10,11 @@ from fp8_compile import _torch, devices
 from fp8_compile.passes import few_tokens
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_sessionfinish():
+    if ranks := sys.modules.get("ranks"):
+        ranks.stop_all()
 
 
 def pytest_runtest_setup(item):

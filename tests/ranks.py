@@ -1,6 +1,5 @@
 """Real process groups for tests: the ranks start once, and run each test that is sent to them."""
 
-import atexit
 import functools
 import importlib
 import inspect
@@ -62,8 +61,12 @@ _started = {}
 def _group(backend):
     if backend not in _started or not _started[backend].processes:
         _started[backend] = Group(backend, Path(tempfile.mkdtemp(dir=_folder().name), "store"))
-        atexit.register(_started[backend].stop)
     return _started[backend]
+
+
+def stop_all():
+    for group in _started.values():
+        group.stop()
 
 
 class Group:

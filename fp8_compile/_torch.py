@@ -460,7 +460,10 @@ def fastest(name: str, choices: list[Any], inputs: list[Any], layout: Any) -> Te
 
 
 def load_source(source: str) -> Any:
-    """A module with a file in Inductor's cache, since Triton reads its functions from files."""
+    """A module with a file in Inductor's cache, since Triton reads its functions from files.
+
+    Do not keep it for another compile: the cache's folder may be gone by then.
+    """
     return PyCodeCache.load(source)
 
 
@@ -489,7 +492,8 @@ _analyses: dict[Hashable, Any] = {}
 
 
 def _analyze_once(kernel: Any, arguments: dict[str, Any], *rest: Any) -> Any:
-    key = kernel.fn, frozenset(name for name, value in arguments.items() if value is None)
+    source = getattr(kernel, "src", None) or kernel.fn.src
+    key = source, frozenset(name for name, value in arguments.items() if value is None)
     if key not in _analyses:
         _analyses[key] = _analyze(kernel, arguments, *rest)
     return _analyses[key]

@@ -131,6 +131,9 @@ class ShardedWeight(Tensor):
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
+        # Under inference_mode, `to` comes here whole, and claims to be a view.
+        if op.is_view and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
         plain_args, plain_kwargs = _torch.tree_map_only(cls, unwrapped, (args, kwargs))
         result = op(*plain_args, **plain_kwargs)
         if not isinstance(first, cls):

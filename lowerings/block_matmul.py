@@ -151,7 +151,7 @@ def _launch_on_hopper(
         left.size(1),
         PER_LINE=per_line,
         STAGES=4,
-        BAND=_BAND,
+        BAND=_BAND // 2,
         num_warps=4,
     )
 

@@ -3,7 +3,6 @@
 Its source holds only our own names and numbers.
 """
 
-import functools
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -73,7 +72,12 @@ class _Kernel:
         for index, x in enumerate(inputs):
             self._load(index, _torch.in_memory(x))
         self.values += [_step(index, step) for index, step in enumerate(program.steps, len(inputs))]
-        self.is_heavy = len({job.value for job in self.jobs}) > 1 or self.loaded_bytes > 4
+        # A heavy tile has more threads than a row or a column has elements. With no more, Triton
+        # would move the whole tile into the layout of such a line's load.
+        has_lines = any(1 in x.get_size() for x in inputs[1:])
+        self.is_heavy = (
+            len({job.value for job in self.jobs}) > 1 or self.loaded_bytes > 4 or has_lines
+        )
         self.results: list[TensorBox] = []
 
     def launch(self) -> list[TensorBox]:
@@ -189,7 +193,7 @@ class _Kernel:
     def _launch(self, name: str, lines: Sequence[str], programs: Any, warps: int) -> None:
         arguments = {**self.arguments, "n_rows": self.n_rows, "n_columns": self.n_columns}
         source = "\n".join([f"{_HEADER}def {name}({', '.join(arguments)}):", *_indented(lines), ""])
-        _torch.launch(_jit(name, source), programs, warps, **arguments)
+        _torch.launch(getattr(_torch.load_source(source), name), programs, warps, **arguments)
 
     def _count(self, tile: Tile) -> Any:
         # A token count that depends on data may be zero, and the scales must be written even then.
@@ -283,8 +287,3 @@ def _turned(tile: Tile) -> Tile:
 
 def _indented(lines: Iterable[str]) -> list[str]:
     return [textwrap.indent(line, "    ") for line in lines]
-
-
-@functools.cache
-def _jit(name: str, source: str) -> Any:
-    return getattr(_torch.load_source(source), name)

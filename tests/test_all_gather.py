@@ -334,3 +334,10 @@ def test_the_transposed_bytes_on_each_card(kernel_device):
     with fp8_compile.capture() as report:
         assert_agree(exact_results(plain, x), results(fp8(model), x), 20)
     assert not nodes(report, torch.ops.fp8.dequantize_weight)
+
+
+def test_a_shard_moves_to_another_device_under_inference_mode():
+    weight = gathering(nn.Linear(16, 16)).weight
+    with torch.inference_mode():
+        moved = weight.to("meta")
+    assert type(moved) is type(weight) and moved.floats.is_meta

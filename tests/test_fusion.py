@@ -1,10 +1,13 @@
 """Quantize kernels that run the ops in front of them."""
 
+import linecache
+
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Model, fp8, randn, results, sqnr
 from torch import nn
+from torch._inductor.utils import fresh_cache
 
 from fp8_compile import _torch, devices, fused, ops
 from fp8_compile.passes import fuse, producers
@@ -156,3 +159,13 @@ def test_a_costly_producer_is_not_run_twice(pretend_to_be, programs):
     pretend_to_be("sm90")
     results(fp8(nn.Sequential(nn.Linear(48, 80), nn.GELU()).bfloat16()), randn(150, 48))
     assert programs and not any(program.steps for program in programs)
+
+
+def test_a_kernel_is_written_again_after_the_caches_folder_has_gone(kernel_device):
+    function = quantizing(lambda a, b: a, devices.facts(torch.device(kernel_device)).e4m3)
+    a = torch.randn(1, 16, 32)
+    for _ in range(2):
+        torch.compiler.reset()
+        with fresh_cache():
+            assert_same_values(fp8(function)(a.to(kernel_device), None), function(a, None))
+            linecache.clearcache()

@@ -229,15 +229,24 @@ def test_autotuning_tries_both_matmuls():
 
 @pytest.mark.gpu
 def test_a_tensor_past_two_billion_elements():
+    def one_read(x):
+        rows, columns = ops.amax(x, ["rows", "columns"])
+        return ops.quantize(x, rows, e4m3, True, False)[0], columns
+
     def function(x):
-        both = ops.quantize_both(x, *ops.amax(x, ["rows", "columns"]), e4m3, True)
-        return both, ops.quantize_rows(x, e4m3, True)
+        amaxes = ops.amax(x, ["rows", "columns"])
+        by_lines = [ops.quantize(x, amaxes[way], e4m3, True, bool(way)) for way in (0, 1)]
+        by_blocks = [ops.quantize_blocks(x, (1, 128), e4m3, True, way) for way in (False, True)]
+        return [data for data, _ in by_lines + by_blocks]
 
     e4m3 = fp8_dtype("cuda", "e4m3")
     x = torch.randn(2**19 + 16, 4096, device="cuda", dtype=torch.bfloat16)
     x[-1] = 9
-    (rows, _, columns, _), (again, _, column_amax) = fp8(function)(x)
-    (want_rows, _, want_columns, _), _ = function(x[-16:])
+    rows, columns, *blocks = fp8(function)(x)
+    again, column_amax = fp8(one_read)(x)
+    want_rows, want_columns, *want_blocks = function(x[-16:])
+    assert torch.equal(blocks[0][-16:].view(torch.int8), want_blocks[0].view(torch.int8))
+    assert torch.equal(blocks[1][:, -16:].view(torch.int8), want_blocks[1].view(torch.int8))
     assert torch.equal(rows[-16:].view(torch.int8), want_rows.view(torch.int8))
     assert torch.equal(again[-16:].view(torch.int8), want_rows.view(torch.int8))
     assert torch.equal(columns[:, -16:].view(torch.int8), want_columns.view(torch.int8))

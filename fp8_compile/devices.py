@@ -71,6 +71,8 @@ class Device:
     # For blocks of 128 terms: along rows or, turned, along columns; and along both.
     block_strips: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 128, 8))
     block_tiles: tuple[Tile, Tile] = (Tile(128, 128, 4), Tile(128, 128, 8))
+    # For both ways of several matrices that come from the same inputs, as a gate's gradients do.
+    shared_strip: Tile = Tile(32, 128, 4)
     # A program that holds whole rows takes as many as `columns` has room for, and at least one.
     rows_tile: Tile = Tile(1, 8192, 16, 4)
     fast_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)

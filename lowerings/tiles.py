@@ -3,8 +3,9 @@
 Its source holds only our own names and numbers.
 """
 
+import math
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -37,6 +38,14 @@ _FORMULAS = {
     "sigmoid": "tl.sigmoid({0})",
     "where": "tl.where({0} != 0, {1}, {2})",
 }
+# The same results, without the instructions that guard against a tiny divisor. One past 2^126
+# gives zero.
+_BY_AT_LEAST_ONE = {
+    "div": "{0} * libdevice.fast_dividef(1.0, {1})",
+    "reciprocal": "libdevice.fast_dividef(1.0, {0})",
+}
+# It is within 1e-5 of the result, and may so differ from Inductor's in a bfloat16's last bit.
+_ROUGH = {"exp": "libdevice.fast_expf({0})"}
 
 _HEADER = """
 import triton
@@ -66,18 +75,18 @@ class _Kernel:
         self.facts, self.amaxes, self.jobs = devices.facts(self.device), amaxes, program.jobs
         self.arguments: dict[str, Any] = {}
         self.n_inputs, self.loaded_bytes = len(inputs), 0
-        # Statements, of which `by_column` do not depend on the rows.
+        # Statements that load. Those `by_column` do not depend on the rows.
         self.by_column: list[str] = []
-        self.values: list[str] = []
+        self.loads: list[str] = []
         for index, x in enumerate(inputs):
             self._load(index, _torch.in_memory(x))
-        self.values += [_step(index, step) for index, step in enumerate(program.steps, len(inputs))]
+        self.steps = dict(enumerate(program.steps, len(inputs)))
+        self.formulas = _FORMULAS
         # A heavy tile has more threads than a row or a column has elements. With no more, Triton
         # would move the whole tile into the layout of such a line's load.
-        has_lines = any(1 in x.get_size() for x in inputs[1:])
-        self.is_heavy = (
-            len({job.value for job in self.jobs}) > 1 or self.loaded_bytes > 4 or has_lines
-        )
+        self.has_lines = any(1 in x.get_size() for x in inputs[1:])
+        self.has_several = len({job.value for job in self.jobs}) > 1
+        self.is_heavy = self.has_several or self.loaded_bytes > 4 or self.has_lines
         self.results: list[TensorBox] = []
 
     def launch(self) -> list[TensorBox]:
@@ -143,6 +152,9 @@ class _Kernel:
         else:
             # Such a tile would take too many registers. Some programs take strips along
             # its rows, and their neighbours, whose loads then hit L2, strips along its columns.
+            if self.has_several and not self.has_lines:
+                # Both run the steps, which then take longer than the loads.
+                strip, self.formulas = self.facts.shared_strip, _FORMULAS | _ROUGH
             each = whole.rows // strip.rows
             lines = [
                 _corner(f"tl.program_id(0) // {2 * each}", whole),
@@ -219,7 +231,8 @@ class _Kernel:
             {job.value for job in self.jobs if job.value >= self.n_inputs and not is_even}
         )
         zeroing = [f"v{value} = _zero_outside(v{value}, {_PLACE})" for value in made]
-        return [f"rows = row + tl.arange(0, {tile.rows})", *self.values, *zeroing, *calls]
+        values = *self.loads, *_statements(self.steps, self.formulas)
+        return [f"rows = row + tl.arange(0, {tile.rows})", *values, *zeroing, *calls]
 
     def _pass(self, argument: Any) -> str:
         name = f"arg{len(self.arguments)}"
@@ -238,7 +251,7 @@ class _Kernel:
             load = f"_load_line({pointer}, columns[None, :], n_columns, {self._pass(strides[1])})"
         else:
             load = f"tl.load({pointer}).to(tl.float32)"
-        (self.values if has_rows or index == 0 else self.by_column).append(f"v{index} = {load}")
+        (self.loads if has_rows or index == 0 else self.by_column).append(f"v{index} = {load}")
 
     def _lines(self, job: Job) -> str:
         amax = _torch.in_memory(_torch.contiguous(self.amaxes[job.amax]))
@@ -271,10 +284,17 @@ class _Kernel:
         return f"{function}(v{job.value}, {', '.join(arguments)})"
 
 
-def _step(index: int, step: Step) -> str:
-    args = (f"v{x}" if isinstance(x, int) else f"tl.full((), {x!r}, tl.float32)" for x in step.args)
-    rounding = "" if step.dtype in ("bool", "float32") else f".to(tl.{step.dtype}).to(tl.float32)"
-    return f"v{index} = ({_FORMULAS[step.op].format(*args)}){rounding}"
+def _statements(steps: Mapping[int, Step], formulas: Mapping[str, str]) -> Iterator[str]:
+    # The least that a value can be, where that is known.
+    least: dict[int, float] = {}
+    for index, (op, dtype, args) in steps.items():
+        bounds = [least.get(x, -math.inf) if isinstance(x, int) else x for x in args]
+        least[index] = {"exp": 0.0, "add": sum(bounds)}.get(op, -math.inf)
+        is_safe = op in _BY_AT_LEAST_ONE and bounds[-1] == 1 and isinstance(args[-1], int)
+        formula = (_BY_AT_LEAST_ONE if is_safe else formulas)[op]
+        names = (f"v{x}" if isinstance(x, int) else f"tl.full((), {x!r}, tl.float32)" for x in args)
+        rounding = "" if dtype in ("bool", "float32") else f".to(tl.{dtype}).to(tl.float32)"
+        yield f"v{index} = ({formula.format(*names)}){rounding}"
 
 
 def _corner(index: str, tile: Tile) -> str:

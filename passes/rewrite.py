@@ -143,9 +143,10 @@ class _Rewrite:
                 second = stored_copy(self.node, self.stored)
             else:
                 second = self.quantizer.quantize(self.node, b, b_recipe, b_is_weight)
-            fast_accum = self.fast_accum(value(a).size(1))
             block = self.stored.scheme.block if self.stored else block_of(b_recipe)
-            settings = dtype, fast_accum and not block, *filter(None, [block])
+            settings = (
+                (dtype, False, block) if block else (dtype, self.fast_accum(value(a).size(1)))
+            )
             product = emit(self.node, ops.scaled_mm, *first, *second, bias, *settings)
         else:
             a = self.rounded(a, a_recipe, a_is_weight, dtype)
@@ -159,10 +160,10 @@ class _Rewrite:
                 product.meta[key] = self.node.meta[key]
         return product
 
-    def fast_accum(self, terms: int | torch.SymInt) -> bool:
+    def fast_accum(self, terms: int | torch.SymInt) -> bool | None:
         if self.matmul.fast_accum is not None:
             return self.matmul.fast_accum
-        return is_always(terms <= FAST_TERMS[self.site.role])
+        return is_always(terms <= FAST_TERMS[self.site.role]) or None
 
     def rounded(
         self, lines: fx.Node, operand: Operand | None, is_weight: bool, dtype: torch.dtype

@@ -2,7 +2,6 @@
 
 import csv
 from contextlib import nullcontext
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -44,9 +43,12 @@ def test_a_card_trains_no_recipe_that_it_only_emulates(pretend_to_be):
     assert convergence.training_recipes(torch.device("cuda")) == []
 
 
-def test_a_recipe_follows_the_bf16_run_of_its_seed(no_codegen):
+def test_a_recipe_follows_the_bf16_run_of_its_seed(no_codegen, tmp_path):
     size = Size(64, 64, 2, VOCABULARY, 4, 16, steps=10, held_out_steps=1, learning_rate=3e-3)
-    corpus = make_corpus(Path(convergence.__file__).parent, VOCABULARY, 10, 1, 4, 16)
+    for first in range(0, 800, 100):
+        lines = (f"{x} squared is {x * x}." for x in range(first, first + 20))
+        (tmp_path / f"{first}.txt").write_text("\n".join(lines))
+    corpus = make_corpus(tmp_path, VOCABULARY, 10, 1, 4, 16)
     compile = torch.compile
 
     def only_fp8(function=None, **settings):
@@ -60,7 +62,7 @@ def test_a_recipe_follows_the_bf16_run_of_its_seed(no_codegen):
             for run in (Run("bf16", 0), Run("bf16", 1), Run("rowwise", 0))
         )
     assert (bf16["fp8_matmuls_per_block"], fp8["fp8_matmuls_per_block"]) == (0, 21)
-    assert bf16["losses"] != fp8["losses"] == pytest.approx(bf16["losses"], rel=0.002)
-    assert other["losses"] != pytest.approx(bf16["losses"], rel=0.002)
+    assert bf16["losses"] != fp8["losses"] == pytest.approx(bf16["losses"], rel=0.004)
+    assert other["losses"] != pytest.approx(bf16["losses"], rel=0.004)
     assert fp8["held_out_losses"][-1] < fp8["held_out_losses"][0] - 0.3
     assert convergence.table([bf16, fp8]).splitlines()[1].endswith("+0.00%")

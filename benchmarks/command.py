@@ -33,6 +33,12 @@ def parse(
     return args
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
 def peer_runs(name: str, trial: Callable[[], object]) -> bool:
     """Whether a small `trial` of a peer works here. If not, it is left out by name."""
     try:

@@ -51,7 +51,9 @@ def prepare(name: str, model: nn.Module, mode: str | None = None) -> dict[str, A
     """Convert `model` in place if this contender does, and give its arguments to torch.compile."""
     way, recipe = name.split()
     if way == "fp8":
-        return {"backend": "fp8", "options": {"recipe": recipe, "mode": mode}}
+        # Many tokens would otherwise be left in bf16, which is no slower than weight-only.
+        options = {"recipe": recipe, "mode": mode, "force": recipe == "weight_only"}
+        return {"backend": "fp8", "options": options}
     if way == "quantize_":
         fp8_compile.quantize_(model, {"recipe": recipe})
         return {"backend": "fp8", "mode": mode}

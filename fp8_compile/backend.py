@@ -19,6 +19,7 @@ from fp8_compile.passes import (
     compare,
     experts,
     expose,
+    gains,
     look_ups,
     match,
     reuse,
@@ -156,6 +157,7 @@ class _JointPass(_torch.CustomGraphPass):
         linears = match.find_linears(graph, names, cached, serving)
         choices = [select.choose(linear, options, names.is_stored) for linear in linears]
         choices = [select_experts.review(choice, options) for choice in choices]
+        choices = gains.review(choices, options)
         entries = [choice.entry() for choice in choices]
         comparisons = compare.Comparisons(graph, choices) if self.compares else None
         rewrite.rewrite_linears(graph, [x for x in choices if not x.linear.experts], cached)

@@ -46,6 +46,30 @@ class BagTile(NamedTuple):
     registers: int | None = None
 
 
+class Rates(NamedTuple):
+    """What `passes/costs.py` reckons with. `python -m benchmarks.fit` finds them for a card."""
+
+    # Multiplications in a microsecond: of 16-bit floats, and of FP8 in each kind of matmul.
+    plain: float = 3.5e8
+    fast: float = 6.9e8
+    precise: float = 5.7e8
+    blocks: float = 5.3e8
+    few_tokens: float = 3e8
+    # A matmul with fewer results leaves a part of the card idle, and takes as long as with these.
+    plain_results: float = 2.6e5
+    fp8_results: float = 1.1e6
+    # Bytes in a microsecond, and the reads or writes of a tensor that fusing its quantize spares.
+    bytes: float = 2.8e6
+    fused: float = 1.5
+    # Microseconds that a kernel costs the GPU, whatever its work.
+    launch: float = 3
+    # And the host: for a step of training, a plain matmul, an FP8 one and a Triton kernel.
+    host_call: float = 200
+    host_plain: float = 20
+    host_fp8: float = 40
+    host_kernel: float = 30
+
+
 @dataclass(frozen=True, kw_only=True)
 class Device:
     name: str
@@ -90,6 +114,7 @@ class Device:
     )
     bag_tile: BagTile = BagTile()
     unpack_tile: UnpackTile = UnpackTile()
+    rates: Rates = Rates()
 
     def tiles(self, weight_only: bool) -> tuple[MatmulTile, ...]:
         return self.weight_only_tiles if weight_only else self.few_token_tiles
@@ -168,6 +193,7 @@ _GFX90A = Device(
 CPU = Device(name="cpu")
 
 # Only sm90's tiles are measured. The other cards' are chosen to fit their shared memory.
+# All have sm90's rates.
 DEVICES = {
     device.name: device
     for device in (

@@ -10,6 +10,9 @@ ROLES = ("output", "grad_input", "grad_weight")
 DTYPES = ("e4m3", "e5m2")
 GRANULARITIES = ("tensorwise", "rowwise")
 BLOCKS = ((1, 128), (128, 128), (1, 32))
+# The longest sums that may use fast accumulation by default. It drops low bits, which biases a long
+# sum of products of one sign, and grad_weight's sum over tokens is the likeliest to be one.
+FAST_TERMS = {"output": 16384, "grad_input": 16384, "grad_weight": 4096}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,6 +29,8 @@ class Op:
     `matmuls` names those of "output", "grad_input" and "grad_weight" that were rewritten. `reason`
     says why the op, or a part of it that the recipe covers, stays in high precision.
 
+    `expected_speedup` is its GPU time in high precision over that with its recipe, by estimate.
+
     An embedding has the shapes of its indices and its table, and a `format` in place of a recipe.
 
     `explain(accuracy=True)` fills `sqnr` and `flushed`, by matmul; a look-up has only "output".
@@ -45,6 +47,7 @@ class Op:
     recipe: Recipe | None
     matmuls: tuple[str, ...]
     format: str | None = None
+    expected_speedup: float | None = None
     sqnr: Mapping[str, float] = field(default_factory=dict, hash=False)
     flushed: Mapping[str, float] = field(default_factory=dict, hash=False)
 
@@ -66,15 +69,21 @@ class Report:
                 "skips it under model.compile()."
             )
         rows = [("name", "kind", "input", "weight", "result"), *map(_row, self.ops)]
+        if any(op.expected_speedup for op in self.ops):
+            speedups = (op.expected_speedup for op in self.ops)
+            rows = _widened(rows, [("expected",), *((f"{x:.2f}x" if x else "",) for x in speedups)])
         if self.exclude is not None:
-            figures = [("SQNR", "flushed"), *map(_worst_figures, self.ops)]
-            rows = [(*row[:-1], *more, row[-1]) for row, more in zip(rows, figures, strict=True)]
+            rows = _widened(rows, [("SQNR", "flushed"), *map(_worst_figures, self.ops)])
         rewritten = sum(op.rewritten for op in self.ops)
         how = "are quantized" if any(op.format for op in self.ops) else "run in FP8"
         lines = [*_table(rows), f"{rewritten} of {len(self.ops)} ops {how}."]
         if self.exclude is not None:
             lines += ["", *_findings(self.ops, self.exclude)]
         return "\n".join(lines)
+
+
+def _widened(rows: Sequence[Sequence[str]], more: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
+    return [(*row[:-1], *own, row[-1]) for row, own in zip(rows, more, strict=True)]
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -3,6 +3,7 @@
 expose   Dynamo's graph        keep every linear visible as a matmul
 match    the joint graph       find each linear's three matmuls
 select                         choose a recipe for each, or give a reason
+gains                          keep those that are expected to pay
 rewrite                        insert amax, quantize, scaled_mm and dequantize
 experts                        the same, for stacked and grouped weights
 look_ups                       all three, for embeddings

@@ -15,7 +15,6 @@ from fp8_compile.expert_reference import TILE
 from fp8_compile.passes.expert_operands import Operands
 from fp8_compile.passes.match import Linear, Site
 from fp8_compile.passes.nodes import CAST, addend, argument, emit, operands, value
-from fp8_compile.passes.rewrite import FAST_TERMS
 from fp8_compile.passes.select import Choice
 from fp8_compile.passes.select_experts import rows_each
 from fp8_compile.passes.stacks import (
@@ -24,7 +23,7 @@ from fp8_compile.passes.stacks import (
     is_grouped,
     uncovered,
 )
-from fp8_compile.recipes import Matmul, block_of
+from fp8_compile.recipes import FAST_TERMS, Matmul, block_of
 
 aten = torch.ops.aten
 

@@ -31,13 +31,9 @@ from fp8_compile.passes.operands import (
     transpose,
 )
 from fp8_compile.passes.select import Choice
-from fp8_compile.recipes import Matmul, Operand, block_of
+from fp8_compile.recipes import FAST_TERMS, Matmul, Operand, block_of
 
 aten = torch.ops.aten
-
-# The longest sums that may use fast accumulation by default. It drops low bits, which biases a long
-# sum of products of one sign, and grad_weight's sum over tokens is the likeliest to be one.
-FAST_TERMS = {"output": 16384, "grad_input": 16384, "grad_weight": 4096}
 
 
 def rewrite_linears(graph: fx.Graph, choices: Sequence[Choice], cached: set[fx.Node]) -> None:

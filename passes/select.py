@@ -14,12 +14,6 @@ from fp8_compile.recipes import RECIPES, ROLES, Matmul, Recipe, as_served, is_mx
 from fp8_compile.report import Op
 from fp8_compile.schemes import Scheme
 
-# Quantizing costs time in proportion to the operands' sizes, and FP8 saves it in proportion to the
-# product of all three dimensions. Below these, the saving does not cover the cost.
-MIN_TOKENS = 1024
-MIN_FEATURES = 512
-MIN_WEIGHT_ELEMENTS = 1024 * 1024
-
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -30,6 +24,7 @@ class Choice:
     linear: Linear
     recipe: Recipe | None = None
     reason: str | None = None
+    speedup: float | None = None
 
     def matmuls(self) -> list[tuple[Site, Matmul]]:
         recipe = as_served(self.recipe) if self.recipe and self.linear.is_served else self.recipe
@@ -48,6 +43,7 @@ class Choice:
             weight_shape=(hint(linear.out_features), hint(linear.in_features)),
             recipe=self.recipe,
             matmuls=tuple(role for role in ROLES if role in roles),
+            expected_speedup=self.speedup,
         )
 
 
@@ -162,12 +158,6 @@ def _not_worthwhile(linear: Linear, options: Options) -> str | None:
         return f"there are no kernels for experts on {device.name}; force emulates them"
     if not device.native and not linear.is_ready:
         return f"on {device.name} FP8 pays only for a weight that is kept; see cache_weights"
-    tokens = _torch.size_hint(linear.tokens)
-    n, k = _torch.size_hint(linear.out_features), _torch.size_hint(linear.in_features)
-    if n and k and (min(n, k) < MIN_FEATURES or n * k < MIN_WEIGHT_ELEMENTS):
-        return f"a {n} x {k} weight is too small for FP8 to be faster; see force"
-    if tokens is not None and tokens < MIN_TOKENS and not (linear.is_served and linear.is_ready):
-        return f"{tokens} tokens are too few for FP8 to be faster; see force"
     return None
 
 

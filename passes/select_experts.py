@@ -8,6 +8,10 @@ from fp8_compile.passes.match import Linear
 from fp8_compile.passes.select import Choice
 from fp8_compile.recipes import Matmul, block_of
 
+# Below these, FP8 saves less than its launches cost.
+MIN_TOKENS = 1024
+MIN_FEATURES = 512
+MIN_WEIGHT_ELEMENTS = 1024 * 1024
 # Moving one byte takes as long as FP8 saves on this many multiply-adds.
 MULTIPLIES_PER_BYTE = 300
 # Bytes moved per element to make one FP8 copy, amax included.
@@ -44,14 +48,16 @@ def _not_worthwhile(choice: Choice) -> str | None:
     linear, matmuls = choice.linear, [matmul for _, matmul in choice.matmuls()]
     rows, facts = rows_each(linear), devices.facts(linear.device)
     n, k = _torch.size_hint(linear.out_features), _torch.size_hint(linear.in_features)
+    tokens, is_kept = _torch.size_hint(linear.tokens), linear.is_served and linear.is_ready
+    if n and k and (min(n, k) < MIN_FEATURES or n * k < MIN_WEIGHT_ELEMENTS):
+        return f"a {n} x {k} weight is too small for FP8 to be faster; see force"
+    if tokens is not None and tokens < MIN_TOKENS and not is_kept:
+        return f"{tokens} tokens are too few for FP8 to be faster; see force"
     if any(block_of(matmul.right) for matmul in matmuls):
         return "block scales are not expected to make experts faster; see force"
     if rows is None or not (n and k):
         return None
-    each, is_kept = (
-        f"{rows:.3g}" if rows < 100 else round(rows),
-        linear.is_served and linear.is_ready,
-    )
+    each = f"{rows:.3g}" if rows < 100 else round(rows)
     if linear.experts and linear.experts.is_picked:
         pays = is_kept or rows >= MIN_PICKS
     elif any(matmul.left is None for matmul in matmuls):

@@ -7,7 +7,7 @@ import torch
 from torch._functorch.aot_autograd import make_boxed_func
 
 from fp8_compile import _torch, devices
-from fp8_compile.passes import few_tokens
+from fp8_compile.passes import few_tokens, gains
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
@@ -72,6 +72,14 @@ def quick_device(request):
 def as_many_tokens(monkeypatch):
     """Gives a small matmul the kernels that a large one gets."""
     monkeypatch.setattr(few_tokens, "_may_have_few_tokens", lambda _: False)
+    with _torch.rerun_joint_passes():
+        yield
+
+
+@pytest.fixture
+def always_pays(monkeypatch):
+    """Has a small linear rewritten without `force`."""
+    monkeypatch.setattr(gains, "worthwhile", lambda groups, *_: {x: x for x in groups})
     with _torch.rerun_joint_passes():
         yield
 

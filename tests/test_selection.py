@@ -6,7 +6,7 @@ from collections import OrderedDict
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Model, explain, fp8, mlp, randn, reasons, rewritten
+from helpers import Model, explain, fp8, mlp, reasons, rewritten
 from torch import nn
 
 import fp8_compile
@@ -148,25 +148,6 @@ def test_a_router_needs_an_override_that_names_it():
     assert not reasons(explain(model, X, overrides={"*.gate": "rowwise"}))
 
 
-def test_small_work_is_skipped_on_a_gpu_unless_forced(pretend_to_be):
-    pretend_to_be("sm90")
-    model = mlp(1024, 1024, 64)
-    report = explain(model, torch.ones(1024, 1024), backward=True)
-    assert rewritten(report) == ["0"] and "too small" in reasons(report)["1"]
-    few = torch.ones(16, 1024)
-    assert "16 tokens are too few" in reasons(explain(model, few, backward=True))["0"]
-    assert rewritten(explain(model, few, backward=True, force=True)) == ["0", "1"]
-
-
-def test_a_dynamic_token_count_is_judged_as_first_seen(pretend_to_be):
-    pretend_to_be("sm90")
-    compiled = fp8(mlp(1024, 1024), dynamic=True, force=False)
-    with fp8_compile.capture() as report:
-        for tokens in (1100, 5):
-            compiled(torch.ones(tokens, 1024))
-    assert [(op.rewritten, op.input_shape) for op in report.ops] == [(True, (1100, 1024))]
-
-
 @pytest.mark.parametrize("card", ["sm80", "gfx90a", "sm75"])
 def test_a_card_without_fp8(card, pretend_to_be):
     pretend_to_be(card)
@@ -174,15 +155,6 @@ def test_a_card_without_fp8(card, pretend_to_be):
         assert card in reasons(explain(mlp(16, 16), X))["0"]
     with pytest.warns(UserWarning, match="emulated"):
         assert rewritten(explain(mlp(16, 16), X, force=True, cache_weights=False)) == ["0"]
-
-
-@pytest.mark.gpu
-def test_narrow_layers_are_skipped_on_the_gpu():
-    wide, narrow = mlp(4096, 8192, 64), mlp(128, 128, 128)
-    report = explain(wide.cuda().bfloat16(), randn(8192, 4096, device="cuda"), backward=True)
-    assert rewritten(report) == ["0"] and "too small" in reasons(report)["1"]
-    report = explain(narrow.cuda().bfloat16(), randn(8192, 128, device="cuda"), backward=True)
-    assert list(reasons(report)) == ["0", "1"]
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,10 @@ from helpers import (
     Model,
     assert_close,
     decibels,
-    explain,
     fp8,
     mlp,
     nodes,
     randn,
-    reasons,
     rewritten,
     sqnr,
 )
@@ -153,16 +151,6 @@ def test_projections_of_one_input_run_as_one_matmul(quick_device, reader, recipe
     assert len(nodes(report, torch.ops.fp8.scaled_mm)) == 1 and rewritten(report) == list("qkv")
     for got, expected in zip(merged, apart, strict=True):
         assert got.stride() == expected.stride() and sqnr(expected, got) > 42
-
-
-def test_few_tokens_are_worth_it_only_where_the_weight_is_kept(no_codegen):
-    pytest.importorskip("triton")
-    from simulator import simulate
-
-    with simulate("sm90", run=False):
-        model, x = mlp(1024, 1024), torch.ones(1, 1024)
-        assert rewritten(explain(model, x)) == ["0"]
-        assert "too few" in reasons(explain(model, x, cache_weights=False))["0"]
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -160,9 +160,7 @@ def assert_no_fp8_type(gpu):
 
 
 @pytest.mark.parametrize("card", WITHOUT_FP8)
-def test_weight_only_keeps_its_weights_on_a_card_without_fp8(monkeypatch, card):
-    monkeypatch.setattr(select, "MIN_FEATURES", 1)
-    monkeypatch.setattr(select, "MIN_WEIGHT_ELEMENTS", 1)
+def test_weight_only_keeps_its_weights_on_a_card_without_fp8(always_pays, card):
     model = mlp(100, 48).bfloat16()
     with simulate(card) as gpu, torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("error", "There (is|are) no")

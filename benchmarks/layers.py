@@ -1,0 +1,163 @@
+"""Small models of many shapes, and their times, for `benchmarks.fit` and `benchmarks.shapes`."""
+
+import copy
+import multiprocessing
+import random
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import fp8_compile
+from benchmarks import measure
+from fp8_compile.passes import gains
+
+PLAIN, DEFAULT, FORCED = "bf16", "default", "force"
+# Served models take turns until they have read this much, so that no weight is still in L2.
+_SERVED_BYTES = 2**28
+_MOST_MODELS = 32
+
+
+class Case(NamedTuple):
+    kind: str
+    tokens: int
+    in_features: int
+    out_features: int
+    recipe: str
+    is_training: bool
+
+    def __str__(self) -> str:
+        shape = f"{self.tokens} x {self.in_features} x {self.out_features}"
+        return f"{'train' if self.is_training else 'serve':7}{self.kind:8}{shape:22}{self.recipe}"
+
+
+class Timing(NamedTuple):
+    case: Case
+    # The linears as the selection sees them, and how many it rewrites without `force`.
+    groups: list[gains.Group]
+    rewritten: int
+    # Microseconds by contender: in a CUDA graph and, for training, launched by the host.
+    captured: dict[str, float]
+    launched: dict[str, float]
+
+
+class Projections(nn.ModuleList):
+    def __init__(self, count: int, n_in: int, n_out: int) -> None:
+        super().__init__(nn.Linear(n_in, n_out, bias=False) for _ in range(count))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [layer(x) for layer in self]
+
+
+class Gated(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.norm, self.up = nn.RMSNorm(width), Projections(2, width, hidden)
+        self.down = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        gate, up = self.up(self.norm(x))
+        return [x + self.down(F.silu(gate) * up)]
+
+
+KINDS: dict[str, Callable[[int, int], nn.Module]] = {
+    "linear": partial(Projections, 1),
+    "shared": partial(Projections, 3),
+    "gated": Gated,
+}
+
+
+def cases(count: int, seed: int, widths: Sequence[int], tokens: Sequence[int]) -> list[Case]:
+    """Half train. Those have at least 256 tokens, but for every fourth."""
+    rng, found = random.Random(seed), []
+    for index in range(count):
+        is_training = index % 2 == 0
+        counts = [x for x in tokens if x >= 256 or not is_training or index % 8 == 0]
+        others = ["tensorwise", "blockwise" if is_training else "weight_only"]
+        shape = rng.choice(counts), rng.choice(widths), rng.choice(widths)
+        recipe = rng.choice(["rowwise"] * 3 + others)
+        found.append(Case(rng.choice(list(KINDS)), *shape, recipe, is_training))
+    return found
+
+
+def timings(chosen: Sequence[Case], contenders: Sequence[str], workers: int) -> list[Timing]:
+    """The workers all compile at once. Then each has the card and the host to itself."""
+    context, workers = multiprocessing.get_context("spawn"), min(workers, len(chosen))
+    with context.Manager() as shared, ProcessPoolExecutor(workers, context) as pool:
+        work = partial(_work, contenders, shared.Barrier(workers), shared.Lock())
+        shares = pool.map(work, (chosen[first::workers] for first in range(workers)))
+        return sorted((x for share in shares for x in share), key=lambda x: chosen.index(x.case))
+
+
+def _work(contenders: Sequence[str], compiled: Any, turn: Any, own: Sequence[Case]) -> list[Timing]:
+    torch._dynamo.config.recompile_limit = 256
+    torch._inductor.config.compile_threads = 1
+    try:
+        seen = [_compile(case, contenders) for case in own]
+    finally:
+        compiled.wait()
+    with turn:
+        return [Timing(x, *more, *_time(x, contenders)) for x, more in zip(own, seen, strict=True)]
+
+
+def _compile(case: Case, contenders: Sequence[str]) -> tuple[list[gains.Group], int]:
+    rewritten, device = 0, _device()
+    with mock.patch.object(gains, "worthwhile", wraps=gains.worthwhile) as selection:
+        for name, step in _steps(case, contenders, device, 1).items():
+            with fp8_compile.capture() as report:
+                step()
+            rewritten += sum(op.rewritten for op in report.ops if name == DEFAULT)
+    torch.cuda.empty_cache()
+    return selection.call_args.args[0], rewritten
+
+
+def _time(case: Case, contenders: Sequence[str]) -> tuple[dict[str, float], dict[str, float]]:
+    weight = case.in_features * case.out_features * (1 if case.kind == "linear" else 3)
+    count = 1 if case.is_training else max(1, min(_SERVED_BYTES // weight, _MOST_MODELS))
+
+    def microseconds(steps: dict[str, measure.Step]) -> dict[str, float]:
+        found = measure.interleaved_ms(steps, rounds=3, calls=5)
+        return {name: 1e3 * ms / count for name, ms in found.items()}
+
+    steps = _steps(case, contenders, _device(), count)
+    launched = microseconds(steps) if case.is_training else {}
+    captured = microseconds({name: measure.graphed(step) for name, step in steps.items()})
+    del steps
+    torch.cuda.empty_cache()
+    return captured, launched
+
+
+def _device() -> torch.device:
+    return torch.device("cuda")
+
+
+def _steps(
+    case: Case, contenders: Sequence[str], device: torch.device, count: int
+) -> dict[str, measure.Step]:
+    """Each runs `count` copies of the model."""
+    with device:
+        model = KINDS[case.kind](case.in_features, case.out_features).bfloat16()
+        x = torch.randn(case.tokens, case.in_features, dtype=torch.bfloat16)
+    models = [model, *(copy.deepcopy(model) for _ in range(count - 1))]
+    with torch.no_grad():
+        gradients = list(map(torch.randn_like, model(x))) if case.is_training else []
+    x.requires_grad_(case.is_training)
+
+    def step(compiled: Sequence[Any]) -> None:
+        for run in compiled:
+            with torch.set_grad_enabled(case.is_training):
+                outputs = run(x)
+            if case.is_training:
+                torch.autograd.grad(outputs, [x, *model.parameters()], gradients)
+
+    def compiled(name: str) -> list[Any]:
+        options = {"recipe": case.recipe, "force": name == FORCED}
+        ours: dict[str, Any] = {} if name == PLAIN else {"backend": "fp8", "options": options}
+        return [torch.compile(own, dynamic=False, **ours) for own in models]
+
+    return {name: partial(step, compiled(name)) for name in contenders}

@@ -1,0 +1,138 @@
+"""Keep only the rewrites that are expected to pay on the card, and say what each should gain."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from torch import fx
+
+from fp8_compile import _torch, devices
+from fp8_compile.devices import Device
+from fp8_compile.options import Options
+from fp8_compile.passes import costs
+from fp8_compile.passes.costs import Time, Work, total
+from fp8_compile.passes.nodes import matrix_key, operands
+from fp8_compile.passes.producers import Producers
+from fp8_compile.passes.select import Choice
+
+# Stand-ins for a size that depends on data, and for the fewest tokens of a server's later calls.
+_LARGE, _FEW = 8192, 16
+
+# Linears that read one input.
+Group = tuple[Work, ...]
+
+
+def review(choices: Sequence[Choice], options: Options) -> list[Choice]:
+    result = list(choices)
+    producers = Producers({site.node for x in choices for site, _ in x.matmuls()})
+    by_card: dict[Device, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, choice in enumerate(choices):
+        facts = devices.facts(choice.linear.device)
+        if choice.recipe and not choice.linear.experts and facts.runs_triton:
+            by_card[facts][matrix_key(_operand(choice, "output"))].append(index)
+    for facts, readers in by_card.items():
+        works = {
+            index: _work(choices[index], producers, facts)
+            for group in readers.values()
+            for index in group
+        }
+        groups = [tuple(works[index] for index in group) for group in readers.values()]
+        # A small served model is bound by the host in any precision, unless it is in a CUDA graph.
+        is_captured = options.inductor.get(
+            "triton.cudagraphs", _torch.inductor_config.triton.cudagraphs
+        ) or all(work.is_served for work in works.values())
+        chosen = worthwhile(groups, facts, is_captured)
+        for indices, group in zip(readers.values(), groups, strict=True):
+            for index, work in zip(indices, group, strict=True):
+                choice = replace(choices[index], speedup=_speedup(work, group, facts))
+                if not (options.force or choice.linear.stored or work in chosen.get(group, ())):
+                    choice = replace(choice, recipe=None, reason=_reason(work, choice.speedup))
+                result[index] = choice
+    return result
+
+
+def worthwhile(groups: Sequence[Group], facts: Device, is_captured: bool) -> Mapping[Group, Group]:
+    """The members of each group that are to be rewritten. Equal groups get the same answer."""
+
+    def length(time: Time) -> float:
+        return time.gpu if is_captured else max(time.gpu, facts.rates.host_call + time.host)
+
+    changes = {}
+    for group in dict.fromkeys(groups):
+        if paying := _paying(group, facts):
+            changes[group] = total([_change(paying, facts)] * groups.count(group))
+    before = now = total(costs.plain(work, facts) for group in groups for work in group)
+    chosen = {}
+    # While the host keeps ahead, those first that save most for the launches that they add.
+    for group in sorted(changes, key=lambda x: changes[x].gpu / max(changes[x].host, 1)):
+        if length(after := total([now, changes[group]])) < length(now):
+            now, chosen[group] = after, _paying(group, facts)
+    overhead = costs.overhead((work for group in chosen.values() for work in group), facts)
+    return chosen if length(total([now, overhead])) < length(before) else {}
+
+
+def _saving(work: Work, facts: Device) -> float:
+    return costs.plain(work, facts).gpu - costs.own(work, facts).gpu
+
+
+def _paying(group: Group, facts: Device) -> Group:
+    """Those that gain if their input is quantized anyway."""
+    return tuple(work for work in group if _saving(work, facts) > 0)
+
+
+def _change(works: Group, facts: Device) -> Time:
+    before = total(costs.plain(work, facts) for work in works)
+    after = total([costs.shared(works, facts), *(costs.own(work, facts) for work in works)])
+    return Time(after.gpu - before.gpu, after.host - before.host)
+
+
+def _speedup(work: Work, group: Group, facts: Device) -> float:
+    """On the GPU. Those that gain share their input's cost, in proportion to their gains."""
+    paying = _paying(group, facts)
+    if work in paying:
+        share = _saving(work, facts) / sum(_saving(x, facts) for x in paying)
+        extra = share * costs.shared(paying, facts).gpu
+    else:
+        extra = 0 if paying else costs.shared(group, facts).gpu / len(group)
+    return costs.plain(work, facts).gpu / (costs.own(work, facts).gpu + extra)
+
+
+def _reason(work: Work, speedup: float | None) -> str:
+    shape = f"{work.tokens} tokens by a {work.out_features} x {work.in_features} weight"
+    if speedup is not None and speedup <= 1:
+        return f"FP8 is not expected to be faster for {shape}; see force"
+    way = "force" if work.is_served else "mode='reduce-overhead', or force"
+    return f"more launches would cost what FP8 saves on {shape}; see {way}"
+
+
+def _work(choice: Choice, producers: Producers, facts: Device) -> Work:
+    linear, recipes = choice.linear, {site.role: matmul for site, matmul in choice.matmuls()}
+    sizes = linear.tokens, linear.in_features, linear.out_features
+    tokens, in_features, out_features = (_torch.size_hint(size) or _LARGE for size in sizes)
+    work = Work(
+        tokens=tokens,
+        in_features=in_features,
+        out_features=out_features,
+        size=linear.dtype.itemsize,
+        matmuls=tuple((site.role, recipes.get(site.role)) for site in linear.sites),
+        is_served=linear.is_served,
+        is_ready=linear.is_ready,
+        fused=frozenset(_fused(choice, producers)),
+    )
+    if isinstance(linear.tokens, int) or not (work.is_served and work.is_ready):
+        return work
+    # The graph that a prompt compiles also serves the steps after it.
+    return max(work, replace(work, tokens=_FEW), key=lambda x: _speedup(x, (x,), facts))
+
+
+def _fused(choice: Choice, producers: Producers) -> Collection[str]:
+    tensors = {"input": _operand(choice, "output")}
+    if backward := [site.role for site in choice.linear.sites if site.role != "output"]:
+        tensors["gradient"] = _operand(choice, backward[0])
+    return [name for name, x in tensors.items() if not producers.is_in_memory(x)]
+
+
+def _operand(choice: Choice, role: str) -> fx.Node:
+    """The left one of the recipe's formula: the input in `output`, and else the gradient."""
+    site = next(site for site in choice.linear.sites if site.role == role)
+    return operands(site.node)[1 - site.right]

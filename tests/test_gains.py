@@ -1,0 +1,179 @@
+"""Which rewrites are expected to pay on an H100, and the fit of the rates behind that."""
+
+import random
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from helpers import Model, explain, fp8, mlp, randn, reasons, rewritten
+from torch import nn
+
+import fp8_compile
+from benchmarks import fit, layers, shapes
+from benchmarks.layers import FORCED, PLAIN
+from benchmarks.models import SIZES, Block
+from fp8_compile import _torch, devices
+from fp8_compile.passes import gains
+from fp8_compile.passes.costs import Work
+from fp8_compile.recipes import RECIPES, ROLES
+
+H100 = devices.DEVICES["sm90"]
+
+
+@pytest.fixture(autouse=True)
+def h100(request):
+    if not request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("pretend_to_be")("sm90")
+
+
+def report(make, *shape, backward=True, **options):
+    """No tensor is written and the compile stops after the passes, so real sizes cost nothing."""
+    with torch.device("meta"):
+        model = make().bfloat16()
+    compiled = fp8(model.to_empty(device="cpu"), **{"force": False, **options})
+    torch.compiler.reset()
+    with (
+        fp8_compile.capture() as found,
+        torch.set_grad_enabled(backward),
+        mock.patch.object(_torch, "generate_code", side_effect=RuntimeError("far enough")),
+        pytest.raises(Exception, match="far enough"),
+    ):
+        compiled(torch.empty(shape, dtype=torch.bfloat16, requires_grad=backward))
+    return found
+
+
+def speedups(found):
+    return [op.expected_speedup for op in found.ops]
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_all_of_a_llama_block_is_rewritten(recipe):
+    found = report(lambda: Block(SIZES["llama3-8b"]), 4, 2048, 4096, recipe=recipe)
+    assert len(rewritten(found)) == 7 and all(1 < x < 2 for x in speedups(found))
+    assert f"{found.ops[0].expected_speedup:.2f}x  " in str(found).splitlines()[1]
+
+
+def test_a_narrow_layer_and_few_tokens_stay_unless_forced():
+    found = report(lambda: mlp(4096, 8192, 64), 8192, 4096)
+    assert rewritten(found) == ["0"] and speedups(found)[1] < 1
+    assert "not expected to be faster for 8192 tokens by a 64 x 8192" in reasons(found)["1"]
+    assert not rewritten(report(lambda: mlp(4096, 8192), 64, 4096))
+    forced = report(lambda: mlp(4096, 8192), 64, 4096, force=True)
+    assert rewritten(forced) == ["0"] and speedups(forced)[0] < 1
+
+
+def test_a_shared_or_fused_quantize_raises_the_gain():
+    def first(make):
+        return speedups(report(make, 8192, 4096))[0]
+
+    alone = first(lambda: layers.Projections(1, 4096, 2048))
+    assert first(lambda: layers.Projections(3, 4096, 2048)) > alone
+    assert first(lambda: nn.Sequential(nn.SiLU(), nn.Linear(4096, 2048))) > alone
+
+
+def test_launches_count_outside_a_cuda_graph():
+    found = report(lambda: mlp(3072, 3072), 2048, 3072)
+    assert speedups(found)[0] > 1 and "reduce-overhead" in reasons(found)["0"]
+    assert rewritten(report(lambda: mlp(3072, 3072), 2048, 3072, mode="reduce-overhead")) == ["0"]
+
+
+def test_few_tokens_pay_only_where_the_weight_is_kept():
+    served = partial(report, lambda: mlp(4096, 8192), 1, 4096, backward=False)
+    assert rewritten(served()) and not rewritten(served(cache_weights=False))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_prompts_graph_is_judged_for_the_steps_that_reuse_it(dynamic):
+    found = report(
+        lambda: mlp(4096, 8192), 512, 4096, backward=False, recipe="weight_only", dynamic=dynamic
+    )
+    assert bool(rewritten(found)) == dynamic
+
+
+def test_a_dynamic_token_count_is_judged_as_first_seen():
+    compiled = fp8(mlp(2048, 2048), dynamic=True, force=False, cache_weights=False)
+    with torch.no_grad(), fp8_compile.capture() as found:
+        for tokens in (2000, 5):
+            compiled(torch.ones(tokens, 2048))
+    assert [(op.rewritten, op.input_shape) for op in found.ops] == [(True, (2000, 2048))]
+
+
+def test_an_op_with_no_recipe_has_no_estimate():
+    model = Model(lambda m, x: m.lm_head(x), lm_head=nn.Linear(16, 16))
+    found = explain(model, torch.ones(4, 16))
+    assert speedups(found) == [None] and "expected" not in str(found)
+
+
+def work(tokens, n_in, n_out, recipe="rowwise", is_training=True):
+    roles = ROLES if is_training else ROLES[:1]
+    return Work(
+        tokens=tokens,
+        in_features=n_in,
+        out_features=n_out,
+        matmuls=tuple((role, getattr(RECIPES[recipe], role)) for role in roles),
+        is_served=not is_training,
+        is_ready=not is_training,
+    )
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_the_choice_ignores_the_order_and_takes_only_what_gains(is_captured):
+    rng, taken = random.Random(0), 0
+    for _ in range(100):
+        tokens, widths = rng.choice(fit.TOKENS), rng.choices(fit.WIDTHS, k=4)
+        groups = [
+            tuple(work(tokens, n_in, n_out) for n_out in rng.choices(widths, k=rng.randint(1, 3)))
+            for n_in in widths
+        ]
+        chosen = gains.worthwhile(groups * 2, H100, is_captured)
+        assert chosen == gains.worthwhile(groups[::-1] * 2, H100, is_captured)
+        assert all(gains._speedup(x, group, H100) > 1 for group in chosen for x in chosen[group])
+        taken += bool(chosen)
+    assert 10 < taken < 90
+
+
+def test_the_fit_finds_another_cards_rates():
+    changes = {"plain": 2e8, "fast": 3.6e8, "bytes": 9e5, "launch": 5, "host_kernel": 15}
+    other, timings = replace(H100, rates=H100.rates._replace(**changes)), []
+    for case in layers.cases(32, 0, fit.WIDTHS, fit.TOKENS):
+        timing = layers.Timing(case._replace(kind="linear"), [(work(*case[1:]),)], 0, {}, {})
+        for name, time in fit.expected(timing, other).items():
+            timing.captured[name] = time.gpu
+            timing.launched[name] = max(time.gpu, other.rates.host_call + time.host)
+        timings.append(timing)
+    fitted = replace(H100, rates=fit.fit(timings, H100))
+    assert max(abs(next(fit.errors(x, H100))) for x in timings) > 0.2
+    assert max(abs(error) for x in timings for error in fit.errors(x, fitted)) < 0.1
+
+
+def test_the_check_has_shapes_of_its_own():
+    fitted = {x[1:4] for x in layers.cases(96, 0, fit.WIDTHS, fit.TOKENS)}
+    assert not fitted & {x[1:4] for x in layers.cases(64, 1, shapes.WIDTHS, shapes.TOKENS)}
+
+
+def test_a_case_shows_the_fit_its_linears(monkeypatch):
+    monkeypatch.setattr(layers, "_device", lambda: torch.device("cpu"))
+    groups, _ = layers._compile(layers.Case("gated", 8, 32, 48, "rowwise", True), [FORCED])
+    assert [[(x.out_features, sorted(x.fused)) for x in group] for group in groups] == [
+        [(48, ["gradient", "input"])] * 2,
+        [(32, ["input"])],
+    ]
+
+
+@pytest.mark.gpu
+def test_narrow_layers_are_skipped_on_the_gpu():
+    wide, narrow = mlp(4096, 8192, 64), mlp(128, 128, 128)
+    found = explain(wide.cuda().bfloat16(), randn(8192, 4096, device="cuda"), backward=True)
+    assert rewritten(found) == ["0"] and "not expected" in reasons(found)["1"]
+    found = explain(narrow.cuda().bfloat16(), randn(8192, 128, device="cuda"), backward=True)
+    assert list(reasons(found)) == ["0", "1"]
+
+
+@pytest.mark.gpu
+def test_cases_are_timed_in_workers():
+    cases = [layers.Case("linear", 256, 512, 512, "rowwise", phase) for phase in (True, False)]
+    training, serving = layers.timings(cases, (PLAIN, FORCED), 2)
+    assert set(training.launched) == set(serving.captured) == {PLAIN, FORCED}
+    assert not serving.launched and serving.groups[0][0].is_ready

@@ -28,7 +28,7 @@ def parallelize(model: Any, mesh: DeviceMesh, recipe: str) -> None:
         fp8_compile.enable_fp8_all_gather_(model, options)
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     for block in model.model.layers:
-        block.compile(backend="fp8", options=options)
+        block.compile(backend="fp8", options=options, fullgraph=True)
         fully_shard(block, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh, mp_policy=policy)
 

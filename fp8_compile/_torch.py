@@ -2,12 +2,11 @@
 
 import copy
 import functools
-import inspect
 import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
 
@@ -143,6 +142,29 @@ def in_sharded_module() -> bool:
     return any(is_sharded(frame.f_locals["self"]) for frame in calls)
 
 
+def gathered_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """The parameters that FSDP2 puts in place of the shards during a call, and their places."""
+    for unit in (x for x in model.modules() if hasattr(type(x), "_get_fsdp_state")):
+        state = unit._get_fsdp_state()  # type: ignore[operator]
+        # Torch 2.11 has at most one group.
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for x in (x for group in filter(None, groups) for x in group.fsdp_params):
+            if hasattr(x, "_unsharded_param"):
+                yield x._module_info.module, x._module_info.param_name, x._unsharded_param
+
+
+def has_own_compile(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def drop_own_compile(module: Any) -> None:
+    """Leave a module to whichever compile is running. Only `vars(module)` changes."""
+    vars(module).pop("_compiled_call_impl", None)
+    is_wrapper = isinstance(module, eval_frame.OptimizedModule)
+    if is_wrapper and not isinstance(module.dynamo_ctx, eval_frame.DisableContext):
+        vars(module)["forward"] = module._orig_mod.__call__
+
+
 def local_part(x: Any) -> Any:
     """This rank's part of a DTensor, or anything else as it is."""
     return getattr(x, "_local_tensor", x)
@@ -233,13 +255,28 @@ def guard_on_autograd_function() -> None:
 
 def running_modules() -> list[nn.Module]:
     """The modules of this `torch.compile` call that graph breaks have left on the stack."""
-    modules = []
-    frame = inspect.currentframe()
-    while frame and (frame.f_code.co_name, frame.f_code.co_filename) != _COMPILE_CALL:
-        if frame.f_code is nn.Module._call_impl.__code__:
-            modules.append(frame.f_locals["self"])
-        frame = frame.f_back
-    return modules[::-1] if frame else []
+    calls = (x for x in _frames_of_call() if x.f_code is nn.Module._call_impl.__code__)
+    return [frame.f_locals["self"] for frame in calls]
+
+
+def runs_eagerly(code: CodeType) -> bool:
+    """Whether this call is inside `code` itself, and not what Dynamo has made of it."""
+    return any(frame.f_code is code for frame in _frames_of_call())
+
+
+def compiled_call_arguments() -> list[Any]:
+    given = [(x.f_locals["args"], x.f_locals["kwargs"]) for x in _frames_of_call()[:1]]
+    return tree_leaves(given)
+
+
+def _frames_of_call() -> list[FrameType]:
+    """The stack from the innermost call of a compiled function on."""
+    frames = []
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        frames.append(frame)
+        if (frame.f_code.co_name, frame.f_code.co_filename) == _COMPILE_CALL:
+            return frames[::-1]
+    return []
 
 
 _COMPILE_CALL = "compile_wrapper", eval_frame.__file__

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp8_compile import _torch, devices, lowerings, weight_cache
+from fp8_compile import _torch, devices, lowerings, missed, weight_cache
 from fp8_compile.names import Names
 from fp8_compile.options import Options, parse_options
 from fp8_compile.parts import PartCompiler
@@ -28,7 +28,7 @@ from fp8_compile.passes import (
     select_experts,
     weights,
 )
-from fp8_compile.report import Report, open_reports
+from fp8_compile.report import Op, Report, open_reports
 
 
 class Backend:
@@ -75,6 +75,7 @@ def compile_graph(
     if names.is_in_ddp:
         options = options.relative_to("module")
     _warn_once(_caveats(inputs, options, names))
+    _tell_of_eager_linears(missed.eager_linears(real, options), reports)
     if names.weights and not torch.is_grad_enabled():
         _torch.guard_on_autograd_function()
     if names.lasting and (options.cache_weights is True or not torch.is_grad_enabled()):
@@ -242,3 +243,13 @@ def _warn_once(messages: Iterator[str]) -> None:
         if message not in given:
             given.add(message)
             warnings.warn(message, stacklevel=1)
+
+
+def _tell_of_eager_linears(ops: Sequence[Op], reports: Sequence[Report]) -> None:
+    """Each of a call's later graphs finds the same ones again."""
+    for report in reports:
+        report.ops.extend([op for op in ops if op not in report.ops])
+    known = _torch.compile_call_state().setdefault("eager", set())
+    if new := [op for op in ops if op not in known]:
+        known.update(new)
+        warnings.warn(missed.message(new), stacklevel=1)

@@ -68,6 +68,9 @@ def explain(
 
     with _torch.throwaway_compiles(), _state_kept(modules), undo, torch.set_grad_enabled(backward):
         undo.enter_context(weight_cache.temporary_copies())
+        # After a graph break, as at each of FSDP's blocks, a block would go to its own backend.
+        for module in modules:
+            _torch.drop_own_compile(module)
         if accuracy:
             undo.enter_context(measured(report))
         args, kwargs = _copies((args, dict(kwargs or {})), shared=[*modules, *parameters])

@@ -20,7 +20,7 @@ from fp8_compile.stored import QuantizedWeight
 _IN_STORED_MODEL = "_fp8_compile_in_stored_model"
 _PARAMETRIZATION = re.compile(r"(^|\.)parametrizations\.[^.]+$")
 
-_VIEW_STEPS = ("ToCopyBackward", "TBackward", "TransposeBackward", "PermuteBackward")
+VIEW_STEPS = ("ToCopyBackward", "TBackward", "TransposeBackward", "PermuteBackward")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Names:
     def __init__(
         self, modules: Sequence[nn.Module], running: Sequence[nn.Module], inputs: Sequence[object]
     ) -> None:
-        widest = (_unwrapped(_widest(module, running)) for module in modules)
+        widest = (without_ddp(_widest(module, running)) for module in modules)
         # Whether a pattern that starts with "module" can only mean DDP's attribute.
         self.is_in_ddp = any(
             isinstance(outer, DistributedDataParallel) and not hasattr(outer.module, "module")
@@ -138,7 +138,7 @@ def _scheme(value: object) -> Scheme | None:
     return local.scheme if isinstance(local, QuantizedWeight) else None
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+def without_ddp(module: nn.Module) -> nn.Module:
     return module.module if isinstance(module, DistributedDataParallel) else module
 
 
@@ -166,7 +166,7 @@ def _before_break(value: object) -> object:
         for leaf in (getattr(before, "variable", None) for before in earlier):
             if isinstance(leaf, nn.Parameter) and sorted(leaf.shape) == sorted(value.shape):
                 return leaf
-        step = earlier[0] if step.name().startswith(_VIEW_STEPS) else None
+        step = earlier[0] if step.name().startswith(VIEW_STEPS) else None
     return value
 
 

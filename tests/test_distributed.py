@@ -1,7 +1,13 @@
 """DDP, FSDP2 and tensor parallel, against the same model in one process."""
 
 import copy
+import io
+import runpy
+import sys
 import warnings
+from contextlib import redirect_stdout
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +30,7 @@ from distributed_helpers import (
     step,
     whole,
 )
+from expert_helpers import experts
 from helpers import Model, fp8, nodes, reasons, rewritten, sqnr
 from ranks import NCCL, on_ranks
 from torch import nn
@@ -36,6 +43,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import fp8_compile
 from fp8_compile import weight_cache
@@ -113,10 +121,41 @@ def test_fsdp_with_compiled_blocks(mesh, checkpointing):
 def test_fsdp_compiled_whole(mesh, units):
     expected = expected_of_net(mesh, "rowwise", torch.bfloat16)
     model = fp8((shard if units == "blocks" else fully_shard)(Net(), mesh=mesh, mp_policy=MIXED))
-    with fp8_compile.capture() as report:
+    with fp8_compile.capture() as report, warnings.catch_warnings():
+        warnings.filterwarnings("error", "Dynamo runs")
         assert_same(expected, step(model, own_batch(mesh)))
     inside = [""] if units == "blocks" else ["layers.0.", "layers.1."]
     assert rewritten(report) == [block + name for block in inside for name in ("up", "down")]
+
+
+@on_ranks()
+def test_fsdp_compiled_whole_tells_of_the_linears_that_run_eagerly(mesh):
+    def forward(self, x):
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return self.last(x)
+
+    def doubled(self, x):
+        return x * 2
+
+    model = fp8(shard(Model(forward, layers=Net(depth=1).layers, last=Model(doubled)), mesh))
+    with fp8_compile.capture() as report, pytest.warns(UserWarning, match="up, layers.0.down"):
+        step(model, own_batch(mesh))
+    assert list(reasons(report)) == ["layers.0.up", "layers.0.down"]
+
+
+@pytest.mark.parametrize("is_in_place", [True, False])
+@on_ranks()
+def test_explain_sees_into_sharded_blocks_that_have_their_own_compile(mesh, is_in_place):
+    model = shard(Net(depth=1), mesh)
+    if is_in_place:
+        model.layers[0].compile(backend="fp8", options=options())
+    else:
+        model.layers[0] = fp8(model.layers[0])
+    before = dict(vars(model.layers[0]))
+    report = fp8_compile.explain(model, (own_batch(mesh),), accuracy=True)
+    assert [round(op.sqnr["output"], -1) for op in report.ops] == [30, 30]
+    assert vars(model.layers[0]) == before
 
 
 @on_ranks()
@@ -147,6 +186,25 @@ def test_fsdp_frees_all_that_is_saved_of_stacked_experts(mesh):
     with fp8_compile.capture() as report, torch.autocast("cpu"):
         assert largest_saved(model, own_batch(mesh)[:, :4]) < 64 * 128
     assert [len(op.matmuls) for op in report.ops] == [3]
+
+
+@pytest.mark.parametrize("spelling", ["F.grouped_mm", "picked"])
+@on_ranks()
+def test_fsdp_with_experts(mesh, spelling):
+    # Three experts on two ranks, and the second gets no token.
+    def net():
+        torch.manual_seed(0)
+        inner = experts(spelling, (5, 0, 27), n=512, dtype=torch.float32)[0]
+        return fp8(Model(lambda self, x: self.inner(x.flatten(0, 1)), inner=inner))
+
+    expected = data_parallel_step(net(), mesh, torch.bfloat16)
+    torch.compiler.reset()
+    model = fully_shard(net(), mesh=mesh, mp_policy=MIXED, reshard_after_forward=True)
+    with fp8_compile.capture() as report:
+        found = step(model, own_batch(mesh))
+    assert_same(expected, found)
+    assert [len(op.matmuls) for op in report.ops] == [3] and not found["inner.w"][1].any()
+    assert largest_saved(model, own_batch(mesh)) < 64 * 512
 
 
 @on_ranks("gloo", NCCL)
@@ -263,3 +321,22 @@ def test_tensor_parallel_with_one_shard_100_times_larger(mesh, recipe, use_local
     assert rewritten(report) == ["0", "2"]
     assert expected[-1, 0] < 0.95 * expected[0, 0]
     torch.testing.assert_close(found, expected, rtol=0.02, atol=0)
+
+
+@on_ranks()
+def test_the_example_resumes_as_if_it_had_not_stopped(mesh, tmp_path):
+    folder = Path(__file__).parents[1] / "examples"
+    with mock.patch.object(sys, "path", [str(folder), *sys.path]):
+        example = runpy.run_path(str(folder / "train_fsdp.py"))
+    small = example["SIZES"]["cpu"]._replace(width=64, layers=1, batch=2, length=16)
+
+    def printed(steps, folder):
+        with mock.patch.dict(example["SIZES"], cpu=small), redirect_stdout(io.StringIO()) as text:
+            example["train"](mesh, "tensorwise", steps, folder)
+        return text.getvalue().splitlines()
+
+    straight, _, resumed = printed(4, None), printed(2, tmp_path), printed(2, tmp_path)
+    if mesh.get_local_rank() == 0:
+        assert straight[-1] == "7 of 7 ops run in FP8."
+        assert resumed[0] == straight[1] and resumed[0].startswith("step    3")
+        assert float(straight[1].split()[-1]) < float(straight[0].split()[-1])

@@ -65,12 +65,16 @@ def accuracy(exact: Sequence[Tensor], got: Sequence[Tensor]) -> list[float]:
     return [measure.sqnr(exact[0], got[0]), weights[-1], min(weights)]
 
 
-def compare(size: str, tokens: int, recipes: Sequence[str], profile: bool) -> list[Result]:
+def compare(
+    size: str, tokens: int, recipes: Sequence[str], profile: bool, mean: float
+) -> list[Result]:
     torch.compiler.reset()
     model = blocks(SIZES[size])
     shape = (tokens // SEQUENCE_LENGTH, SEQUENCE_LENGTH, SIZES[size].width)
-    x = torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    grad_output = torch.randn_like(x)
+    x, grad_output = (
+        torch.randn(shape, device="cuda", dtype=torch.bfloat16) + mean for _ in range(2)
+    )
+    x.requires_grad_()
 
     steps: dict[str, Callable[[], Sequence[Tensor]]] = {}
     figures: dict[str, list[Any]] = {}
@@ -121,6 +125,7 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
     parser.add_argument("--tokens", type=int, help="a multiple of 2048 (default: by size)")
+    parser.add_argument("--mean", type=float, default=0, help="of the input and of its gradient")
     parser.add_argument("--profile", action="store_true", help="also print each kernel's time")
     args = command.parse(parser)
     if args.tokens is not None and (args.tokens <= 0 or args.tokens % SEQUENCE_LENGTH):
@@ -130,7 +135,8 @@ def main() -> None:
     start_compiler()
     results = []
     for size in args.sizes:
-        found = compare(size, args.tokens or SIZES[size].tokens, args.recipes, args.profile)
+        tokens = args.tokens or SIZES[size].tokens
+        found = compare(size, tokens, args.recipes, args.profile, args.mean)
         print(table(found), flush=True)
         results += found
     command.write_json(args, results)

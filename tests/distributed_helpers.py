@@ -50,13 +50,18 @@ def options(recipe="rowwise", **more):
     return {"recipe": recipe, "force": True, **more}
 
 
-def compile_blocks(model, recipe="rowwise", checkpointing=None):
+def checkpoint_blocks(model, checkpointing):
     for index, layer in enumerate(model.layers):
         if checkpointing == "selective":
             contexts = functools.partial(create_selective_checkpoint_contexts, _save_matmuls)
-            layer = checkpoint_wrapper(layer, context_fn=contexts)
+            model.layers[index] = checkpoint_wrapper(layer, context_fn=contexts)
         elif checkpointing == "full":
-            layer = checkpoint_wrapper(layer)
+            model.layers[index] = checkpoint_wrapper(layer)
+    return model
+
+
+def compile_blocks(model, recipe="rowwise", checkpointing=None):
+    for index, layer in enumerate(checkpoint_blocks(model, checkpointing).layers):
         model.layers[index] = torch.compile(
             layer, backend="fp8", options=options(recipe), fullgraph=True
         )

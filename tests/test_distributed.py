@@ -19,6 +19,7 @@ from distributed_helpers import (
     assert_agree,
     assert_same,
     batch,
+    checkpoint_blocks,
     compile_blocks,
     data_parallel_step,
     expected_of_net,
@@ -69,6 +70,14 @@ def test_ddp_keeps_names_in_the_pieces_of_a_split_graph(mesh):
 
 
 @on_ranks()
+def test_ddp_with_checkpointed_blocks(mesh):
+    expected = expected_of_net(mesh, "rowwise", torch.bfloat16)
+    model = DistributedDataParallel(checkpoint_blocks(Net(), "full").bfloat16())
+    # DDP takes the mean of the gradients in bfloat16.
+    assert_agree(expected, step(fp8(model), own_batch(mesh).bfloat16()), 50)
+
+
+@on_ranks()
 def test_ddp_finds_plain_matmuls_and_a_tied_head_in_every_piece(mesh):
     def forward(self, tokens):
         return F.linear(self.table(tokens) @ self.a @ self.b.T, self.table.weight)
@@ -116,11 +125,12 @@ def test_fsdp_with_compiled_blocks(mesh, checkpointing):
     assert recomputed == (checkpointing == "full")
 
 
-@pytest.mark.parametrize("units", ["blocks", "root"])
+@pytest.mark.parametrize(("units", "checkpointing"), [("blocks", "selective"), ("root", None)])
 @on_ranks()
-def test_fsdp_compiled_whole(mesh, units):
+def test_fsdp_compiled_whole(mesh, units, checkpointing):
     expected = expected_of_net(mesh, "rowwise", torch.bfloat16)
-    model = fp8((shard if units == "blocks" else fully_shard)(Net(), mesh=mesh, mp_policy=MIXED))
+    model = checkpoint_blocks(Net(), checkpointing)
+    model = fp8((shard if units == "blocks" else fully_shard)(model, mesh=mesh, mp_policy=MIXED))
     with fp8_compile.capture() as report, warnings.catch_warnings():
         warnings.filterwarnings("error", "Dynamo runs")
         assert_same(expected, step(model, own_batch(mesh)))

@@ -66,7 +66,8 @@ class Report:
             return (
                 "Nothing was compiled. A model compiles at its first call, and not again. One of "
                 "torch's own classes, such as nn.Sequential, needs torch.compile(model): Dynamo "
-                "skips it under model.compile()."
+                "skips it under model.compile(). It also skips a checkpointed block with a graph "
+                "break, which fullgraph=True shows."
             )
         rows = [("name", "kind", "input", "weight", "result"), *map(_row, self.ops)]
         if any(op.expected_speedup for op in self.ops):

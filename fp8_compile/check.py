@@ -25,7 +25,8 @@ from fp8_compile.recipes import RECIPES
 
 Job = Callable[[], str | None]
 
-_WORKER_BYTES = 3 * 2**30
+# A training trial holds over 2 GiB of tensors, beside its process's context.
+_WORKER_BYTES = 4 * 2**30
 _MOST_WORKERS = 16
 _TIME_LIMIT = 300
 
@@ -71,12 +72,17 @@ def _check(device: torch.device, workers: int) -> int:
     print(flush=True)
     failed = [name for name, verdict in run_apart(jobs, workers) if not _show(name, verdict)]
     # Alone on the card, and with the code that the workers have compiled.
-    right = [trial for name, trial in trials.items() if name not in failed]
-    ((name, verdict),) = run_apart({"benchmark": partial(check_recipes.timings, right, device)}, 1)
-    if verdict.passed:
-        print(f"\nOne linear of {check_recipes.FEATURES} features each way\n{verdict.text}")
-    elif not _show(name, verdict):
-        failed.append(name)
+    timings = {
+        f"timing of {name}": partial(check_recipes.timing, *trial, device)
+        for name, trial in trials.items()
+        if name not in failed
+    }
+    print(f"\nOne linear of {check_recipes.FEATURES} features each way", flush=True)
+    for name, verdict in run_apart(timings, 1):
+        if verdict.passed:
+            print(verdict.text, flush=True)
+        elif not _show(name, verdict):
+            failed.append(name)
     outcome = f"FAILED: {'; '.join(failed)}" if failed else f"All {len(jobs)} checks passed"
     print(f"\n{outcome}. It took {time.monotonic() - start:.0f} s.")
     return int(bool(failed))

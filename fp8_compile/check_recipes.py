@@ -1,5 +1,6 @@
 """What `check` says of each recipe: what it uses on a card, whether it is right, and its speed."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -51,16 +52,20 @@ def verify(name: str, phase: str, device: torch.device) -> str:
     return shown
 
 
-def timings(chosen: list[tuple[str, str]], device: torch.device) -> str:
+def timing(name: str, phase: str, device: torch.device) -> str:
     from triton.testing import do_bench, do_bench_cudagraph
 
-    lines = []
-    for name, phase in chosen:
-        timer = do_bench if phase == "training" else do_bench_cudagraph
-        plain, ours = (timer(step, return_mode="median") for step in _steps(name, phase, device))
-        title = f"{name}, {phase}, {TOKENS[phase]} tokens"
-        lines.append(f"{title:44}{ours:8.3f} ms, bfloat16 {plain:.3f} ms: {plain / ours:.2f}x")
-    return "\n".join(lines)
+    steps, timer = _steps(name, phase, device), do_bench
+    if phase == "decoding":
+        timer = do_bench_cudagraph
+        # That runs on a stream of its own, and waits for no other.
+        for step in steps:
+            step()[0].cpu()
+        # Or an earlier trial's kernels might be unloaded in the middle of the capture.
+        gc.collect()
+    plain, ours = (timer(step, return_mode="median") for step in steps)
+    title = f"{name}, {phase}, {TOKENS[phase]} tokens"
+    return f"{title:44}{ours:8.3f} ms, bfloat16 {plain:.3f} ms: {plain / ours:.2f}x"
 
 
 def _steps(name: str, phase: str, device: torch.device) -> list[Callable[[], list[Tensor]]]:

@@ -1,6 +1,7 @@
 """`python -m fp8_compile.check`, with the CPU playing the card."""
 
 import os
+import pickle
 import time
 from functools import partial
 
@@ -20,7 +21,8 @@ def command(monkeypatch, capsys):
     """Runs it in this process, where the simulator is. Gives its status and its output."""
 
     def in_turn(jobs, _):
-        return ((name, check.attempt(job)) for name, job in jobs.items())
+        sent = pickle.loads(pickle.dumps(jobs))
+        return ((name, check.attempt(job)) for name, job in sent.items())
 
     def once(step, return_mode):
         start = time.perf_counter()
@@ -57,6 +59,20 @@ def test_it_goes_on_after_a_wrong_kernel(command, monkeypatch):
         status, output = command()
     assert status == 1 and "FAILED: dequantize. " in output and "Mismatched elements" in output
     assert "ok      weight_only, decoding" in output and "weight_only, decoding, 16" in output
+
+
+def test_it_goes_on_after_a_timing_that_fails(command, monkeypatch, pretend_to_be):
+    def cannot_capture(step, return_mode):
+        raise RuntimeError("The capture failed.")
+
+    trials = [("weight_only", "decoding"), ("rowwise", "training")]
+    monkeypatch.setattr(check_kernels, "cases", lambda _: {})
+    monkeypatch.setattr(check_recipes, "trials", lambda _: trials)
+    monkeypatch.setattr(triton.testing, "do_bench_cudagraph", cannot_capture)
+    pretend_to_be("sm90")
+    status, output = command()
+    assert status == 1 and "FAILED: timing of weight_only, decoding. " in output, output
+    assert "The capture failed." in output and "rowwise, training, 128 tokens" in output
 
 
 def test_with_no_gpu_it_says_so(monkeypatch, capsys):

@@ -167,10 +167,13 @@ def grouped_mm(
     if has_few_rows:
         offered = facts.tiles(weight_only=left_scale is None)
         tile = next((tile for tile in offered if tile.m == height), None)
-        tile = tile or devices.MatmulTile(height, 128, 64, 8, facts.precise_matmul_tile.stages)
-        # A float32 tile is multiplied outside the tensor cores, and all of it waits in registers.
-        step = min(tile.k, 64 if height < TILE else 16) if left.dtype == torch.float32 else tile.k
-        arguments |= {"K": step, "STAGES": min(tile.stages, _FEW_ROW_STAGES)}
+        # With eight warps, Triton 3.8 cannot schedule the decoded weight's loop for gfx950.
+        tile = tile or devices.MatmulTile(height, 64, 64, 4, facts.precise_matmul_tile.stages)
+        if left.dtype == torch.float32:
+            # It is multiplied outside the tensor cores, and all of a tile waits in registers.
+            # Given more lines, Triton 3.6 would round it to TF32 on sm100.
+            tile = tile._replace(n=min(tile.n, 32), k=min(tile.k, 64 if height < TILE else 16))
+        arguments |= {"K": tile.k, "STAGES": min(tile.stages, _FEW_ROW_STAGES)}
     else:
         tile = _tile(facts, arguments["RUN"], blocks)
         arguments |= {"K": tile.k, "STAGES": tile.stages, "TMA": is_persistent}

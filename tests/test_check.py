@@ -61,7 +61,7 @@ def test_it_goes_on_after_a_wrong_kernel(command, monkeypatch):
     assert "ok      weight_only, decoding" in output and "weight_only, decoding, 16" in output
 
 
-def test_it_goes_on_after_a_timing_that_fails(command, monkeypatch, pretend_to_be):
+def test_it_goes_on_after_a_timing_that_fails(command, monkeypatch, no_codegen):
     def cannot_capture(step, return_mode):
         raise RuntimeError("The capture failed.")
 
@@ -69,8 +69,8 @@ def test_it_goes_on_after_a_timing_that_fails(command, monkeypatch, pretend_to_b
     monkeypatch.setattr(check_kernels, "cases", lambda _: {})
     monkeypatch.setattr(check_recipes, "trials", lambda _: trials)
     monkeypatch.setattr(triton.testing, "do_bench_cudagraph", cannot_capture)
-    pretend_to_be("sm90")
-    status, output = command()
+    with simulate("sm90"):
+        status, output = command()
     assert status == 1 and "FAILED: timing of weight_only, decoding. " in output, output
     assert "The capture failed." in output and "rowwise, training, 128 tokens" in output
 

@@ -3,6 +3,7 @@
 import ast
 import re
 import warnings
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,8 @@ from helpers import (
 from torch import nn
 
 import fp8_compile
-from fp8_compile import check, check_kernels, devices, lowerings, ops, quantize_
+from fp8_compile import check, check_kernels, devices, expert_ops, lowerings, ops, quantize_
+from fp8_compile.expert_reference import TILE
 from fp8_compile.lowerings import block_matmul
 from fp8_compile.passes import select
 from fp8_compile.recipes import RECIPES
@@ -72,23 +74,61 @@ def expected_kernels(facts):
     return names | written_for_a_graph | {"template", "pointwise", "reduction"}
 
 
+def launch_with_every_tile(facts):
+    """`check`'s cases, less those that only bring another type or table format to a tile.
+
+    The emulation of MXFP8 is left out.
+    """
+    fewest = check_kernels.cases(facts, thorough=False)
+    for name, case in check_kernels.cases(facts).items():
+        if (name in fewest or name.startswith("experts")) and (facts.mx or "MX" not in name):
+            list(case(CPU))
+    if facts.mx:
+        list(check_kernels.experts(check_kernels.MX, 0, CPU))
+    if facts.native:
+        list(check_kernels.quantize_in_one_read((512, 1024), torch.bfloat16, CPU))
+        heights = [facts.weight_only_tiles[-1].m, TILE]
+        compiled = fp8(largest_expert_tiles, dynamic=False, recipe=None)
+        compiled(facts.e4m3, heights, torch.empty(2, 80, 16384))
+
+
+def largest_expert_tiles(e4m3, heights, x):
+    """The longest rows that a program holds, and weight-only matmuls, in float32."""
+    data, scale, *_, amax = expert_ops.quantize_groups(x, *[None] * 3, e4m3, True, False, None)
+    operands = x, None, data, scale, None, None
+    return amax, [expert_ops.grouped_mm(*operands, rows, x.dtype, -1, None) for rows in heights]
+
+
 @pytest.mark.parametrize("card", TARGETS)
 def test_every_kernel_compiles_for_the_card(card):
-    facts, launched = devices.DEVICES[card], set()
+    facts, launched = devices.DEVICES[card], defaultdict(set)
     with simulate(card, run=False) as gpu:
-        for case in check_kernels.cases(facts, thorough=False).values():
-            list(case(CPU))
+        launch_with_every_tile(facts)
     assert {kernel.name for kernel in gpu.kernels()} == expected_kernels(facts)
     for kernel in gpu.kernels():
         for compiled in kernel.compile():
             assert_fits(kernel, compiled, facts)
-            sides = ("BLOCK_M", "BLOCK_N", "BLOCK_K")
-            sizes = (kernel.constants[side] for side in sides if side in kernel.constants)
-            launched.add((*sizes, compiled.metadata.num_warps))
-    tiles = [tile[:4] for tile in facts.weight_only_tiles]
-    if facts.native:
-        tiles += [tile[:4] for tile in (*facts.few_token_tiles, facts.block_matmul_tile)]
-    assert set(tiles) <= launched
+            sizes = (kernel.constants.get(f"BLOCK_{x}") or kernel.constants.get(x) for x in "MNK")
+            launched[kernel.name].add((*sizes, compiled.metadata.num_warps))
+    for name, tiles in matmul_tiles(facts).items():
+        assert {tile[:4] for tile in tiles} <= launched[name], name
+
+
+def matmul_tiles(facts):
+    if not facts.native:
+        return {FEW: facts.weight_only_tiles}
+    few = facts.few_token_tiles + facts.weight_only_tiles
+    return {
+        FEW: few,
+        "fp8_few_row_grouped_mm": [tile for tile in few if tile.m < TILE],
+        "fp8_block_mm": [facts.block_matmul_tile],
+        "fp8_grouped_mm": [
+            facts.fast_matmul_tile,
+            facts.precise_matmul_tile,
+            facts.block_matmul_tile,
+        ],
+        "fp8_grouped_sum_mm": [facts.precise_matmul_tile, facts.block_matmul_tile],
+    }
 
 
 def assert_fits(kernel, compiled, facts):
@@ -102,7 +142,10 @@ def assert_fits(kernel, compiled, facts):
     assert all(name.endswith("FNUZ") == (facts.name == "gfx942") for name in found), where
     code = compiled.asm.get("ptx") or compiled.asm["amdgcn"]
     assert not re.search(r"(mma|mfma)\S*[tx]f32", code), where
-    is_weight_only = kernel.name == FEW and kernel.arguments["x_scale_ptr"] is None
+    if facts.name == "sm100":
+        assert compiled.metadata.tmem_size <= 512, where
+    given = getattr(kernel, "arguments", kernel.constants)
+    is_weight_only = any(given.get(x, 0) is None for x in ("x_scale_ptr", "left_scale_ptr"))
     if kernel.name.endswith(("_mm", "template")) and not is_weight_only:
         is_mx = facts.mx and 32 in (kernel.constants.get(x) for x in ("TERMS", "SCALE_COLUMNS"))
         instruction = (MX_INSTRUCTION if is_mx else FP8_INSTRUCTION)[facts.name]

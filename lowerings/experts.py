@@ -10,6 +10,7 @@ from fp8_compile import _torch, devices, expert_ops
 from fp8_compile._torch import TensorBox
 from fp8_compile.expert_reference import TILE
 from fp8_compile.lowerings import pointwise
+from fp8_compile.reference import MX_BLOCK
 
 aten = torch.ops.aten
 
@@ -253,6 +254,9 @@ def _stores_quickly(out: TensorBox) -> bool:
 
 
 def _tile(facts: devices.Device, run: int, blocks: Sequence[int] | None) -> devices.MatmulTile:
+    if blocks and blocks[1] == MX_BLOCK:
+        # With eight warps, Triton 3.8 cannot schedule so short a step for gfx950.
+        return facts.block_matmul_tile._replace(n=64, k=MX_BLOCK, warps=4)
     if blocks:
         return facts.block_matmul_tile._replace(k=blocks[1])
     return facts.fast_matmul_tile if run < 0 else facts.precise_matmul_tile

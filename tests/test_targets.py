@@ -4,6 +4,7 @@ import ast
 import re
 import warnings
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ from helpers import (
 from torch import nn
 
 import fp8_compile
-from fp8_compile import check, check_kernels, devices, expert_ops, lowerings, ops, quantize_
+from fp8_compile import check, check_kernels, devices, expert_ops, fused, lowerings, ops, quantize_
 from fp8_compile.expert_reference import TILE
 from fp8_compile.lowerings import block_matmul
 from fp8_compile.passes import select
@@ -87,9 +88,23 @@ def launch_with_every_tile(facts):
         list(check_kernels.experts(check_kernels.MX, 0, CPU))
     if facts.native:
         list(check_kernels.quantize_in_one_read((512, 1024), torch.bfloat16, CPU))
+        quantize_after_every_library_call(facts)
         heights = [facts.weight_only_tiles[-1].m, TILE]
         compiled = fp8(largest_expert_tiles, dynamic=False, recipe=None)
         compiled(facts.e4m3, heights, torch.empty(2, 80, 16384))
+
+
+def quantize_after_every_library_call(facts):
+    """Each vendor has a library of its own behind these steps, and the short forms of some."""
+    steps = [("exp", [0]), ("add", [1, 1.0]), ("div", [0, 2]), ("tanh", [3]), ("erf", [0])]
+    settings = {"dtype": fused.type_name(facts.e4m3), "block": (1, 128)}
+    jobs = [
+        fused.Job("quantize_blocks", value, transpose=way, **settings)
+        for value in (4, 5)
+        for way in (False, True)
+    ]
+    text = fused.Program([fused.Step(op, "bfloat16", args) for op, args in steps], jobs).text()
+    fp8(lambda x: fused.fused([x], [], text), recipe=None)(torch.empty(256, 256).bfloat16())
 
 
 def largest_expert_tiles(e4m3, heights, x):
@@ -150,6 +165,11 @@ def assert_fits(kernel, compiled, facts):
         is_mx = facts.mx and 32 in (kernel.constants.get(x) for x in ("TERMS", "SCALE_COLUMNS"))
         instruction = (MX_INSTRUCTION if is_mx else FP8_INSTRUCTION)[facts.name]
         assert re.search(instruction, code), where
+
+
+def test_experts_by_mx_blocks_are_right_with_their_narrow_tile():
+    with simulate("gfx950"):
+        check.verify(partial(check_kernels.experts, check_kernels.MX, 0), CPU)
 
 
 @pytest.mark.parametrize("card", MX_INSTRUCTION)

@@ -113,10 +113,11 @@ def main() -> None:
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=["rowwise"])
     parser.add_argument("--profile", action="store_true", help="print each kernel's time")
     args = command.parse(parser, peer=None)
+    recipes = [name for name in args.recipes if command.recipe_runs(name, name)]
     print(f"{'case':18}{'contender':20}{'ms':>9}{'speed':>9}  SQNR in dB")
     results = []
     for name in args.cases:
-        found = compare(name, args.recipes, args.profile)
+        found = compare(name, recipes, args.profile)
         print("\n".join(map(row, found)), flush=True)
         results += found
     command.write_json(args, results)

@@ -14,6 +14,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -28,7 +29,8 @@ Job = Callable[[], str | None]
 # A training trial holds over 2 GiB of tensors, beside its process's context.
 _WORKER_BYTES = 4 * 2**30
 _MOST_WORKERS = 16
-_TIME_LIMIT = 300
+# Seconds for a job, and for a worker to end by itself.
+_TIME_LIMIT, _TIME_TO_END = 300, 5
 
 
 class Verdict(NamedTuple):
@@ -111,8 +113,8 @@ def run_apart(jobs: Mapping[str, Job], workers: int) -> Iterator[tuple[str, Verd
         yield from zip(jobs, pool.map(run, jobs.values()), strict=True)
     finally:
         pool.shutdown(cancel_futures=True)
-        for worker in team:
-            worker.stop()
+        with ThreadPoolExecutor(workers) as together:
+            list(together.map(_Worker.stop, team))
 
 
 class _Worker:
@@ -141,15 +143,17 @@ class _Worker:
 
     def stop(self) -> None:
         if self.process is not None:
+            # Killed at once, it would leave semaphores behind, and Python would warn of them.
+            self.pipe.close()
+            self.process.join(_TIME_TO_END)
             self.process.kill()
             self.process.join()
-            self.pipe.close()
             self.process = None
 
 
 def _work(parent: Connection) -> None:
     torch.set_num_threads(1)
-    with _torch.inductor_config.patch(compile_threads=1):
+    with _torch.inductor_config.patch(compile_threads=1), suppress(EOFError, ConnectionError):
         while True:
             parent.send(tuple(attempt(parent.recv())))
 

@@ -1,5 +1,6 @@
 """`python -m fp8_compile.check`, with the CPU playing the card."""
 
+import multiprocessing
 import os
 import pickle
 import time
@@ -89,11 +90,14 @@ def test_an_unknown_gpu_runs_nothing(command, pretend_to_be):
 
 
 def test_a_worker_may_fail_crash_or_hang(monkeypatch):
+    others = multiprocessing.active_children()
     jobs = {"ends": partial(os._exit, 3), "passes": partial(str, 7), "raises": partial(int, "x")}
     found = dict(check.run_apart(jobs, 1))
+    assert not [x for x in multiprocessing.active_children() if x not in others]
     assert found["passes"] == (True, "7")
     assert not found["raises"].passed and "ValueError" in found["raises"].text
     assert found["ends"] == (False, "Its process ended with the status 3.")
     monkeypatch.setattr(check, "_TIME_LIMIT", 0.2)
+    monkeypatch.setattr(check, "_TIME_TO_END", 0)
     ((_, verdict),) = check.run_apart({"hangs": partial(time.sleep, 60)}, 1)
     assert verdict == (False, "It was stopped after 0.2 s.")

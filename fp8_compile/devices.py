@@ -77,6 +77,8 @@ class Device:
     native: bool = False
     e4m3: torch.dtype = torch.float8_e4m3fn
     e5m2: torch.dtype = torch.float8_e5m2
+    # Whether Triton cuts a float32 short to float16 before it rounds that to FP8.
+    truncates: bool = False
     # Whether the matmul loads its tiles with the tensor memory accelerator.
     tma: bool = False
     # Whether it has Hopper's matrix instructions. The vendor has a block-scaled matmul only there.
@@ -199,7 +201,7 @@ DEVICES = {
     for device in (
         CPU,
         Device(name="sm80", shared_memory=99 * 1024),
-        _SM89,
+        replace(_SM89, truncates=True),
         _SM90,
         replace(
             _SM90,

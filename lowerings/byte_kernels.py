@@ -23,8 +23,12 @@ def _decode(w: tl.tensor, dtype: tl.constexpr):
 
 
 @triton.jit
-def _to_fp8(x: tl.tensor, dtype: tl.constexpr):
+def _to_fp8(x: tl.tensor, dtype: tl.constexpr, TRUNCATES: tl.constexpr):
     """Of float32, to the nearest and ties to even."""
+    if TRUNCATES:
+        # The low bits leave a mark in one that float16 keeps, or they would be taken for a tie.
+        whole = x.to(tl.int32, bitcast=True)
+        x = (whole | (((whole & 0xFFFF) + 0xFFFF) & 0x10000)).to(tl.float32, bitcast=True)
     if dtype == tl.uint8:
         bits = x.to(tl.int32, bitcast=True)
         size = tl.minimum(bits & 0x7FFFFFFF, 0x43E00000)

@@ -10,6 +10,7 @@ Inductor copies these functions' source into the code that it generates, so they
 import triton
 import triton.language as tl
 
+from fp8_compile.lowerings.byte_kernels import _to_fp8
 from fp8_compile.lowerings.quantize_kernels import _magnitude_bits, _raise_amax, _scale_and_inverse
 
 
@@ -201,6 +202,7 @@ def fp8_group_cast(
     column_terms: tl.tensor,
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
+    TRUNCATES: tl.constexpr,
     TENSORWISE: tl.constexpr,
     BLOCK_LINES: tl.constexpr,
     BLOCK_TERMS: tl.constexpr,
@@ -235,7 +237,7 @@ def fp8_group_cast(
             padded = (n_columns + 15) // 16 * 16
             tl.store(
                 row_data_ptr + rows.to(tl.int64)[:, None] * padded + columns[None, :],
-                plain.to(row_data_ptr.dtype.element_ty),
+                _to_fp8(plain, row_data_ptr.dtype.element_ty, TRUNCATES),
                 (rows < end)[:, None] & (columns < padded)[None, :],
             )
 
@@ -263,7 +265,7 @@ def fp8_group_cast(
             terms, width = first_term + tl.arange(0, ROWS), column_terms // 16 * 16
             tl.store(
                 column_data_ptr + lines.to(tl.int64)[:, None] * width + terms[None, :],
-                tl.trans(turned.to(column_data_ptr.dtype.element_ty)),
+                tl.trans(_to_fp8(turned, column_data_ptr.dtype.element_ty, TRUNCATES)),
                 is_line[:, None] & (terms < width)[None, :],
             )
     elif column_data_ptr is not None:
@@ -290,6 +292,7 @@ def fp8_quantize_stack_rows(
     row_stride: tl.tensor,
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
+    TRUNCATES: tl.constexpr,
     HEIGHT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -314,7 +317,7 @@ def fp8_quantize_stack_rows(
         tl.store(scale_ptr + rows, scale, rows < end)
         tl.store(
             data_ptr + rows.to(tl.int64)[:, None] * padded + columns[None, :],
-            (x * inverse[:, None]).to(data_ptr.dtype.element_ty),
+            _to_fp8(x * inverse[:, None], data_ptr.dtype.element_ty, TRUNCATES),
             (rows < end)[:, None] & (columns < padded)[None, :],
         )
     _raise_amax(amax_ptr + group * n_columns + columns, tl.max(largest, 0), columns < n_columns)

@@ -69,7 +69,11 @@ def quantize_groups(
     *group_stride, row_stride, column_stride = x.get_stride()
     gap = group_stride[0] - groups["group_rows"] * row_stride if group_stride else 0
     source = {"x_ptr": x, "n_columns": n_columns, "gap": gap, "row_stride": row_stride, **groups}
-    arithmetic = {"FP8_MAX": torch.finfo(dtype).max, "POWER_OF_TWO": power_of_two}
+    arithmetic = {
+        "FP8_MAX": torch.finfo(dtype).max,
+        "POWER_OF_TWO": power_of_two,
+        "TRUNCATES": facts.truncates,
+    }
     is_known = amax is not None or block is not None
     if amax is not None:
         results[4] = _whole(amax)

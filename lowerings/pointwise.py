@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 
-from fp8_compile import _torch, fused, reference
+from fp8_compile import _torch, devices, fused, reference
 from fp8_compile._torch import TensorBox
 from fp8_compile._torch import scalar_ops as op
 
@@ -61,13 +61,15 @@ def quantize(
         padding = padded(n_columns) - n_columns
         x = _torch.lowerings[aten.constant_pad_nd](x, [0, padding], 0.0)
     load, load_amax = _stored_values(x), _per_line(amax)
+    truncates = devices.facts(x.get_device_or_error()).truncates
 
     def scale(index: Sequence[Any]) -> Any:
         return _scale(load_amax(index), dtype, power_of_two)
 
     def data(index: Sequence[Any]) -> Any:
         inverse = _reciprocal(scale(index), power_of_two)
-        return op.to_dtype(op.mul(load(index), inverse), dtype, src_dtype=torch.float32)
+        scaled = op.mul(load(index), inverse)
+        return op.to_dtype(_marked(scaled) if truncates else scaled, dtype, src_dtype=torch.float32)
 
     return _pointwise(x, dtype, data), _pointwise(amax, torch.float32, scale)
 
@@ -186,6 +188,13 @@ def _reciprocal(scale: Any, power_of_two: bool) -> Any:
     for _ in range(2):
         inverse = op.fma(inverse, op.fma(op.neg(scale), inverse, one), inverse)
     return inverse
+
+
+def _marked(x: Any) -> Any:
+    """As `byte_kernels._to_fp8` prepares it for a cast that truncates."""
+    bits, low = op.to_dtype_bitcast(x, torch.int32, torch.float32), integer(0xFFFF)
+    mark = op.bitwise_and(op.add(op.bitwise_and(bits, low), low), integer(0x10000))
+    return as_float(op.bitwise_or(bits, mark))
 
 
 def _magnitude_bits(x: Any) -> Any:

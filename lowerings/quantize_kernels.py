@@ -114,9 +114,10 @@ def _store_data(
     columns: tl.tensor,
     n_rows: tl.tensor,
     n_columns: tl.tensor,
+    TRUNCATES: tl.constexpr,
     TRANSPOSE: tl.constexpr,
 ):
-    data = _to_fp8(scaled, data_ptr.dtype.element_ty)
+    data = _to_fp8(scaled, data_ptr.dtype.element_ty, TRUNCATES)
     if TRANSPOSE:
         data, lines, terms, n_lines, n_terms = tl.trans(data), columns, rows, n_columns, n_rows
     else:
@@ -140,6 +141,7 @@ def _store_lines(
     column: tl.tensor,
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
+    TRUNCATES: tl.constexpr,
     TENSORWISE: tl.constexpr,
     TRANSPOSE: tl.constexpr,
 ):
@@ -153,7 +155,7 @@ def _store_lines(
         scale, inverse = _scale_and_inverse(amax, FP8_MAX, POWER_OF_TWO)
         tl.store(scale_ptr + lines, scale, mask=(term == 0) & (lines < n_lines))
         inverse = tl.expand_dims(inverse, 0 if TRANSPOSE else 1)
-    _store_data(x * inverse, data_ptr, rows, columns, n_rows, n_columns, TRANSPOSE)
+    _store_data(x * inverse, data_ptr, rows, columns, n_rows, n_columns, TRUNCATES, TRANSPOSE)
 
 
 @triton.jit
@@ -169,13 +171,14 @@ def _store_whole_rows(
     column: tl.tensor,
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
+    TRUNCATES: tl.constexpr,
 ):
     """Quantize a tile as wide as the matrix, by rows. Returns its magnitudes' bits."""
     bits = _magnitude_bits(x)
     amax = tl.max(bits, 1, keep_dims=True).to(tl.float32, bitcast=True)
     scale, inverse = _scale_and_inverse(amax, FP8_MAX, POWER_OF_TWO)
     tl.store(scale_ptr + rows[:, None], scale, mask=rows[:, None] < n_rows)
-    _store_data(x * inverse, data_ptr, rows, columns, n_rows, n_columns, False)
+    _store_data(x * inverse, data_ptr, rows, columns, n_rows, n_columns, TRUNCATES, False)
     return bits
 
 
@@ -204,6 +207,7 @@ def _store_blocks(
     column: tl.tensor,
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
+    TRUNCATES: tl.constexpr,
     LINES: tl.constexpr,
     TERMS: tl.constexpr,
     BY_STEPS: tl.constexpr,
@@ -239,4 +243,4 @@ def _store_blocks(
     at = steps * n_lines + lines if BY_STEPS else lines * n_steps + steps
     tl.store(scale_ptr + at, scale, mask=(lines < n_lines) & (steps < n_steps))
     scaled = tl.reshape(blocks * inverse, (ROWS, COLUMNS))
-    _store_data(scaled, data_ptr, rows, columns, n_rows, n_columns, TRANSPOSE)
+    _store_data(scaled, data_ptr, rows, columns, n_rows, n_columns, TRUNCATES, TRANSPOSE)

@@ -150,6 +150,7 @@ def _requantize(
             SAMPLES=SAMPLES,
             FP8_MAX=torch.finfo(fp8_dtype).max,
             POWER_OF_TWO=power_of_two,
+            TRUNCATES=devices.facts(shared["table_ptr"].device).truncates,
             STEP=step,
             BLOCK=block,
             SCALE=triton_type(reference.scale_type(block)),

@@ -56,6 +56,7 @@ def fp8_refresh_weights(
     SAMPLES: tl.constexpr,
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
+    TRUNCATES: tl.constexpr,
     STEP: tl.constexpr,
     BLOCK: tl.constexpr,
     SCALE: tl.constexpr,
@@ -98,7 +99,8 @@ def fp8_refresh_weights(
                     if STEP == "blocks":
                         _store_blocks(
                             x, data_ptr, scale_ptr, lines, terms, n_lines, n_terms, first_line,
-                            first, FP8_MAX, POWER_OF_TWO, BLOCK[0], BLOCK[1], False, False,
+                            first, FP8_MAX, POWER_OF_TWO, TRUNCATES, BLOCK[0], BLOCK[1],
+                            False, False,
                         )  # fmt: skip
                     else:
                         bits = tl.maximum(bits, tl.max(_magnitude_bits(x), 1))
@@ -113,7 +115,7 @@ def fp8_refresh_weights(
                     x = _load_tile(
                         weight_ptr, lines, terms, n_lines, n_terms, line_stride, term_stride
                     )
-                    data = _to_fp8(x.to(READ_AS).to(tl.float32) * inverse[:, None], FP8)
+                    data = _to_fp8(x.to(READ_AS).to(tl.float32) * inverse[:, None], FP8, TRUNCATES)
                     mask = (lines < n_lines)[:, None] & (terms < padded)[None, :]
                     offsets = lines.to(tl.int64)[:, None] * padded + terms[None, :]
                     tl.store(data_ptr + offsets, data, mask)

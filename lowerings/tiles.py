@@ -279,7 +279,8 @@ class _Kernel:
     def _store(
         self, function: str, job: Job, tensors: Sequence[TensorBox], *settings: object
     ) -> str:
-        constants = torch.finfo(getattr(torch, job.dtype)).max, job.power_of_two, *settings
+        largest = torch.finfo(getattr(torch, job.dtype)).max
+        constants = largest, job.power_of_two, self.facts.truncates, *settings
         arguments = *map(self._pass, tensors), _PLACE, "row, column", *map(repr, constants)
         return f"{function}(v{job.value}, {', '.join(arguments)})"
 

@@ -206,6 +206,10 @@ def _cast(builder, source, target, *_):
     if source.dtype.scalar not in _FLOATS or target.scalar not in _FLOATS:
         return _INTERPRETER_CAST(builder, source, target)
     x, dtype = _to_torch(source).double(), _FLOATS[target.scalar]
+    if dtype.itemsize == 1 and devices.facts(x.device).name == "sm89":
+        # Triton goes by way of float16 there, and rounds toward zero on the way.
+        step = 2 ** (x.abs().log2().floor().clamp(-14, 15) - 10)
+        x = (x / step).trunc() * step
     if dtype.itemsize == 1:  # As the hardware does, even to an infinity.
         x = x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
     raw = x.to(dtype).reshape(-1).view(torch.uint8).numpy()

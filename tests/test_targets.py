@@ -157,6 +157,7 @@ def assert_fits(kernel, compiled, facts):
     assert all(name.endswith("FNUZ") == (facts.name == "gfx942") for name in found), where
     code = compiled.asm.get("ptx") or compiled.asm["amdgcn"]
     assert not re.search(r"(mma|mfma)\S*[tx]f32", code), where
+    assert facts.truncates or not re.search(r"cvt\S*\.e[45]m[32]x2\.f16x2", code), where
     if facts.name == "sm100":
         assert compiled.metadata.tmem_size <= 512, where
     given = getattr(kernel, "arguments", kernel.constants)
@@ -165,6 +166,19 @@ def assert_fits(kernel, compiled, facts):
         is_mx = facts.mx and 32 in (kernel.constants.get(x) for x in ("TERMS", "SCALE_COLUMNS"))
         instruction = (MX_INSTRUCTION if is_mx else FP8_INSTRUCTION)[facts.name]
         assert re.search(instruction, code), where
+
+
+def test_sm89_rounds_to_the_nearest_though_triton_truncates():
+    cases = check_kernels.cases(devices.DEVICES["sm89"], thorough=False)
+    # Just past a tie, in e5m2's subnormals too.
+    x = torch.full((1, 16, 16), 57344.0)
+    x[0, 0, 1:4] = torch.tensor([1.125, -1.125, 2**-17]) * (1 + 2**-22)
+    args = x, None, None, None, torch.float8_e5m2, True, True, None
+    with simulate("sm89"):
+        for name in ("quantize in one read", "quantize in Inductor's code", "refresh kept weights"):
+            check.verify(cases[name], CPU)
+        data, *_ = fp8(lambda *args: expert_ops.quantize_groups(*args), recipe=None)(*args)
+    assert data[0, 0, 1:4].tolist() == [1.25, -1.25, 2**-16]
 
 
 def test_experts_by_mx_blocks_are_right_with_their_narrow_tile():

@@ -228,10 +228,10 @@ def _caveats(inputs: Sequence[Any], options: Options, names: Names) -> Iterator[
             "itself, and keeps them fresh."
         )
     matrices = [inputs[index] for index in names.weights]
+    for device in _devices(matrices or inputs):
+        if caveat := select.device_caveat(device, options):
+            yield caveat
     if options.quantizes():
-        for device in _devices(matrices or inputs):
-            if caveat := select.device_caveat(device, options):
-                yield caveat
         yield from expose.hidden_experts([*_torch.frame_modules(), *_torch.running_modules()[:1]])
     if names.holders or (not names.roots and _devices(matrices)):
         yield from select.idle_patterns(options, names)

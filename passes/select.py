@@ -176,7 +176,15 @@ def lacks(device: devices.Device, recipe: Recipe | None) -> str | None:
 
 
 def device_caveat(device: devices.Device, options: Options) -> str | None:
-    if device is devices.CPU:
+    has_tables = any(format for _, format in options.embedding)
+    if has_tables and not (device.runs_triton or device is devices.CPU):
+        linears = " and linears" if options.quantizes() and not options.force else ""
+        emulated = ", and the recipe is emulated" if options.quantizes() and options.force else ""
+        return (
+            f"There are no kernels for {device.name}, so its tables{linears} stay in high "
+            f"precision{emulated}. {_known_gpus()}"
+        )
+    if device is devices.CPU and options.quantizes():
         return (
             "FP8 is emulated on the CPU: the same FP8 values go through a float32 matmul. "
             "That shows the accuracy of FP8, not its speed."
@@ -189,9 +197,8 @@ def device_caveat(device: devices.Device, options: Options) -> str | None:
     if options.force:
         return f"{lack}, so the recipe is emulated, which is slow."
     if not device.runs_triton:
-        known = ", ".join(name for name, row in devices.DEVICES.items() if row.runs_triton)
         return (
-            f"{lack}, so its linears stay in high precision. The known GPUs are {known}. "
+            f"{lack}, so its linears stay in high precision. {_known_gpus()} "
             "The option force=True emulates FP8, for checking accuracy."
         )
     instead = "'blockwise' or 'rowwise'" if device.native else "'weight_only' for serving"
@@ -199,6 +206,11 @@ def device_caveat(device: devices.Device, options: Options) -> str | None:
         f"{lack}, so its linears stay in high precision, and weights that are stored in FP8 run "
         f"weight-only. Choose {instead}, or emulate the recipe with force=True."
     )
+
+
+def _known_gpus() -> str:
+    known = ", ".join(name for name, row in devices.DEVICES.items() if row.runs_triton)
+    return f"The known GPUs are {known}."
 
 
 def idle_patterns(options: Options, names: Names) -> Iterator[str]:

@@ -335,6 +335,26 @@ def test_an_unknown_gpu_stays_in_high_precision_with_one_warning(pretend_to_be, 
     assert "stay in high precision" in warning and "gfx942" in warning
 
 
+@pytest.mark.parametrize(("recipe", "what"), [(None, "tables"), ("rowwise", "tables and linears")])
+def test_an_unknown_gpu_warns_of_its_tables(pretend_to_be, recipe, what):
+    pretend_to_be("gfx1201")
+    model = nn.Sequential(nn.Embedding(8, 16))
+    with pytest.warns(UserWarning) as caught, torch.no_grad():
+        served(model, recipe=recipe, embedding="int8")(torch.arange(3))
+    (warning,) = (str(found.message) for found in caught if "gfx1201" in str(found.message))
+    assert f"its {what} stay in high precision" in warning
+
+
+def test_an_unknown_gpu_warns_that_table_batched_bags_are_slow(pretend_to_be):
+    module = fp8_compile.TableBatchedEmbedding([("table", 8, 16, "int8", "host")], device="cpu")
+    module.fill_random_weights()
+    bags = torch.arange(3), torch.tensor([0, 3])
+    expected = module(*bags)
+    pretend_to_be("gfx1201")
+    with pytest.warns(UserWarning, match="no kernels for gfx1201, so its look-ups run in torch"):
+        assert torch.equal(module(*bags), expected)
+
+
 def test_the_table_in_the_docs_says_what_is_offered():
     lines = (Path(__file__).parents[1] / "docs" / "devices.md").read_text().splitlines()
     rows = [[x.strip(" `") for x in line.split("|")[1:-1]] for line in lines if line[:1] == "|"]

@@ -90,6 +90,11 @@ def _look_up(
         # The kernel only counts. To say what was wrong takes the reference.
         if not (fatal and n_faults):
             return out
+    elif facts is not devices.CPU:
+        warnings.warn(
+            f"There are no kernels for {facts.name}, so its look-ups run in torch, which is slow.",
+            stacklevel=1,
+        )
 
     features = [bags.Descriptor(*row) for row in descriptors.tolist()]
     repaired = bag_reference.repair(features, remappings, indices, offsets)

@@ -16,7 +16,7 @@ import fp8_compile
 from fp8_compile import _torch, devices, expert_ops, fused, ops, reference
 from fp8_compile.embeddings import graph_ops, row_formats, row_reference
 from fp8_compile.expert_reference import TILE
-from fp8_compile.lowerings import block_matmul, long_sums, refresh, serving
+from fp8_compile.lowerings import block_matmul, refresh, serving
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 ROWS, BLOCKS, RUNS, MX = None, (128, 128), (1, 128), (1, 32)
@@ -83,8 +83,6 @@ def cases(facts: devices.Device, thorough: bool = True) -> dict[str, Case]:
                 found[f"experts, {name}"] = partial(few_row_experts, heights, weight_only)
         if thorough or facts.wgmma:
             found["matmuls by runs of 128"] = partial(block_matmuls, RUNS)
-        if facts.wgmma:
-            found["matmuls with long sums"] = long_matmuls
         if thorough:
             found["experts, precise sums"] = partial(experts, ROWS, 0)
             found["experts by blocks"] = partial(experts, RUNS, 0)
@@ -226,13 +224,6 @@ def matmuls(device: torch.device) -> Iterator[Outcome]:
     short = *_operand(x[:, :64], ROWS, "e5m2"), *_operand(weight[:, :64], ROWS)
     added = _matrix(1, 304, device)[0] * 50, _matrix(272, 304, device, torch.float64)
     yield _compiled(function, rows, tensors, short, *added, tolerance=SUMS)
-
-
-def long_matmuls(device: torch.device) -> Iterator[Outcome]:
-    """With terms of one sign, on which fast accumulation alone would be far out."""
-    x, weight = (_matrix(lines, 32784, device).abs() for lines in (272, 304))
-    args = *_operand(x, ROWS), *_operand(weight, ROWS), 5000 * _matrix(1, 304, device)[0], BF16
-    yield Outcome(long_sums.long_mm(*args), partial(ops.scaled_mm, *args, None), SUMS)
 
 
 def block_matmuls(block: tuple[int, int], device: torch.device) -> Iterator[Outcome]:

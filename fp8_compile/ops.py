@@ -98,7 +98,7 @@ def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 @_define(
     "(Tensor left, Tensor? left_scale, Tensor right, Tensor right_scale, Tensor? bias,"
-    " ScalarType dtype, bool? fast_accum, int[]? block=None) -> Tensor"
+    " ScalarType dtype, bool fast_accum, int[]? block=None) -> Tensor"
 )
 def scaled_mm(
     left: Tensor,
@@ -107,10 +107,9 @@ def scaled_mm(
     right_scale: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    fast_accum: bool | None,
+    fast_accum: bool,
     block: Sequence[int] | None = None,
 ) -> Tensor:
-    """A `fast_accum` of None allows it for short runs of the terms, and not for the whole sum."""
     return left.new_empty(left.size(0), right.size(0), dtype=dtype)
 
 

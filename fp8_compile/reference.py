@@ -201,7 +201,7 @@ def scaled_mm(
     right_scale: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    fast_accum: bool | None,
+    fast_accum: bool,
     block: Sequence[int] | None = None,
 ) -> Tensor:
     """(left * left_scale) @ (right * right_scale).T + bias, summed in float32 and rounded once.

@@ -18,13 +18,13 @@ WAVE = gl.constexpr(64)
 
 
 @gluon.jit
-def _corner(tile, M, N, ROWS: gl.constexpr, COLUMNS: gl.constexpr, BAND: gl.constexpr):
+def _corner(tile, M, N, BAND: gl.constexpr):
     """Tiles go down a band of rows and then across, so that neighbours share L2."""
-    across = gl.cdiv(N, COLUMNS)
+    across = gl.cdiv(N, WIDTH)
     band = tile // (BAND * across) * BAND
-    height = gl.minimum(gl.cdiv(M, ROWS) - band, BAND)
+    height = gl.minimum(gl.cdiv(M, 2 * HALF) - band, BAND)
     place = tile % (BAND * across)
-    return (band + place % height) * ROWS, place // height * COLUMNS
+    return (band + place % height) * 2 * HALF, place // height * WIDTH
 
 
 @gluon.jit
@@ -37,7 +37,7 @@ def _load(sources, stages, M, N, K, PER_LINE: gl.constexpr, BAND: gl.constexpr):
     for tile in range(
         gl.program_id(0), gl.cdiv(M, 2 * HALF) * gl.cdiv(N, WIDTH), gl.num_programs(0)
     ):
-        m, n = _corner(tile, M, N, 2 * HALF, WIDTH, BAND)
+        m, n = _corner(tile, M, N, BAND)
         for step in range(gl.cdiv(K, TERMS)):
             mbarrier.wait(free.index(stage), phase)
             done = full.index(stage)
@@ -87,11 +87,11 @@ def _wave(acc, stages, stage, right_scale, FIRST: gl.constexpr, PER_LINE: gl.con
 @gluon.jit
 def _store(acc, out, buffer, bias_ptr, m, n, N):
     if bias_ptr is not None:
-        columns = n + gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))
+        columns = n + gl.arange(0, WIDTH, gl.SliceLayout(0, acc.type.layout))
         acc += gl.load(bias_ptr + columns, columns < N, 0.0).to(gl.float32)[None, :]
     acc = acc.to(out.dtype)
     # The stages leave room for only a part at a time.
-    parts = gl.split(gl.permute(gl.reshape(acc, (WAVE, 2, acc.shape[1] // 2)), (0, 2, 1)))
+    parts = gl.split(gl.permute(gl.reshape(acc, (WAVE, 2, WIDTH // 2)), (0, 2, 1)))
     for part in gl.static_range(len(parts)):
         tma.store_wait(0)
         buffer.store(parts[part])
@@ -119,7 +119,7 @@ def _multiply(
     for tile in range(
         gl.program_id(0), gl.cdiv(M, 2 * HALF) * gl.cdiv(N, WIDTH), gl.num_programs(0)
     ):
-        m, n = _corner(tile, M, N, 2 * HALF, WIDTH, BAND)
+        m, n = _corner(tile, M, N, BAND)
         upper = gl.zeros((WAVE, WIDTH), gl.float32, LAYOUT)
         lower = gl.zeros((WAVE, WIDTH), gl.float32, LAYOUT)
         following = 1.0 if PER_LINE else gl.load(right_scale + n // WIDTH * steps)

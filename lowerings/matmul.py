@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp8_compile import _torch, devices
 from fp8_compile._torch import TensorBox
-from fp8_compile.lowerings import block_matmul, long_sums
+from fp8_compile.lowerings import block_matmul
 from fp8_compile.lowerings.pointwise import is_rowwise
 from fp8_compile.reference import ALIGNMENT
 
@@ -22,18 +22,14 @@ def scaled_mm(
     right_scale: TensorBox,
     bias: TensorBox | None,
     dtype: torch.dtype,
-    fast_accum: bool | None,
+    fast_accum: bool,
     block: Sequence[int] | None = None,
 ) -> TensorBox:
     if block:
         call = _torch.fallback_handler(block_matmul.block_mm, add_to_fallback_set=False)
         return call(left, left_scale, right, right_scale, bias, dtype, block)
-    (m, k), n, device = left.get_size(), right.get_size()[0], left.get_device_or_error()
-    by_rows = is_rowwise(left_scale) and is_rowwise(right_scale)
-    if fast_accum is None and by_rows and long_sums.pays(m, n, k, dtype, device):
-        call = _torch.fallback_handler(long_sums.long_mm, add_to_fallback_set=False)
-        return call(left, left_scale, right, right_scale, bias, dtype)
-    fast_accum, layout = bool(fast_accum), _torch.contiguous_layout([m, n], dtype, device)
+    device = left.get_device_or_error()
+    layout = _torch.contiguous_layout([left.get_size()[0], right.get_size()[0]], dtype, device)
     vendor = vendor_scales(left, left_scale, right, right_scale, bias, dtype)
     if vendor == "rowwise":
         left_scale, right_scale = _per_row(left_scale, left), _per_row(right_scale, right)

@@ -28,7 +28,7 @@ def choose_matmuls(module: fx.GraphModule, is_inference: bool) -> None:
         first = group[0]
         weights = ([node.args[index] for node in group] for index in (2, 3, 4))
         with graph.inserting_before(first):
-            arguments = *first.args[:2], *weights, first.args[5], bool(first.args[6]), _block(first)
+            arguments = *first.args[:2], *weights, *first.args[5:7], _block(first)
             products = unpack(emit(first, ops.serving_mm, *arguments))
         for node, product in zip(group, products, strict=True):
             node.replace_all_uses_with(product)

@@ -139,10 +139,9 @@ class _Rewrite:
                 second = stored_copy(self.node, self.stored)
             else:
                 second = self.quantizer.quantize(self.node, b, b_recipe, b_is_weight)
+            fast_accum = self.fast_accum(value(a).size(1))
             block = self.stored.scheme.block if self.stored else block_of(b_recipe)
-            settings = (
-                (dtype, False, block) if block else (dtype, self.fast_accum(value(a).size(1)))
-            )
+            settings = dtype, fast_accum and not block, *filter(None, [block])
             product = emit(self.node, ops.scaled_mm, *first, *second, bias, *settings)
         else:
             a = self.rounded(a, a_recipe, a_is_weight, dtype)
@@ -156,10 +155,10 @@ class _Rewrite:
                 product.meta[key] = self.node.meta[key]
         return product
 
-    def fast_accum(self, terms: int | torch.SymInt) -> bool | None:
+    def fast_accum(self, terms: int | torch.SymInt) -> bool:
         if self.matmul.fast_accum is not None:
             return self.matmul.fast_accum
-        return is_always(terms <= FAST_TERMS[self.site.role]) or None
+        return is_always(terms <= FAST_TERMS[self.site.role])
 
     def rounded(
         self, lines: fx.Node, operand: Operand | None, is_weight: bool, dtype: torch.dtype

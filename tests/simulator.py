@@ -29,7 +29,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from fp8_compile import _torch, devices, reference
-from fp8_compile.lowerings import block_matmul, long_sums
+from fp8_compile.lowerings import block_matmul
 
 TARGETS = {
     **{f"sm{number}": GPUTarget("cuda", number, 32) for number in (80, 89, 90, 100, 120)},
@@ -359,11 +359,6 @@ def _hopper_block_mm(gpu, left, left_scale, right, right_scale, bias, out, block
     out.copy_(reference.scaled_mm(*operands, out.dtype, False, block))
 
 
-def _hopper_row_mm(gpu, left, left_scale, right, right_scale, bias, out):
-    gpu.launches.append("fp8_hopper_row_mm")
-    out.copy_(reference.scaled_mm(left, left_scale, right, right_scale, bias, out.dtype, None))
-
-
 @contextmanager
 def _patched(*patches):
     with ExitStack() as stack:
@@ -388,7 +383,6 @@ def simulate(name, run=True):
         type="cpu", index=None, multi_processor_count=1, cc=0, warp_size=target.warp_size
     )
     hopper = functools.partial(_hopper_block_mm, gpu) if run else block_matmul._launch_on_hopper
-    by_rows = functools.partial(_hopper_row_mm, gpu) if run else long_sums._launch
     # From torch 2.14, Inductor calls any op on an FP8 type that the card lacks, and lowers none.
     has_type = getattr(lowering, "is_triton_fp8_dtype_supported", None)
     card = {"triton_backend": target.backend, "triton_arch": target.arch}
@@ -423,7 +417,6 @@ def simulate(name, run=True):
             ),
             (_torch, "call_vendor_scaled_mm", functools.partial(_vendor_scaled_mm, gpu)),
             (block_matmul, "_launch_on_hopper", hopper),
-            (long_sums, "_launch", by_rows),
             (triton.JITFunction, "run", lambda *args, **kw: _launch_directly(gpu, *args, **kw)),
             *((triton_heuristics, kind, heuristic(kind)) for kind in _HEURISTICS),
         ),

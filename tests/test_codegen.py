@@ -9,8 +9,7 @@ from helpers import Model, fp8, mlp, randn
 from torch import nn
 
 from benchmarks.models import Block, Size
-from fp8_compile import _torch, quantize_
-from fp8_compile.lowerings import long_sums
+from fp8_compile import quantize_
 
 pytest.importorskip("triton")
 from simulator import simulate
@@ -58,25 +57,6 @@ def test_a_blockwise_block_takes_no_amax_apart():
     forward, backward = launches(block(), randn(2, 32, 128), recipe="blockwise")
     assert ours(forward) == {"fp8_cast_blocks": 4 + 7, "fp8_hopper_block_mm": 7}
     assert ours(backward) == {"fp8_cast_blocks": 6 + 7 + 1, "fp8_hopper_block_mm": 14}
-
-
-@pytest.mark.parametrize(
-    ("tokens", "n_out", "fast_accum", "kernel"),
-    [
-        (4112, 384, None, "fp8_hopper_row_mm"),
-        (4112, 384, False, "vendor"),
-        (4096, 384, None, "vendor"),
-        # Its last wave would leave most of the simulated card idle.
-        (4112, 512, None, "vendor"),
-    ],
-)
-def test_a_long_sum_goes_to_our_matmul(monkeypatch, tokens, n_out, fast_accum, kernel):
-    monkeypatch.setattr(long_sums, "_LEAST_MULTIPLIES", 0)
-    recipe = {"base": "rowwise", "grad_weight": {"fast_accum": fast_accum}}
-    x = randn(tokens, 256).detach()
-    with _torch.rerun_joint_passes():
-        _, backward = launches(mlp(256, n_out, bias=False), x, recipe=recipe)
-    assert [name for name in backward if name.endswith(("vendor", "_mm"))] == [kernel]
 
 
 def test_a_large_weight_is_read_once_in_each_pass():

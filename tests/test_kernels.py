@@ -6,8 +6,7 @@ import pytest
 import torch
 from helpers import fp8, mlp, randn, results, sqnr
 
-from fp8_compile import devices, ops, reference
-from fp8_compile.lowerings import long_sums
+from fp8_compile import devices, ops
 from fp8_compile.passes import fuse
 
 # Smaller than a tile, across a tile's edge, whole tiles.
@@ -209,29 +208,6 @@ def test_scaled_mm(kernel_device, m, n, k, extents, names, dtype, has_bias, fast
     expected = function(*args)
     tolerance = {"atol": 2e-3 * expected.max().item(), "rtol": 2**-7}
     torch.testing.assert_close(got.cpu(), expected, **tolerance)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("m", "n", "k", "name", "dtype"),
-    [(128, 256, 65536, "e4m3", torch.bfloat16), (2100, 4104, 1168, "e5m2", torch.float16)],
-    ids=str,
-)
-@pytest.mark.parametrize("mean", [0.0, 0.5])
-def test_a_long_sum_is_as_accurate_as_a_precise_one(m, n, k, name, dtype, mean):
-    if not devices.facts(torch.device("cuda")).wgmma:
-        pytest.skip("needs Hopper")
-    left, right = (torch.randn(lines, k, device="cuda") + mean for lines in (m, n))
-    args = [
-        *reference.quantize_matrix(left, fp8_dtype("cuda", name), True, True, None),
-        *reference.quantize_matrix(right, fp8_dtype("cuda", "e4m3"), True, True, None),
-        None,
-        dtype,
-    ]
-    exact, precise = left.double() @ right.double().T, ops.scaled_mm(*args, False)
-    got = long_sums.long_mm(*args)
-    assert sqnr(precise, got) > 48
-    assert sqnr(exact, got) > sqnr(exact, precise) - 1
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise", "mxfp8"])

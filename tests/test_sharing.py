@@ -98,8 +98,8 @@ def test_a_policy_that_saves_matmuls_is_honoured():
     [
         (4096, 16, None, [True, True, True]),
         (16, 16384, None, [True, True, True]),
-        (4097, 16, None, [True, True, None]),
-        (16, 16385, None, [None, True, True]),
+        (4097, 16, None, [True, True, False]),
+        (16, 16385, None, [False, True, True]),
         (4097, 16, True, [True, True, True]),
         (16, 16, False, [True, True, False]),
     ],
@@ -112,7 +112,7 @@ def test_fast_accumulation_is_for_short_sums(tokens, n_in, fast_accum, expected)
     assert [fast[shape] for shape in ((tokens, 32), (tokens, n_in), (32, n_in))] == expected
 
 
-def test_a_sum_over_a_dynamic_token_count_counts_as_long():
+def test_a_sum_over_a_dynamic_token_count_is_precise():
     with fp8_compile.capture() as report:
         fp8(mlp(16, 32), dynamic=True)(torch.randn(24, 16)).sum().backward()
-    assert [node.args[-1] for node in nodes(report, fp8_ops.scaled_mm)] == [True, None]
+    assert [node.args[-1] for node in nodes(report, fp8_ops.scaled_mm)] == [True, False]

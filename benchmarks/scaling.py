@@ -5,19 +5,17 @@ Bandwidths are assumed.
 """
 
 import argparse
-import re
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from benchmarks.figures import figure
 from benchmarks.models import SIZES, Block
 
 BLOCKS, MEASURED_BLOCKS = 32, 2
 # Forward has one of a linear's three matmuls.
 FORWARD_SHARE = 1 / 3
 GRADIENT_BYTES = 4
-FIGURES = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 
 
 class Cluster(NamedTuple):
@@ -37,18 +35,14 @@ class Job(NamedTuple):
 CLUSTERS = (Cluster(8, 360), Cluster(64, 320), Cluster(64, 80))
 JOBS = (
     Job("bf16", "bf16 Inductor", 2),
-    Job("`rowwise`", "**`rowwise`**", 2),
-    Job("`tensorwise`", "**`tensorwise`**", 2),
-    Job("`tensorwise`, FP8 all-gather", "**`tensorwise`**", 1),
+    Job("`rowwise`", "rowwise", 2),
+    Job("`tensorwise`", "tensorwise", 2),
+    Job("`tensorwise`, FP8 all-gather", "tensorwise", 1),
 )
 
 
 def compute_ms(job: Job) -> float:
-    table = FIGURES.read_text().partition("| Llama-3-8B, 8192 tokens | ms |")[2].split("\n\n")[0]
-    row = re.search(rf"^\| {re.escape(job.measured_as)} \| ([\d.]+) \|", table, re.MULTILINE)
-    if row is None:
-        raise SystemExit(f"{FIGURES} gives no training time of Llama-3-8B for {job.measured_as}.")
-    return float(row[1]) * BLOCKS / MEASURED_BLOCKS
+    return figure("Llama-3-8B, 8192 tokens", job.measured_as, "ms") * BLOCKS / MEASURED_BLOCKS
 
 
 def gigabytes(job: Job) -> tuple[float, float]:

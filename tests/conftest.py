@@ -1,3 +1,4 @@
+import gc
 import sys
 from contextlib import nullcontext
 from unittest import mock
@@ -12,6 +13,13 @@ from fp8_compile.passes import few_tokens, gains
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
+def pytest_collection_finish():
+    # Or each collection of garbage would walk all that torch and transformers have imported.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
 def pytest_sessionfinish():
     if ranks := sys.modules.get("ranks"):
         ranks.stop_all()
@@ -22,6 +30,13 @@ def pytest_runtest_setup(item):
         torch.cuda.is_available() and devices.facts(torch.device("cuda")).native
     ):
         pytest.skip("needs a GPU with FP8 matrix instructions")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def untimed_guards():
+    """Dynamo flushes the processor's caches after each compile, to log what its guards take."""
+    with mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0):
+        yield
 
 
 @pytest.fixture(autouse=True)

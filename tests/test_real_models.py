@@ -1,8 +1,8 @@
 import math
-import os
 import re
-import subprocess
+import runpy
 import sys
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -34,14 +34,13 @@ def test_distilgpt2_keeps_its_perplexity():
     assert 1e-5 < abs(ratio - 1) < 0.03
 
 
-def test_the_example_trains_on_the_cpu():
-    output = subprocess.run(
-        [sys.executable, ROOT / "examples" / "train_llama.py", "--steps", "20"],
-        env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)},
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-    ).stdout
+def test_the_example_trains_on_the_cpu(no_codegen, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    # For its bf16 run, which names no backend.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(sys, "argv", ["train_llama.py", "--steps", "20"])
+    runpy.run_path(str(ROOT / "examples" / "train_llama.py"), run_name="__main__")
+    output = capsys.readouterr().out
     assert "14 of 15 ops run in FP8" in output
     first, *_, held_out = map(float, re.search(r"^fp8 (.*) \S+$", output, re.MULTILINE)[1].split())
     assert held_out < 0.8 * first

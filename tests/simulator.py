@@ -9,6 +9,7 @@ and arithmetic; only the GPU tests check the card's casts and matrix instruction
 """
 
 import functools
+import os
 import re
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -116,7 +117,8 @@ class Kernel:
                 "sanitize_overflow": False,
             }
             source = ASTSource(self.function, signature, constants, self.triton_meta["configs"][0])
-            found.append(triton.compile(source, target=TARGETS[self.gpu.name], options=options))
+            with _quick_builds():
+                found.append(triton.compile(source, TARGETS[self.gpu.name], options))
         return found
 
     def _launch_configs(self):
@@ -143,6 +145,11 @@ class Kernel:
                 inductor_meta={**self.meta, "is_hip": is_rocm},
             )
         return triton_heuristics.unique_configs(configs)
+
+
+def _quick_builds():
+    """Source lines in a binary cost a fifth of its build, and no test reads them."""
+    return mock.patch.dict(os.environ, TRITON_DISABLE_LINE_INFO="1")
 
 
 def _rocm_heuristics():
@@ -179,7 +186,7 @@ def compile_launch(card, function, *args, **kwargs):
         get_current_stream=lambda _: 0,
         get_current_target=lambda: TARGETS[card],
     )
-    with _patched((triton.runtime.jit, "driver", SimpleNamespace(active=active))):
+    with _patched((triton.runtime.jit, "driver", SimpleNamespace(active=active))), _quick_builds():
         return _RUN(function, *args, grid=None, warmup=True, **kwargs)
 
 

@@ -15,7 +15,7 @@ import fp8_compile
 ROOT = Path(__file__).parents[1]
 
 
-def test_distilgpt2_keeps_its_perplexity():
+def test_distilgpt2_keeps_its_perplexity(no_codegen):
     name = "distilbert/distilgpt2"
     model = AutoModelForCausalLM.from_pretrained(name).eval()
     prose = " ".join(" ".join(topics[key] for key in ("objects", "execmodel", "import")).split())

@@ -112,7 +112,7 @@ def test_ddp_serves_fresh_weights_between_steps(mesh):
 
 
 @pytest.mark.parametrize("checkpointing", [None, "full", "selective"])
-@on_ranks()
+@on_ranks("gloo", NCCL)
 def test_fsdp_with_compiled_blocks(mesh, checkpointing):
     expected = expected_of_net(mesh, "rowwise", torch.bfloat16)
     model = shard(compile_blocks(Net(), "rowwise", checkpointing), mesh, mp_policy=MIXED)
@@ -126,7 +126,7 @@ def test_fsdp_with_compiled_blocks(mesh, checkpointing):
 
 
 @pytest.mark.parametrize(("units", "checkpointing"), [("blocks", "selective"), ("root", None)])
-@on_ranks()
+@on_ranks("gloo", NCCL)
 def test_fsdp_compiled_whole(mesh, units, checkpointing):
     expected = expected_of_net(mesh, "rowwise", torch.bfloat16)
     model = checkpoint_blocks(Net(), checkpointing)
@@ -272,14 +272,15 @@ def test_evaluating_under_fsdp_caches_no_weight(mesh):
 
 
 @pytest.mark.parametrize("checkpointing", [None, "selective"])
-@on_ranks()
+@on_ranks("gloo", NCCL)
 def test_sequence_parallel(mesh, checkpointing):
-    x, rank = batch(0, "cpu"), mesh.get_local_rank()
+    device, rank, ranks = mesh.device_type, mesh.get_local_rank(), mesh.size()
+    x = batch(0, device)
     exact, expected = (
-        step(nn.Sequential(*net.layers), x) for net in (Net(), compile_blocks(Net()))
+        step(nn.Sequential(*net.layers).to(device), x) for net in (Net(), compile_blocks(Net()))
     )
     torch.compiler.reset()
-    model = Net()
+    model = Net().to(device)
     for layer in model.layers:
         plan = {
             "norm": SequenceParallel(),
@@ -289,13 +290,13 @@ def test_sequence_parallel(mesh, checkpointing):
         parallelize_module(layer, mesh, plan)
     with fp8_compile.capture() as report:
         blocks = compile_blocks(model, "rowwise", checkpointing).layers
-        found = step(nn.Sequential(*blocks), x.chunk(2, 1)[rank].contiguous())
+        found = step(nn.Sequential(*blocks), x.chunk(ranks, 1)[rank].contiguous())
     assert [(op.fqn, op.weight_shape, len(op.matmuls)) for op in report.ops] == [
-        ("up", (64, 64), 3),
-        ("down", (64, 64), 3),
+        ("up", (128 // ranks, 64), 3),
+        ("down", (64, 128 // ranks), 3),
     ]
     for results in (exact, expected):
-        results |= {name: results[name].chunk(2, 1)[rank] for name in ("output", "input")}
+        results |= {name: results[name].chunk(ranks, 1)[rank] for name in ("output", "input")}
     assert_agree(expected, found, 30)
     for name in exact:
         assert sqnr(exact[name], found[name]) > sqnr(exact[name], expected[name]) - 1
@@ -305,14 +306,14 @@ def test_sequence_parallel(mesh, checkpointing):
     ("recipe", "use_local_output"),
     [("rowwise", True), ("tensorwise", True), ("tensorwise", False)],
 )
-@on_ranks()
+@on_ranks("gloo", NCCL)
 def test_tensor_parallel_with_one_shard_100_times_larger(mesh, recipe, use_local_output):
     def train(model):
         optimizer, history = torch.optim.SGD(model.parameters(), 1e-5), []
         compiled = fp8(model, recipe=recipe)
         for index in range(5):
             optimizer.zero_grad()
-            loss = whole(compiled(batch(index, "cpu"))).square().mean()
+            loss = whole(compiled(batch(index, mesh.device_type))).square().mean()
             loss.backward()
             gradients = torch.cat([whole(p.grad).flatten() for p in model.parameters()])
             history.append([loss.item(), gradients.norm().item()])
@@ -321,6 +322,7 @@ def test_tensor_parallel_with_one_shard_100_times_larger(mesh, recipe, use_local
 
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64))
     model[0].weight.data[64:] *= 100
+    model.to(mesh.device_type)
     expected = train(copy.deepcopy(model))
     plan = {
         "0": ColwiseParallel(use_local_output=use_local_output),

@@ -1,6 +1,7 @@
 """Small models of many shapes, and their times, for `benchmarks.fit` and `benchmarks.shapes`."""
 
 import copy
+import math
 import multiprocessing
 import random
 from collections.abc import Callable, Sequence
@@ -15,12 +16,13 @@ from torch import Tensor, nn
 
 import fp8_compile
 from benchmarks import measure
-from fp8_compile.passes import gains
+from fp8_compile.passes import costs, gains
 
 PLAIN, DEFAULT, FORCED = "bf16", "default", "force"
 # Served models take turns until they have read this much, so that no weight is still in L2.
 _SERVED_BYTES = 2**28
 _MOST_MODELS = 32
+_ROUND_MS = 3
 
 
 class Case(NamedTuple):
@@ -40,6 +42,7 @@ class Timing(NamedTuple):
     case: Case
     # The linears as the selection sees them, and how many it rewrites without `force`.
     groups: list[gains.Group]
+    rest: costs.Rest
     rewritten: int
     # Microseconds by contender: in a CUDA graph and, for training, launched by the host.
     captured: dict[str, float]
@@ -65,10 +68,29 @@ class Gated(nn.Module):
         return [x + self.down(F.silu(gate) * up)]
 
 
+class Encoder(nn.Module):
+    """A block as ViT and BERT have it, on sequences of up to 256 tokens."""
+
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.q, self.k, self.v, self.o = (nn.Linear(width, width) for _ in range(4))
+        layers = nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)
+        self.mlp = nn.Sequential(nn.LayerNorm(width), *layers)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        shape = -1, math.gcd(x.size(0), 256), x.size(1) // 64, 64
+        normed = self.norm(x)
+        q, k, v = (layer(normed).view(shape).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        x = x + self.o(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(x.shape))
+        return [x + self.mlp(x)]
+
+
 KINDS: dict[str, Callable[[int, int], nn.Module]] = {
     "linear": partial(Projections, 1),
     "shared": partial(Projections, 3),
     "gated": Gated,
+    "encoder": Encoder,
 }
 
 
@@ -81,7 +103,9 @@ def cases(count: int, seed: int, widths: Sequence[int], tokens: Sequence[int]) -
         others = ["tensorwise", "blockwise" if is_training else "weight_only"]
         shape = rng.choice(counts), rng.choice(widths), rng.choice(widths)
         recipe = rng.choice(["rowwise"] * 3 + others)
-        found.append(Case(rng.choice(list(KINDS)), *shape, recipe, is_training))
+        found.append(
+            Case(rng.choices(list(KINDS), weights=(3, 2, 2, 1))[0], *shape, recipe, is_training)
+        )
     return found
 
 
@@ -105,7 +129,7 @@ def _work(contenders: Sequence[str], compiled: Any, turn: Any, own: Sequence[Cas
         return [Timing(x, *more, *_time(x, contenders)) for x, more in zip(own, seen, strict=True)]
 
 
-def _compile(case: Case, contenders: Sequence[str]) -> tuple[list[gains.Group], int]:
+def _compile(case: Case, contenders: Sequence[str]) -> tuple[list[gains.Group], costs.Rest, int]:
     rewritten, device = 0, _device()
     with mock.patch.object(gains, "worthwhile", wraps=gains.worthwhile) as selection:
         for name, step in _steps(case, contenders, device, 1).items():
@@ -113,20 +137,28 @@ def _compile(case: Case, contenders: Sequence[str]) -> tuple[list[gains.Group], 
                 step()
             rewritten += sum(op.rewritten for op in report.ops if name == DEFAULT)
     torch.cuda.empty_cache()
-    return selection.call_args.args[0], rewritten
+    return selection.call_args.args[0], selection.call_args.args[3], rewritten
 
 
 def _time(case: Case, contenders: Sequence[str]) -> tuple[dict[str, float], dict[str, float]]:
-    weight = case.in_features * case.out_features * (1 if case.kind == "linear" else 3)
-    count = 1 if case.is_training else max(1, min(_SERVED_BYTES // weight, _MOST_MODELS))
+    with torch.device("meta"):
+        weights = KINDS[case.kind](case.in_features, case.out_features).parameters()
+    size = sum(weight.numel() for weight in weights)
+    count = 1 if case.is_training else max(1, min(_SERVED_BYTES // size, _MOST_MODELS))
 
-    def microseconds(steps: dict[str, measure.Step]) -> dict[str, float]:
-        found = measure.interleaved_ms(steps, rounds=3, calls=5)
+    def microseconds(steps: dict[str, measure.Step], ms_each: float) -> dict[str, float]:
+        longest = max(measure.interleaved_ms(steps, rounds=1, calls=1).values())
+        calls = math.ceil(_ROUND_MS / longest)
+        rounds = max(3, round(ms_each / longest / (calls + 1)))
+        found = measure.interleaved_ms(steps, rounds, calls)
         return {name: 1e3 * ms / count for name, ms in found.items()}
 
     steps = _steps(case, contenders, _device(), count)
-    launched = microseconds(steps) if case.is_training else {}
-    captured = microseconds({name: measure.graphed(step) for name, step in steps.items()})
+    for step in steps.values():
+        step()
+    # The host's times scatter more than the card's.
+    launched = microseconds(steps, 150) if case.is_training else {}
+    captured = microseconds({name: measure.graphed(step) for name, step in steps.items()}, 30)
     del steps
     torch.cuda.empty_cache()
     return captured, launched

@@ -15,7 +15,8 @@ from benchmarks import command, measure
 from fp8_compile import devices, ops
 
 ELEMENTS = 2**28
-COPY = "copy"
+# Under a CUDA graph the driver may give a copy to a slower engine, so a kernel makes one too.
+COPIES = {"copy": lambda x, out: out.copy_(x), "negated copy": lambda x, out: torch.neg(x, out=out)}
 
 
 def kernels(e4m3: torch.dtype) -> dict[str, tuple[int, Callable[..., Any]]]:
@@ -46,7 +47,10 @@ def kernels(e4m3: torch.dtype) -> dict[str, tuple[int, Callable[..., Any]]]:
 
 def steps(x: Tensor) -> dict[str, tuple[int, measure.Step]]:
     given = x, *(x.abs().amax(dim).float()[:, None] for dim in (1, 0))
-    found: dict[str, tuple[int, measure.Step]] = {COPY: (4, partial(torch.empty_like(x).copy_, x))}
+    out = torch.empty_like(x)
+    found: dict[str, tuple[int, measure.Step]] = {
+        name: (4, partial(copy, x, out)) for name, copy in COPIES.items()
+    }
     for name, (moved, function) in kernels(devices.facts(x.device).e4m3).items():
         compiled = torch.compile(function, backend="fp8", dynamic=False, fullgraph=True)
         found[name] = moved, partial(compiled, *given)
@@ -56,8 +60,9 @@ def steps(x: Tensor) -> dict[str, tuple[int, measure.Step]]:
 def compare(x: Tensor, work: dict[str, tuple[int, measure.Step]]) -> list[dict[str, Any]]:
     ms = measure.interleaved_ms({name: measure.graphed(step) for name, (_, step) in work.items()})
     speeds = {name: moved * x.numel() / ms[name] / 1e6 for name, (moved, _) in work.items()}
+    best = max(speeds[name] for name in COPIES)
     return [
-        {"columns": x.size(1), "kernel": name, "gb_per_s": speed, "share": speed / speeds[COPY]}
+        {"columns": x.size(1), "kernel": name, "gb_per_s": speed, "share": speed / best}
         for name, speed in speeds.items()
     ]
 

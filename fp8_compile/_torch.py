@@ -438,6 +438,11 @@ def current_node() -> fx.Node:
     return V.graph.current_node
 
 
+def graph_state() -> dict[str, Any]:
+    """A dict that all the lowerings of one graph share."""
+    return vars(V.graph).setdefault("_fp8_compile_state", {})
+
+
 def known(claim: Any) -> bool:
     """Whether a claim about sizes holds for all of their values."""
     return V.graph.sizevars.statically_known_true(claim)

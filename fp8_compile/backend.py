@@ -26,6 +26,7 @@ from fp8_compile.passes import (
     rewrite,
     select,
     select_experts,
+    siblings,
     weights,
 )
 from fp8_compile.report import Op, Report, open_reports
@@ -161,6 +162,8 @@ class _JointPass(_torch.CustomGraphPass):
         choices = gains.review(choices, options)
         entries = [choice.entry() for choice in choices]
         comparisons = compare.Comparisons(graph, choices) if self.compares else None
+        if not comparisons:
+            choices = siblings.merge(choices)
         rewrite.rewrite_linears(graph, [x for x in choices if not x.linear.experts], cached)
         experts.rewrite_experts(graph, [x for x in choices if x.linear.experts], cached)
         tables = look_ups.rewrite_look_ups(graph, names, options, serving)

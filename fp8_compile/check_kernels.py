@@ -65,7 +65,7 @@ def cases(facts: devices.Device, thorough: bool = True) -> dict[str, Case]:
     found: dict[str, Case] = {}
     formats = graph_ops.FORMATS if thorough else graph_ops.FORMATS[:1]
     if facts.native:
-        lengths = (2048, 4096, 8192, 14336) if thorough else (14336,)
+        lengths = (2048, 4096, 8192, 18944) if thorough else (18944,)
         found |= {
             "matmuls by tensor and by rows": matmuls,
             "matmuls by blocks": partial(block_matmuls, BLOCKS),
@@ -168,6 +168,11 @@ def quantize_both_ways(device: torch.device) -> Iterator[Outcome]:
         ]
         amaxes = fused.fused(inputs, [], find.text())
         calls += [(inputs, [], find), (inputs, amaxes, fused.Program(steps, casts))]
+    # The first matrix again, from two parts.
+    (whole,), amaxes, casting = calls[1]
+    calls.append(
+        ([x.contiguous() for x in whole.split(256, 1)], amaxes, casting._replace(joined=1))
+    )
     yield _programs(*calls)
 
 

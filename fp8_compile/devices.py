@@ -17,6 +17,8 @@ class Tile(NamedTuple):
     warps: int
     # The tiles in flight, where a program takes many.
     stages: int = 1
+    # The tiles that a program takes, one below the other.
+    steps: int = 1
 
 
 class MatmulTile(NamedTuple):
@@ -68,6 +70,7 @@ class Rates(NamedTuple):
     host_plain: float = 20
     host_fp8: float = 40
     host_kernel: float = 30
+    host_other: float = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,15 +95,16 @@ class Device:
     # Bytes that one program may use.
     shared_memory: int = 64 * 1024
     # For the work on one matrix, and for that on several.
-    amax_tiles: tuple[Tile, Tile] = (Tile(128, 64, 4), Tile(64, 64, 4))
+    amax_tiles: tuple[Tile, Tile] = (Tile(128, 64, 4), Tile(32, 64, 4, stages=3, steps=8))
     cast_tiles: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 64, 8))
+    mx_tiles: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 64, 8))
     # For blocks of 128 terms: along rows or, turned, along columns; and along both.
     block_strips: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 128, 8))
     block_tiles: tuple[Tile, Tile] = (Tile(128, 128, 4), Tile(128, 128, 8))
     # For both ways of several matrices that come from the same inputs, as a gate's gradients do.
     shared_strip: Tile = Tile(32, 128, 4)
-    # A program that holds whole rows takes as many as `columns` has room for, and at least one.
-    rows_tile: Tile = Tile(1, 8192, 16, 4)
+    # A program that holds whole rows takes several short ones, or a long one in such pieces.
+    rows_tile: Tile = Tile(1, 4096, 16, 4)
     fast_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
     # A precise sum needs registers for a second accumulator.
     precise_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
@@ -134,6 +138,10 @@ class Device:
     @property
     def runs_triton(self) -> bool:
         return self.name in DEVICES and self.name != "cpu"
+
+    @property
+    def has_ptx(self) -> bool:
+        return self.name.startswith("sm")
 
     @property
     def warp_size(self) -> int:
@@ -178,11 +186,11 @@ _SM90 = Device(
 # AMD's cards. A wave has 64 threads, and two stages of a matmul fit 64 KB of shared memory.
 _GFX90A = Device(
     name="gfx90a",
-    amax_tiles=(Tile(128, 64, 4), Tile(64, 64, 4)),
+    amax_tiles=(Tile(128, 64, 4), Tile(32, 64, 4, steps=8)),
     cast_tiles=(Tile(64, 128, 4), Tile(64, 64, 4)),
     block_strips=(Tile(64, 128, 4), Tile(64, 128, 8)),
     block_tiles=(Tile(128, 128, 8), Tile(128, 128, 8)),
-    rows_tile=Tile(1, 8192, 8, 2),
+    rows_tile=Tile(1, 4096, 8, 2),
     fast_matmul_tile=MatmulTile(128, 128, 128, 8, 2),
     precise_matmul_tile=MatmulTile(128, 128, 128, 8, 2),
     block_matmul_tile=MatmulTile(128, 128, 128, 8, 2),

@@ -52,14 +52,19 @@ class Job(NamedTuple):
 class Program(NamedTuple):
     steps: Sequence[Step]
     jobs: Sequence[Job]
+    # If given, the inputs are the parts of one matrix, and join along this dimension.
+    joined: int | None = None
 
     def text(self) -> str:
         return json.dumps(self)
 
     @classmethod
     def parse(cls, text: str) -> "Program":
-        steps, jobs = json.loads(text)
-        return cls([Step(*step) for step in steps], [Job(*job) for job in jobs])
+        steps, jobs, joined = json.loads(text)
+        return cls([Step(*step) for step in steps], [Job(*job) for job in jobs], joined)
+
+    def values(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return inputs if self.joined is None else [torch.cat(list(inputs), self.joined)]
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -69,7 +74,7 @@ def type_name(dtype: torch.dtype) -> str:
 def _run(inputs: Sequence[Tensor], amaxes: Sequence[Tensor], text: str) -> list[Tensor]:
     """The first input has the whole shape. Another may have a single row or column."""
     program = Program.parse(text)
-    values = [x.float() for x in inputs]
+    values = [x.float() for x in program.values(inputs)]
     for step in program.steps:
         args = (
             values[x] if isinstance(x, int) else inputs[0].new_full((), x, dtype=torch.float32)
@@ -80,7 +85,9 @@ def _run(inputs: Sequence[Tensor], amaxes: Sequence[Tensor], text: str) -> list[
 
 
 def _shapes(inputs: Sequence[Tensor], amaxes: Sequence[Tensor], text: str) -> list[Tensor]:
-    return [part for job in Program.parse(text).jobs for part in _results(job, inputs[0], amaxes)]
+    program = Program.parse(text)
+    whole = program.values(inputs)[0]
+    return [part for job in program.jobs for part in _results(job, whole, amaxes)]
 
 
 def _results(job: Job, x: Tensor, amaxes: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -1,5 +1,6 @@
 """Recipes: how each operand of a linear's three matmuls is quantized."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -10,9 +11,10 @@ ROLES = ("output", "grad_input", "grad_weight")
 DTYPES = ("e4m3", "e5m2")
 GRANULARITIES = ("tensorwise", "rowwise")
 BLOCKS = ((1, 128), (128, 128), (1, 32))
-# The longest sums that may use fast accumulation by default. It drops low bits, which biases a long
-# sum of products of one sign, and grad_weight's sum over tokens is the likeliest to be one.
-FAST_TERMS = {"output": 16384, "grad_input": 16384, "grad_weight": 4096}
+# The longest sum that may use fast accumulation by default. It drops low bits, which biases a long
+# sum of products of one sign. A weight's signs are mixed, and those of grad_weight's operands need
+# not be.
+FAST_TERMS = 16384
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +90,13 @@ class Matmul:
                 f"{shown[1]!r}. Blocks go together as [1, 128] with [1, 128] or [128, 128], and "
                 "as [1, 32] with [1, 32]."
             )
+
+
+def fast_terms(matmul: Matmul, role: str) -> float:
+    """The longest sum of a linear's matmul that takes fast accumulation."""
+    if matmul.fast_accum is None:
+        return 0 if role == "grad_weight" else FAST_TERMS
+    return math.inf if matmul.fast_accum else 0
 
 
 @dataclass(frozen=True, kw_only=True)

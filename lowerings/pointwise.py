@@ -45,13 +45,6 @@ def column_sums(parts: TensorBox, dtype: torch.dtype) -> TensorBox:
     return _torch.lowerings[torch.ops.prims.convert_element_type](total, dtype)
 
 
-def column_amax(bits: TensorBox) -> TensorBox:
-    """From a few rows of magnitudes' bits."""
-    with _torch.inductor_config.patch(split_reductions=False):
-        most = _torch.lowerings[aten.amax](bits, [0], False)
-    return _floats(_torch.lowerings[aten.unsqueeze](most, 1))
-
-
 def quantize(
     x: TensorBox, amax: TensorBox, dtype: torch.dtype, power_of_two: bool, transpose: bool
 ) -> tuple[TensorBox, TensorBox]:

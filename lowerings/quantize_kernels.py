@@ -50,6 +50,50 @@ def _corner(tile: tl.tensor, n_columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: 
 
 
 @triton.jit
+def _round_to_bfloat16(x: tl.tensor):
+    """NVIDIA's cast of a pair, with zero as the low half, is four times as fast as that of one."""
+    rounding: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+    bits = tl.inline_asm_elementwise(rounding, "=r,f", [x], tl.int32, is_pure=True, pack=1)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _erf_beside_one(x: tl.tensor):
+    """1 - 2^(t * p(t)) for t = |x|, where p is a minimax fit that keeps falling past its range."""
+    t = tl.abs(x)
+    p = t * -3.1037609e-05 + 0.000336447294
+    p = ((p * t - 0.00116616813) * t - 0.00125116226) * t + 0.0286233705
+    p = ((p * t - 0.148628131) * t - 0.918390155) * t - 1.62791014
+    size = (1.0 - tl.exp2(p * t)).to(tl.int32, bitcast=True)
+    return (size | (x.to(tl.int32, bitcast=True) & -0x80000000)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _addresses(
+    x_ptr: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+):
+    return x_ptr + (
+        rows.to(tl.int64)[:, None] * row_stride + columns.to(tl.int64)[None, :] * column_stride
+    )
+
+
+@triton.jit
+def _load_at(
+    addresses: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    n_rows: tl.tensor,
+    n_columns: tl.tensor,
+):
+    mask = (rows < n_rows)[:, None] & (columns < n_columns)[None, :]
+    return tl.load(addresses, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
 def _load_tile(
     x_ptr: tl.tensor,
     rows: tl.tensor,
@@ -59,11 +103,8 @@ def _load_tile(
     row_stride: tl.tensor,
     column_stride: tl.tensor,
 ):
-    offsets = (
-        rows.to(tl.int64)[:, None] * row_stride + columns.to(tl.int64)[None, :] * column_stride
-    )
-    mask = (rows < n_rows)[:, None] & (columns < n_columns)[None, :]
-    return tl.load(x_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+    addresses = _addresses(x_ptr, rows, columns, row_stride, column_stride)
+    return _load_at(addresses, rows, columns, n_rows, n_columns)
 
 
 @triton.jit
@@ -79,31 +120,19 @@ def _zero_outside(
 
 
 @triton.jit
-def _amax_of_tile(
-    x: tl.tensor,
-    amax_ptr: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    n_rows: tl.tensor,
-    n_columns: tl.tensor,
-    EXTENT: tl.constexpr,
-):
-    """Raises an amax that started as zeros."""
-    bits = _magnitude_bits(x)
-    if EXTENT == "rows":
-        _raise_amax(amax_ptr + rows, tl.max(bits, 1), rows < n_rows)
-    elif EXTENT == "columns":
-        _raise_amax(amax_ptr + columns, tl.max(bits, 0), columns < n_columns)
-    else:
-        _raise_amax(amax_ptr, tl.max(bits), None)
+def _raise_lines(amax_ptr: tl.tensor, bits: tl.tensor, first: tl.tensor, n_lines: tl.tensor):
+    """Raises amaxes that started as zeros. Neighbouring threads take neighbouring lines."""
+    lines = first + tl.max_contiguous(tl.arange(0, bits.shape[0]), 1)
+    _raise_amax(amax_ptr + lines, bits, lines < n_lines)
 
 
 @triton.jit
-def _sums_of_tile(
-    x: tl.tensor, sums_ptr: tl.tensor, columns: tl.tensor, n_columns: tl.tensor, row: tl.tensor
+def _store_sums(
+    x: tl.tensor, sums_ptr: tl.tensor, columns: tl.tensor, n_columns: tl.tensor, part: tl.tensor
 ):
-    sums_ptr += tl.cast(row // x.shape[0], tl.int64) * n_columns
-    tl.store(sums_ptr + columns, tl.sum(x, 0), columns < n_columns)
+    tl.store(
+        sums_ptr + tl.cast(part, tl.int64) * n_columns + columns, tl.sum(x, 0), columns < n_columns
+    )
 
 
 @triton.jit
@@ -128,58 +157,16 @@ def _store_data(
 
 
 @triton.jit
-def _store_lines(
-    x: tl.tensor,
+def _store_scales(
     amax_ptr: tl.tensor,
-    data_ptr: tl.tensor,
     scale_ptr: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    n_rows: tl.tensor,
-    n_columns: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
+    lines: tl.tensor,
+    n_lines: tl.tensor,
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
-    TRUNCATES: tl.constexpr,
-    TENSORWISE: tl.constexpr,
-    TRANSPOSE: tl.constexpr,
 ):
-    """Quantize a tile whose corner is at `row` and `column`, with amaxes that are known."""
-    if TENSORWISE:
-        scale, inverse = _scale_and_inverse(tl.load(amax_ptr), FP8_MAX, POWER_OF_TWO)
-        tl.store(scale_ptr, scale, mask=row + column == 0)
-    else:
-        lines, n_lines, term = (columns, n_columns, row) if TRANSPOSE else (rows, n_rows, column)
-        amax = tl.load(amax_ptr + lines, mask=lines < n_lines, other=0.0)
-        scale, inverse = _scale_and_inverse(amax, FP8_MAX, POWER_OF_TWO)
-        tl.store(scale_ptr + lines, scale, mask=(term == 0) & (lines < n_lines))
-        inverse = tl.expand_dims(inverse, 0 if TRANSPOSE else 1)
-    _store_data(x * inverse, data_ptr, rows, columns, n_rows, n_columns, TRUNCATES, TRANSPOSE)
-
-
-@triton.jit
-def _store_whole_rows(
-    x: tl.tensor,
-    data_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    n_rows: tl.tensor,
-    n_columns: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    FP8_MAX: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr,
-    TRUNCATES: tl.constexpr,
-):
-    """Quantize a tile as wide as the matrix, by rows. Returns its magnitudes' bits."""
-    bits = _magnitude_bits(x)
-    amax = tl.max(bits, 1, keep_dims=True).to(tl.float32, bitcast=True)
-    scale, inverse = _scale_and_inverse(amax, FP8_MAX, POWER_OF_TWO)
-    tl.store(scale_ptr + rows[:, None], scale, mask=rows[:, None] < n_rows)
-    _store_data(x * inverse, data_ptr, rows, columns, n_rows, n_columns, TRUNCATES, False)
-    return bits
+    scale, _ = _scale_and_inverse(_load_line(amax_ptr, lines, n_lines, 1), FP8_MAX, POWER_OF_TWO)
+    tl.store(scale_ptr + lines, scale, mask=lines < n_lines)
 
 
 @triton.jit

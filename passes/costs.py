@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fp8_compile.devices import Device
-from fp8_compile.recipes import FAST_TERMS, Matmul, Operand, block_of, is_mx
+from fp8_compile.recipes import Matmul, Operand, block_of, fast_terms, is_mx
 
 # The matmuls that read each tensor, and on which side.
 _READERS = {
@@ -19,6 +19,13 @@ class Time(NamedTuple):
     gpu: float = 0
     # What it takes to launch the kernels, which the host does while the GPU runs earlier ones.
     host: float = 0
+
+
+class Rest(NamedTuple):
+    """A graph's other ops that take kernels of their own, and the bytes that they move."""
+
+    kernels: int = 0
+    moved: int = 0
 
 
 def total(times: Iterable[Time]) -> Time:
@@ -41,6 +48,8 @@ class Work:
     is_ready: bool = False
     # Of "input" and "gradient", those that a quantize kernel can work out without reading them.
     fused: frozenset[str] = frozenset()
+    # Where backward runs as one with its siblings', the outputs of them all.
+    merged: int = 0
 
     def sides(self, role: str) -> tuple[int, int, int]:
         """The result's rows and columns, and the terms of each sum."""
@@ -68,6 +77,12 @@ def shared(works: Sequence[Work], facts: Device) -> Time:
 def overhead(works: Iterable[Work], facts: Device) -> Time:
     """What a whole graph pays once: the two launches that keep its weights fresh."""
     return _launches(2 * any(work.is_ready for work in works), facts)
+
+
+def beside(rest: Rest, facts: Device) -> Time:
+    """What a step takes with no linears."""
+    rates = facts.rates
+    return Time(rest.moved / rates.bytes, rates.host_call + rest.kernels * rates.host_other)
 
 
 def _is_merged(work: Work) -> bool:
@@ -102,8 +117,7 @@ def _matmul(work: Work, role: str, matmul: Matmul | None, facts: Device) -> Time
     if block_of(matmul.right) and not is_mx(matmul.right):
         rate = rates.blocks
     else:
-        is_fast = k <= FAST_TERMS[role] if matmul.fast_accum is None else matmul.fast_accum
-        rate = rates.fast if is_fast else rates.precise
+        rate = rates.fast if k <= fast_terms(matmul, role) else rates.precise
     arithmetic = max(m * n, rates.fp8_results) * k / rate
     return Time(rates.launch + max(arithmetic, memory), rates.host_fp8)
 

@@ -27,6 +27,9 @@ from fp8_compile.recipes import FAST_TERMS, Matmul, block_of
 
 aten = torch.ops.aten
 
+# An expert's grad_weight is added up in float32 after each run of this many tokens.
+_FAST_TOKENS = 4096
+
 
 def rewrite_experts(graph: fx.Graph, choices: Sequence[Choice], cached: set[fx.Node]) -> None:
     planned = {
@@ -103,7 +106,8 @@ class _Rewrite:
         return self.multiply(expert_ops.grouped_sum_mm, right, *first, *second, starts)
 
     def multiply(self, target: Any, right: int, *arguments: Any) -> fx.Node:
-        fast_terms = {None: FAST_TERMS[self.site.role], True: -1, False: 0}[self.matmul.fast_accum]
+        default = _FAST_TOKENS if self.site.role == "grad_weight" else FAST_TERMS
+        fast_terms = {None: default, True: -1, False: 0}[self.matmul.fast_accum]
         block = block_of(self.matmul.right if right else self.matmul.left)
         product = emit(self.node, target, *arguments, self.dtype, fast_terms, block and list(block))
         for key in ("recompute", "ac_graph_id"):

@@ -13,28 +13,42 @@ import torch
 from torch import fx
 
 from fp8_compile import _torch, devices, fused, ops
-from fp8_compile.passes.nodes import argument, emit, evaluate, is_always, results, unpack, value
+from fp8_compile.passes.nodes import (
+    argument,
+    dependents,
+    emit,
+    evaluate,
+    is_always,
+    is_column_sum,
+    results,
+    unpack,
+    value,
+)
 from fp8_compile.passes.producers import (
     Expression,
+    Joined,
     Leaf,
     Op,
     Producers,
     follows_a_reduction,
     in_order,
+    is_written,
     leaves,
 )
 
 aten = torch.ops.aten
 
 # Where one read for a plain copy and the columns' amax beats two. A longer row does not fit a
-# program's registers, and on a smaller matrix the programs' own amaxes outweigh the second read.
-ONE_READ_COLUMNS = range(512, 16384 + 1)
+# program's registers, and on a smaller matrix the programs' atomics outweigh the second read.
+ONE_READ_COLUMNS = range(512, 20480 + 1)
 ONE_READ_MIN_ROWS = 1024
+# Where our amax of a tensor, in one launch and from its end, beats Inductor's.
+TILED_MIN_ELEMENTS = 2**20
 # What a kernel has registers for.
 _MOST_MATRICES = 3
 _MOST_LOADS = 3
 # Instructions for each element, and how many an H100 runs while it moves a byte.
-_INSTRUCTIONS = {"erf": 25, "tanh": 18, "exp": 9, "sigmoid": 8, "div": 5, "reciprocal": 4}
+_INSTRUCTIONS = {"erf": 12, "tanh": 8, "exp": 3, "sigmoid": 6, "div": 5, "reciprocal": 4}
 _JOB_INSTRUCTIONS = 5
 _INSTRUCTIONS_PER_BYTE = 7.5
 
@@ -47,6 +61,7 @@ class _Source:
     # A bias's gradient, which the amax's read gives for nothing.
     sums: list[fx.Node] = field(default_factory=list)
     producer: Op | None = None
+    joined: Joined | None = None
 
     @property
     def jobs(self) -> list[fx.Node]:
@@ -58,8 +73,19 @@ class _Source:
 
     @property
     def is_tiled(self) -> bool:
-        return any("columns" in argument(node, 1) for node in self.amaxes) or any(
-            node.target is ops.quantize_blocks or node.args[-1] for node in self.casts
+        return (
+            self.is_read_twice
+            or any("columns" in argument(node, 1) for node in self.amaxes)
+            or any(node.target is ops.quantize_blocks or node.args[-1] for node in self.casts)
+        )
+
+    @property
+    def is_read_twice(self) -> bool:
+        """For a tensor's amax and then its cast, with no producer to take the first."""
+        return (
+            any("tensor" in argument(node, 1) for node in self.amaxes)
+            and (_torch.size_hint(value(self.matrix).numel()) or 0) >= TILED_MIN_ELEMENTS
+            and is_written(self.matrix)
         )
 
     @property
@@ -85,6 +111,7 @@ def fuse_quantizes(module: fx.GraphModule) -> None:
     producers = Producers({node for source in sources for node in source.jobs})
     for source in sources:
         source.producer = producers.of(source.matrix)
+        source.joined = producers.parts_of(source.matrix)
     # A fused node's results take the place of nodes that a later group may read.
     replaced: dict[fx.Node, fx.Node] = {}
     for related in _sharing_inputs(sources):
@@ -121,13 +148,8 @@ def _sources(graph: fx.Graph) -> Iterable[_Source]:
                 (source.amaxes if node.target is ops.amax else source.casts).append(node)
     for matrix, source in found.items():
         if source.amaxes and not source.takes_one_read:
-            source.sums = [x for x in matrix.users if _is_column_sum(x)]
+            source.sums = [x for x in matrix.users if is_column_sum(x)]
     return found.values()
-
-
-def _is_column_sum(node: fx.Node) -> bool:
-    is_sum = node.target is aten.sum.dim_IntList and node.args[1:] == ([0], True)
-    return is_sum and value(node).dtype in (torch.bfloat16, torch.float16, torch.float32)
 
 
 def _loads(group: Iterable[_Source]) -> set[fx.Node]:
@@ -159,7 +181,7 @@ def _can_run_together(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]
     own = {result for source in group for node in source.amaxes for result in node.users}
     inputs = [replaced.get(leaf.node, leaf.node) for leaf in leaves([x.root for x in group])]
     inputs += [x for node in jobs for x in node.all_input_nodes[1:] if x not in own]
-    waiting = _dependents(jobs, max([*inputs, *jobs]))
+    waiting = dependents(jobs, max([*inputs, *jobs]))
     return (
         all(is_always(value(source.matrix).size(0) == rows) for source in group)
         and not any(node in waiting for node in inputs)
@@ -197,7 +219,7 @@ def _fuse(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> None:
     if group[0].takes_one_read:
         ((amax,), (cast,)) = group[0].amaxes, group[0].casts
         job = _cast_job(cast, 0)._replace(op="quantize_rows")
-        data, scale, columns = _emit([amax, cast], [(group[0].root, job)], [], replaced)
+        data, scale, columns = _emit([amax, cast], [(group[0], job)], [], replaced)
         _replace(cast, [data, scale], replaced)
         _replace(amax, [columns, columns], replaced)
         return
@@ -207,7 +229,7 @@ def _fuse(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> None:
         amaxes = list(dict.fromkeys(argument(x, 1) for x in casts if x.target is ops.quantize))
         jobs = [
             (
-                x.root,
+                x,
                 _cast_job(node, amaxes.index(node.args[1]) if node.target is ops.quantize else -1),
             )
             for x, node in pairs
@@ -223,15 +245,13 @@ def _fuse_amaxes(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> 
         (x, node)
         for x in group
         for node in x.amaxes
-        if x.producer or x.sums or "columns" in argument(node, 1)
+        if x.producer or x.joined or x.sums or x.is_read_twice or "columns" in argument(node, 1)
     ]
     if not pairs:
         return
     sums = [(x, node) for x in group for node in x.sums]
-    jobs = [(x.root, fused.Job("amax", 0, over)) for x, node in pairs for over in argument(node, 1)]
-    jobs += [
-        (x.root, fused.Job("sum", 0, dtype=fused.type_name(value(node).dtype))) for x, node in sums
-    ]
+    jobs = [(x, fused.Job("amax", 0, over)) for x, node in pairs for over in argument(node, 1)]
+    jobs += [(x, fused.Job("sum", 0, dtype=fused.type_name(value(node).dtype))) for x, node in sums]
     parts = iter(_emit([node for _, node in pairs + sums], jobs, [], replaced))
     for _, node in pairs:
         _replace(node, [next(parts) for _ in argument(node, 1)], replaced)
@@ -249,12 +269,12 @@ def _cast_job(node: fx.Node, amax: int) -> fused.Job:
 
 def _emit(
     nodes: Sequence[fx.Node],
-    jobs: Sequence[tuple[Expression, fused.Job]],
+    jobs: Sequence[tuple[_Source, fused.Job]],
     amaxes: Sequence[fx.Node],
     replaced: dict[fx.Node, fx.Node],
 ) -> list[fx.Node]:
     """The results of a `fused` node that stands in for `nodes`, placed before all their readers."""
-    roots = [root for root, _ in jobs]
+    roots, joined = [source.root for source, _ in jobs], jobs[0][0].joined
     loaded, steps = leaves(roots), [x for x in in_order(roots) if isinstance(x, Op)]
     values = {x: index for index, x in enumerate([*loaded, *steps])}
     program = fused.Program(
@@ -266,13 +286,14 @@ def _emit(
             )
             for x in steps
         ],
-        [job._replace(value=values[root]) for root, job in jobs],
+        [job._replace(value=values[source.root]) for source, job in jobs],
+        joined.dim if joined else None,
     )
-    inputs = [replaced.get(leaf.node, leaf.node) for leaf in loaded]
+    inputs = [replaced.get(x, x) for x in (joined.parts if joined else [x.node for x in loaded])]
     first = min(nodes)
     last_input = max(first.prev, *inputs, *amaxes)
     place = last_input.next
-    waiting = _dependents(nodes, last_input)
+    waiting = dependents(nodes, last_input)
     with first.graph.inserting_before(place):
         if steps:
             columns = value(argument(first, 0)).size(1)
@@ -280,23 +301,12 @@ def _emit(
             inputs = [
                 emit(first, aten.view.default, *pair) for pair in zip(inputs, shapes, strict=True)
             ]
+        elif joined:
+            inputs = [emit(first, aten.view.default, x, [-1, value(x).size(-1)]) for x in inputs]
         parts = unpack(emit(first, fused.fused, inputs, list(amaxes), program.text()))
     for node in waiting:
         place.prepend(node)
     return parts
-
-
-def _dependents(nodes: Sequence[fx.Node], last: fx.Node) -> dict[fx.Node, None]:
-    """`nodes` and all that is computed from them, in order, as far as `last`."""
-    found: dict[fx.Node, None] = {}
-    node = min(nodes)
-    while node < last or node is last:
-        if node in nodes or any(x in found for x in node.all_input_nodes):
-            found[node] = None
-        if node is last:
-            break
-        node = node.next
-    return found
 
 
 def _replace(node: fx.Node, parts: Sequence[fx.Node], replaced: dict[fx.Node, fx.Node]) -> None:

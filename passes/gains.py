@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from torch import fx
+from torch import Tensor, fx
 
 from fp8_compile import _torch, devices
 from fp8_compile.devices import Device
 from fp8_compile.options import Options
-from fp8_compile.passes import costs
-from fp8_compile.passes.costs import Time, Work, total
-from fp8_compile.passes.nodes import matrix_key, operands
-from fp8_compile.passes.producers import Producers
+from fp8_compile.passes import costs, siblings
+from fp8_compile.passes.costs import Rest, Time, Work, total
+from fp8_compile.passes.nodes import is_view, matrix_key, operands
+from fp8_compile.passes.producers import Producers, is_pointwise
 from fp8_compile.passes.select import Choice
 
 # Stand-ins for a size that depends on data, and for the fewest tokens of a server's later calls.
@@ -30,9 +30,14 @@ def review(choices: Sequence[Choice], options: Options) -> list[Choice]:
         facts = devices.facts(choice.linear.device)
         if choice.recipe and not choice.linear.experts and facts.runs_triton:
             by_card[facts][matrix_key(_operand(choice, "output"))].append(index)
+    merged = {
+        id(choice): sum(int(x.linear.out_features) for x in run)
+        for run in (siblings.find(choices) if by_card else ())
+        for choice in run
+    }
     for facts, readers in by_card.items():
         works = {
-            index: _work(choices[index], producers, facts)
+            index: _work(choices[index], producers, merged.get(id(choices[index]), 0), facts)
             for group in readers.values()
             for index in group
         }
@@ -41,7 +46,7 @@ def review(choices: Sequence[Choice], options: Options) -> list[Choice]:
         is_captured = options.inductor.get(
             "triton.cudagraphs", _torch.inductor_config.triton.cudagraphs
         ) or all(work.is_served for work in works.values())
-        chosen = worthwhile(groups, facts, is_captured)
+        chosen = worthwhile(groups, facts, is_captured, _rest([choices[index] for index in works]))
         for indices, group in zip(readers.values(), groups, strict=True):
             for index, work in zip(indices, group, strict=True):
                 choice = replace(choices[index], speedup=_speedup(work, group, facts))
@@ -51,17 +56,20 @@ def review(choices: Sequence[Choice], options: Options) -> list[Choice]:
     return result
 
 
-def worthwhile(groups: Sequence[Group], facts: Device, is_captured: bool) -> Mapping[Group, Group]:
+def worthwhile(
+    groups: Sequence[Group], facts: Device, is_captured: bool, rest: Rest
+) -> Mapping[Group, Group]:
     """The members of each group that are to be rewritten. Equal groups get the same answer."""
 
     def length(time: Time) -> float:
-        return time.gpu if is_captured else max(time.gpu, facts.rates.host_call + time.host)
+        return time.gpu if is_captured else max(time)
 
     changes = {}
     for group in dict.fromkeys(groups):
         if paying := _paying(group, facts):
             changes[group] = total([_change(paying, facts)] * groups.count(group))
-    before = now = total(costs.plain(work, facts) for group in groups for work in group)
+    plain = (costs.plain(work, facts) for group in groups for work in group)
+    before = now = total([costs.beside(rest, facts), *plain])
     chosen = {}
     # While the host keeps ahead, those first that save most for the launches that they add.
     for group in sorted(changes, key=lambda x: changes[x].gpu / max(changes[x].host, 1)):
@@ -105,7 +113,23 @@ def _reason(work: Work, speedup: float | None) -> str:
     return f"more launches would cost what FP8 saves on {shape}; see {way}"
 
 
-def _work(choice: Choice, producers: Producers, facts: Device) -> Work:
+def _rest(choices: Sequence[Choice]) -> Rest:
+    """Pointwise ops are taken to be a part of some other op's kernel."""
+    matmuls = {site.node for choice in choices for site in choice.linear.sites}
+    kernels, moved = 0, 0
+    for node in choices[0].linear.sites[0].node.graph.nodes:
+        is_op = isinstance(node.target, _torch.OpOverload) and node not in matmuls
+        if is_op and not is_view(node) and not is_pointwise(node):
+            values = _torch.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+            tensors = [x for x in values if isinstance(x, Tensor)]
+            if isinstance(values[0], Tensor):
+                kernels += 1
+                # Of 16-bit floats: a reduction's float32 input is seldom written.
+                moved += 2 * sum(_torch.size_hint(x.numel()) or 0 for x in tensors)
+    return Rest(kernels, moved)
+
+
+def _work(choice: Choice, producers: Producers, merged: int, facts: Device) -> Work:
     linear, recipes = choice.linear, {site.role: matmul for site, matmul in choice.matmuls()}
     sizes = linear.tokens, linear.in_features, linear.out_features
     tokens, in_features, out_features = (_torch.size_hint(size) or _LARGE for size in sizes)
@@ -118,6 +142,7 @@ def _work(choice: Choice, producers: Producers, facts: Device) -> Work:
         is_served=linear.is_served,
         is_ready=linear.is_ready,
         fused=frozenset(_fused(choice, producers)),
+        merged=merged,
     )
     if isinstance(linear.tokens, int) or not (work.is_served and work.is_ready):
         return work

@@ -1,7 +1,7 @@
 """Reading and making the nodes of an ATen graph."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from fp8_compile import _torch
 aten = torch.ops.aten
 
 CAST = torch.ops.prims.convert_element_type.default
+RESHAPES = (aten.view.default, aten.reshape.default, _torch.UNSAFE_VIEW)
 _COPIES = (CAST, aten.clone.default)
 
 # The position of each matmul op's left operand. The right one follows it.
@@ -57,6 +58,25 @@ def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(argument(node, 0))
     return node.target is _torch.UNSAFE_VIEW or getattr(node.target, "is_view", False)
+
+
+def is_column_sum(node: fx.Node) -> bool:
+    """Whether it is written as a bias's gradient is."""
+    is_sum = node.target is aten.sum.dim_IntList and node.args[1:] == ([0], True)
+    return is_sum and value(node).dtype in (torch.bfloat16, torch.float16, torch.float32)
+
+
+def dependents(nodes: Sequence[fx.Node], last: fx.Node) -> dict[fx.Node, None]:
+    """`nodes` and all that is computed from them, in order, as far as `last`."""
+    found: dict[fx.Node, None] = {}
+    node = min(nodes)
+    while node < last or node is last:
+        if node in nodes or any(x in found for x in node.all_input_nodes):
+            found[node] = None
+        if node is last:
+            break
+        node = node.next
+    return found
 
 
 def chain(node: fx.Node) -> Iterator[fx.Node]:

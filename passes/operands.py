@@ -85,9 +85,7 @@ class Quantizer:
         key, transposed = matrix_key(lines)
         if key not in self._sources:
             matrix = transpose(matmul, lines) if transposed else lines
-            self._sources[key] = _Source(
-                _uncast(matrix) if is_weight else matrix, is_weight, matmul
-            )
+            self._sources[key] = _Source(uncast(matrix) if is_weight else matrix, is_weight, matmul)
         source = self._sources[key]
         if (operand, transposed) not in source.copies:
             source.copies[operand, transposed] = _copy(source, operand, transposed)
@@ -129,7 +127,7 @@ def _kept_copy(
 ) -> list[fx.Node]:
     weight = value(view.base)
     if (weight.dtype, read_as) == (torch.float32, torch.bfloat16):
-        read_as = weight.dtype  # As in `_uncast`.
+        read_as = weight.dtype  # As in `uncast`.
     dtype = devices.facts(weight.device).dtype(operand.dtype)
     is_rowwise = operand.granularity == "rowwise"
     arithmetic = (
@@ -173,7 +171,7 @@ def _clipped_copy(
     return [follow_checkpoint(part, matmul) for part in unpack(node)]
 
 
-def _uncast(weight: fx.Node) -> fx.Node:
+def uncast(weight: fx.Node) -> fx.Node:
     """The float32 weight under autocast's bfloat16 copy, which then need not be written.
 
     A cast to float16 stays, since it may overflow and that must show.

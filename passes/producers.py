@@ -13,6 +13,7 @@ from torch import fx
 from fp8_compile import _torch, fused
 from fp8_compile.passes.nodes import (
     CAST,
+    RESHAPES,
     argument,
     is_always,
     is_derivative,
@@ -24,12 +25,13 @@ from fp8_compile.passes.nodes import (
 
 aten = torch.ops.aten
 
-_RESHAPES = (aten.view.default, aten.reshape.default, _torch.UNSAFE_VIEW)
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _COMPARISONS = ("lt", "le", "gt", "ge")
 _REDUCTIONS = (aten.sum, aten.mean, aten.var_mean, aten.var, aten.amax)
 # A longer chain would make the kernel slower than the memory that it spares.
 _MOST_OPS = 48
+# Of a matrix that is read from its parts. Each costs a kernel a choice of address.
+MOST_PARTS = 3
 
 
 class Leaf(NamedTuple):
@@ -49,6 +51,14 @@ class Op:
     name: str
     dtype: torch.dtype
     args: Sequence["Op | Leaf | float"]
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    """A matrix that is `parts`, one after the other along `dim`."""
+
+    parts: Sequence[fx.Node]
+    dim: int
 
 
 Expression = Op | Leaf
@@ -73,13 +83,31 @@ class Producers:
             return None
         return found if any(leaf.is_whole for leaf in leaves([found])) else None
 
+    def parts_of(self, matrix: fx.Node) -> Joined | None:
+        """Where it is a `cat` that need not be written."""
+        node = matrix
+        while node.target in RESHAPES:
+            node = argument(node, 0)
+        if node.target is not aten.cat.default or any(x not in self._jobs for x in _readers(node)):
+            return None
+        whole, parts = value(node), argument(node, 0)
+        dim = _torch.named_arguments(node)["dim"] % whole.dim()
+        is_across = dim == whole.dim() - 1
+        if not (is_across or whole.dim() == 2) or not 1 < len(parts) <= MOST_PARTS:
+            return None
+        is_readable = is_always(whole.size(-1) == value(matrix).size(1)) and all(
+            (x.dtype, x.dim()) == (whole.dtype, whole.dim())
+            and isinstance(x.size(-1), int)
+            and isinstance(x.size(dim), int)
+            and min(x.size(-1), x.size(dim)) > 1
+            and _leaf(part, x.shape, x.size(-1))
+            for part, x in zip(parts, map(value, parts), strict=True)
+        )
+        return Joined(parts, int(is_across)) if is_readable else None
+
     def is_in_memory(self, node: fx.Node) -> bool:
-        base = _base(node)
-        if base.op == "placeholder" or base.target is operator.getitem:
-            return True
-        if getattr(base.target, "namespace", None) == "fp8" or _packet(base) in _LIBRARY_CALLS:
-            return True
-        return not all(x in self._jobs or _can_fuse(x) for x in _readers(base))
+        readers = _readers(_base(node))
+        return is_written(node) or not all(x in self._jobs or _can_fuse(x) for x in readers)
 
     def _trace(self, node: fx.Node, columns: int, depth: int) -> Expression | None:
         """`node` has the matrix's elements, in their order."""
@@ -91,7 +119,7 @@ class Producers:
         return self._traced[node, columns]
 
     def _inline(self, node: fx.Node, columns: int, depth: int) -> Expression | None:
-        if node.target in _RESHAPES:
+        if node.target in RESHAPES:
             return self._trace(argument(node, 0), columns, depth)
         if node.target is aten.expand.default:
             return self._operand(argument(node, 0), node, columns, depth)
@@ -116,6 +144,14 @@ class Producers:
 
 
 _LIBRARY_CALLS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution)
+
+
+def is_written(node: fx.Node) -> bool:
+    """Whether it is an input or a library's result, whatever reads it."""
+    base = _base(node)
+    if base.op == "placeholder" or base.target is operator.getitem:
+        return True
+    return getattr(base.target, "namespace", None) == "fp8" or _packet(base) in _LIBRARY_CALLS
 
 
 def in_order(roots: Sequence[Expression]) -> list[Expression]:
@@ -164,7 +200,7 @@ def steps_from_saved(matrix: fx.Node, may_broadcast: bool) -> list[fx.Node]:
             loads.add(node)
             return True
         found[node] = None
-        is_step = node.target in _RESHAPES or _as_step(node) is not None
+        is_step = node.target in RESHAPES or _as_step(node) is not None
         return is_step and len(found) <= _MOST_OPS and all(map(walk, node.all_input_nodes))
 
     return list(found) if walk(matrix) and 0 < len(loads) <= 2 else []
@@ -238,8 +274,11 @@ def _packet(node: fx.Node) -> Any:
 
 def _can_fuse(reader: fx.Node) -> bool:
     """Whether Inductor can give it a value that was never written."""
-    is_pointwise = torch.Tag.pointwise in getattr(reader.target, "tags", ())
-    return is_pointwise or reader.target is CAST or _packet(reader) in _REDUCTIONS
+    return is_pointwise(reader) or _packet(reader) in _REDUCTIONS
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is CAST
 
 
 def _base(node: fx.Node) -> fx.Node:
@@ -249,7 +288,7 @@ def _base(node: fx.Node) -> fx.Node:
 
 
 def _is_view(node: fx.Node) -> bool:
-    return node.target in _RESHAPES or is_view(node)
+    return node.target in RESHAPES or is_view(node)
 
 
 def _readers(node: fx.Node) -> Iterator[fx.Node]:

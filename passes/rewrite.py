@@ -4,6 +4,7 @@ Where only the weight of `output` is quantized: scaled_mm(a, quantize(b.T)). In 
 with one operand in high precision: mm(a, dequantize(quantize(b.T)).T).
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ from fp8_compile.passes.operands import (
     transpose,
 )
 from fp8_compile.passes.select import Choice
-from fp8_compile.recipes import FAST_TERMS, Matmul, Operand, block_of
+from fp8_compile.recipes import Matmul, Operand, block_of, fast_terms
 
 aten = torch.ops.aten
 
@@ -156,9 +157,8 @@ class _Rewrite:
         return product
 
     def fast_accum(self, terms: int | torch.SymInt) -> bool:
-        if self.matmul.fast_accum is not None:
-            return self.matmul.fast_accum
-        return is_always(terms <= FAST_TERMS[self.site.role])
+        most = fast_terms(self.matmul, self.site.role)
+        return most == math.inf or (most > 0 and is_always(terms <= most))
 
     def rounded(
         self, lines: fx.Node, operand: Operand | None, is_weight: bool, dtype: torch.dtype

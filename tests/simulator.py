@@ -244,6 +244,15 @@ def _mx_scales(exponents):
     return exponents.view(torch.float8_e8m0fnu).float().repeat_interleave(32, 1)
 
 
+def _tanh(x):
+    return tl.tensor(interpreter.TensorHandle(np.tanh(x.handle.data), tl.float32), x.type)
+
+
+def _inline_asm(asm, constraints, args, *_, **__):
+    assert asm == "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+    return args[0].to(tl.bfloat16).to(tl.float32).to(tl.int32, bitcast=True)
+
+
 def _fused_multiply_add(builder, x, y, z):
     """The interpreter's own rounds twice."""
     exact = x.data.astype(np.float64) * y.data + z.data
@@ -280,6 +289,7 @@ def _interpreting():
         # Triton 3.6 interprets no fnuz type, and NumPy 2.4 refuses its int() of an array.
         scope.set_attr(tl.dtype, "to_ir", lambda dtype, _: dtype)
         scope.set_attr(tl, "dot_scaled", _mx_dot)
+        scope.set_attr(tl, "inline_asm_elementwise", _inline_asm)
         scope.set_attr(tl.tensor, "__index__", lambda x: int(x.handle.data.item()))
         return scope
 
@@ -296,7 +306,7 @@ def _interpreting():
         (libdevice, "exp", lambda x: tl.exp(x)),
         (libdevice, "fast_expf", lambda x: tl.exp(x)),
         (libdevice, "fast_dividef", lambda x, y: x / y),
-        (libdevice, "tanh", lambda x: 2 / (1 + tl.exp(-2 * x)) - 1),
+        (libdevice, "tanh", _tanh),
         (libdevice, "erf", lambda x: tl.erf(x)),
         (libdevice, "isinf", lambda x: tl.abs(x) == float("inf")),
         (libdevice, "isnan", lambda x: x != x),

@@ -38,25 +38,31 @@ def block():
 
 def test_a_rowwise_block():
     forward, backward = launches(block(), randn(2, 32, 128))
-    # Four activations and seven weights.
-    assert ours(forward) == {"fp8_amax": 4 + 7, "fp8_cast": 4 + 7, "vendor": 7}
-    # Seven gradients, two of them together. The rest are cast again with their saved amax: the
-    # weights, attention's output, both norms' together, and the gate's with its gradients.
-    assert ours(backward) == {"fp8_amax": 6, "fp8_cast": 6 + 7 + 2, "vendor": 14}
-    assert len(forward) <= 45 and len(backward) <= 50
+    # Four activations and four weights. Inductor has those of q, k and v, which need only rows.
+    assert ours(forward) == {"fp8_amax": 4 + 4, "fp8_cast": 4 + 4, "vendor": 7}
+    # The gradients of o, of down, of gate with up, and of q with k and v, whose weights are one too.
+    # Cast again are five weights, attention's output and both norms' together.
+    assert ours(backward) == {"fp8_amax": 4 + 1, "fp8_cast": 4 + 5 + 2, "vendor": 10}
+    assert len(forward) <= 31 and len(backward) <= 33
 
 
 def test_a_tensorwise_block():
     forward, backward = launches(block(), randn(2, 32, 128), recipe="tensorwise")
     assert ours(forward) == {"vendor": 7}
-    assert ours(backward) == {"fp8_amax": 1, "fp8_cast": 6 + 7 + 2, "vendor": 14}
-    assert len(forward) <= 44 and len(backward) <= 48
+    assert ours(backward) == {"fp8_amax": 3, "fp8_cast": 4 + 5 + 2, "vendor": 10}
+    assert len(forward) <= 44 and len(backward) <= 36
 
 
 def test_a_blockwise_block_takes_no_amax_apart():
     forward, backward = launches(block(), randn(2, 32, 128), recipe="blockwise")
     assert ours(forward) == {"fp8_cast_blocks": 4 + 7, "fp8_hopper_block_mm": 7}
     assert ours(backward) == {"fp8_cast_blocks": 6 + 7 + 1, "fp8_hopper_block_mm": 14}
+
+
+@pytest.mark.parametrize(("mode", "clears"), [(None, 1), ("reduce-overhead", 4)])
+def test_one_launch_clears_all_the_amaxes_of_a_graph(mode, clears):
+    forward, _ = launches(mlp(64, 64, 64), randn(32, 64), mode=mode)
+    assert forward.count("fp8_amax") == 4 and forward.count("pointwise") == clears
 
 
 def test_a_large_weight_is_read_once_in_each_pass():

@@ -1,6 +1,7 @@
 """Quantize kernels that run the ops in front of them."""
 
 import linecache
+from unittest import mock
 
 import pytest
 import torch
@@ -10,13 +11,14 @@ from torch import nn
 from torch._inductor.utils import fresh_cache
 
 from fp8_compile import _torch, devices, fused, ops
-from fp8_compile.passes import fuse, producers
+from fp8_compile.passes import fuse, producers, siblings
 
 PRODUCERS = {
     "gated": lambda a, b: F.silu(a) * b,
     "gelu": lambda a, b: F.gelu(a),
     "tanh gelu": lambda a, b: F.gelu(a, approximate="tanh"),
     "squared relu": lambda a, b: F.relu(a).float() ** 2,
+    "small": lambda a, b: (a * 1e-9).tanh(),
     "masked": lambda a, b: torch.where(a > 0, b, -a.abs()) - 0.25,
     "lines": lambda a, b: (a - b[0, 0]) / (b[..., :1].abs() + 1) * b[0, 0, 0],
     "halves": lambda a, b: a[..., :40].sigmoid() * a[..., 40:],
@@ -93,6 +95,39 @@ def test_what_a_kernel_cannot_do_is_left_in_the_graph(pretend_to_be, producer, d
     assert_same_values(fp8(function)(a, b), function(a, b))
 
 
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_a_gelu_is_right_over_the_whole_range(kernel_device, approximate):
+    # As a row of its own, each value is its own amax.
+    a = torch.arange(-(2**15), 2**15, 7).short().view(torch.bfloat16)[:, None].float().repeat(1, 2)
+
+    def function(a):
+        return ops.amax(F.gelu(a, approximate=approximate), ["rows", "columns"])
+
+    with mock.patch.object(fuse, "_pays", lambda *_: True):
+        got = fp8(function)(a.to(kernel_device))[0].cpu()
+    x = a[:, :1].double()
+    exact, is_number = F.gelu(x, approximate=approximate).abs(), x.isfinite()
+    assert torch.equal(got.isfinite(), is_number)
+    assert ((got - exact).abs() <= 3e-7 * x.abs() + 1e-37)[is_number].all()
+
+
+@pytest.mark.parametrize(
+    ("dim", "widths", "is_read_apart"),
+    [(1, (128, 48, 16), True), (1, (5, 70), True), (0, (3, 130, 20), True), (1, (16,) * 4, False)],
+)
+def test_a_matrix_is_read_from_its_parts(kernel_device, programs, dim, widths, is_read_apart):
+    inner = quantizing(
+        lambda a, _: a.view(1, *a.shape), devices.facts(torch.device(kernel_device)).e4m3
+    )
+
+    def function(parts):
+        return inner(torch.cat(parts, dim), None)
+
+    parts = [torch.randn((n, 37)[:: 1 - 2 * dim]).bfloat16() * n for n in widths]
+    assert_same_values(fp8(function)([x.to(kernel_device) for x in parts]), function(parts))
+    assert [x.joined for x in programs] == [dim if is_read_apart else None] * 2
+
+
 def gated_mlp():
     layers = {"gate": nn.Linear(48, 144, False), "up": nn.Linear(48, 144, False)}
     return Model(
@@ -109,6 +144,7 @@ def test_both_gradients_of_a_gate_come_from_one_kernel(
     assert max(len({job.value for job in program.jobs}) for program in programs) >= 2
     torch.compiler.reset()
     monkeypatch.setattr(producers.Producers, "of", lambda *_: None)
+    monkeypatch.setattr(siblings, "find", lambda _: [])
     apart = results(fp8(model, recipe=recipe), x)
     assert all(sqnr(apart[name], got[name]) > 45 for name in got)
 
@@ -157,7 +193,7 @@ def test_a_producer_with_a_saved_mask(kernel_device, programs):
 
 def test_a_costly_producer_is_not_run_twice(pretend_to_be, programs):
     pretend_to_be("sm90")
-    results(fp8(nn.Sequential(nn.Linear(48, 80), nn.GELU()).bfloat16()), randn(150, 48))
+    results(fp8(nn.Sequential(nn.Linear(48, 80), nn.GELU(), nn.GELU()).bfloat16()), randn(150, 48))
     assert programs and not any(program.steps for program in programs)
 
 

@@ -68,7 +68,7 @@ amax(bf16[7, 48], columns, rows) -> f32[48, 1], f32[7, 1]
 quantize(bf16[7, 48], f32[7, 1], e4m3, True, False) -> e4m3[7, 48], f32[7, 1]
 quantize(bf16[7, 48], f32[48, 1], e4m3, True, True) -> e4m3[48, 16], f32[48, 1]
 quantize(bf16[7, 32], f32[32, 1], e4m3, True, True) -> e4m3[32, 16], f32[32, 1]
-scaled_mm(e4m3[48, 16], f32[48, 1], e4m3[32, 16], f32[32, 1], None, bf16, True) -> bf16[48, 32]
+scaled_mm(e4m3[48, 16], f32[48, 1], e4m3[32, 16], f32[32, 1], None, bf16, False) -> bf16[48, 32]
 quantize(bf16[48, 32], f32[32, 1], e4m3, True, True) -> e4m3[32, 48], f32[32, 1]
 scaled_mm(e4m3[7, 48], f32[7, 1], e4m3[32, 48], f32[32, 1], None, bf16, True) -> bf16[7, 32]""",
     )
@@ -107,7 +107,7 @@ amax(bf16[7, 48], tensor) -> f32[1]
 quantize(bf16[7, 48], f32[1], e5m2, False, False) -> e5m2[7, 48], f32[1]
 quantize(bf16[7, 48], f32[1], e5m2, False, True) -> e5m2[48, 16], f32[1]
 quantize(bf16[7, 32], f32[1], e4m3, False, True) -> e4m3[32, 16], f32[1]
-scaled_mm(e5m2[48, 16], f32[1], e4m3[32, 16], f32[1], None, bf16, True) -> bf16[48, 32]
+scaled_mm(e5m2[48, 16], f32[1], e4m3[32, 16], f32[1], None, bf16, False) -> bf16[48, 32]
 quantize(bf16[48, 32], f32[1], e4m3, False, True) -> e4m3[32, 48], f32[1]
 scaled_mm(e5m2[7, 48], f32[1], e4m3[32, 48], f32[1], None, bf16, True) -> bf16[7, 32]""",
     )
@@ -202,7 +202,7 @@ amax(bf16[7, 48], tensor) -> f32[1]
 quantize(bf16[7, 48], f32[1], e5m2fnuz, False, False) -> e5m2fnuz[7, 48], f32[1]
 quantize(bf16[7, 48], f32[1], e5m2fnuz, False, True) -> e5m2fnuz[48, 16], f32[1]
 quantize(bf16[7, 32], f32[1], e4m3fnuz, False, True) -> e4m3fnuz[32, 16], f32[1]
-scaled_mm(e5m2fnuz[48, 16], f32[1], e4m3fnuz[32, 16], f32[1], None, bf16, True) -> bf16[48, 32]
+scaled_mm(e5m2fnuz[48, 16], f32[1], e4m3fnuz[32, 16], f32[1], None, bf16, False) -> bf16[48, 32]
 quantize(bf16[48, 32], f32[1], e4m3fnuz, False, True) -> e4m3fnuz[32, 48], f32[1]
 scaled_mm(e5m2fnuz[7, 48], f32[1], e4m3fnuz[32, 48], f32[1], None, bf16, True) -> bf16[7, 32]""",
     )

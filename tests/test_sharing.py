@@ -96,15 +96,13 @@ def test_a_policy_that_saves_matmuls_is_honoured():
 @pytest.mark.parametrize(
     ("tokens", "n_in", "fast_accum", "expected"),
     [
-        (4096, 16, None, [True, True, True]),
-        (16, 16384, None, [True, True, True]),
-        (4097, 16, None, [True, True, False]),
-        (16, 16385, None, [False, True, True]),
-        (4097, 16, True, [True, True, True]),
-        (16, 16, False, [True, True, False]),
+        (48, 16384, None, [True, True, False]),
+        (48, 16385, None, [False, True, False]),
+        (16385, 16, True, [True, True, True]),
+        (48, 16, False, [True, True, False]),
     ],
 )
-def test_fast_accumulation_is_for_short_sums(tokens, n_in, fast_accum, expected):
+def test_fast_accumulation_is_for_short_sums_with_a_weight(tokens, n_in, fast_accum, expected):
     recipe = {"base": "rowwise", "grad_weight": {"fast_accum": fast_accum}}
     x = torch.ones(1, n_in).expand(tokens, n_in).requires_grad_()
     report = explain(nn.Linear(n_in, 32), x, backward=True, recipe=recipe)

@@ -1,0 +1,77 @@
+"""The plain copy and the columns' amax in one read, by programs that each walk many whole rows."""
+
+import functools
+
+import torch
+
+from fp8_compile import _torch, devices
+from fp8_compile._torch import TensorBox
+from fp8_compile.devices import Tile
+from fp8_compile.lowerings.tile_source import PLACE, Source, arithmetic, indented
+from fp8_compile.lowerings.zeros import columns_of_zeros
+
+_MOST_ROWS = 4
+# Of shared memory, for a row's amax and its scale.
+_OTHER_BYTES = 2048
+
+
+def lower(source: Source) -> list[TensorBox]:
+    (job,), (tile, sharing) = source.jobs, _plan(source)
+    programs = sharing * devices.processor_count(source.device)
+    results = [
+        source.data(job),
+        _torch.empty([source.n_rows, 1], torch.float32, source.device),
+        *columns_of_zeros([source.n_columns], source.device),
+    ]
+    data, scale, amax = map(source.argument, results)
+    # A row is held in pieces, since a tile's sides are powers of two.
+    starts = range(0, int(source.n_columns), tile.columns)
+    before, loading, storing, after = [], [], [], []
+    for at in starts:
+        before += [
+            *source.columns(f"{at} + tl.arange(0, {tile.columns})", f"_{at}"),
+            f"columns_{at}, most_{at} = columns, tl.zeros(({tile.columns},), tl.int32)",
+        ]
+        loading += [
+            f"columns = columns_{at}",
+            *(f"v{index} = v{index}_{at}" for index in source.by_column),
+            *source.values(tile),
+            f"x_{at}, bits_{at} = v{job.value}, _magnitude_bits(v{job.value})",
+            f"most_{at} = tl.maximum(most_{at}, tl.max(bits_{at}, 0))",
+        ]
+        storing += [
+            f"columns = columns_{at}",
+            f"_store_data(x_{at} * inverse, {data}, {PLACE}, {source.facts.truncates}, False)",
+        ]
+        after.append(f"_raise_lines({amax}, most_{at}, {at}, n_columns)")
+    bits = functools.reduce("tl.maximum({}, {})".format, (f"bits_{at}" for at in starts))
+    step = [
+        f"rows = row + tl.arange(0, {tile.rows})",
+        *loading,
+        f"amax = tl.max({bits}, 1, keep_dims=True).to(tl.float32, bitcast=True)",
+        f"scale, inverse = _scale_and_inverse(amax, {arithmetic(job)})",
+        f"tl.store({scale} + rows[:, None], scale, mask=rows[:, None] < n_rows)",
+        *storing,
+    ]
+    walk = f"tl.program_id(0) * {tile.rows}, n_rows, {programs * tile.rows}"
+    lines = [*before, f"for row in tl.range({walk}, num_stages={tile.stages}):", *indented(step)]
+    source.launch("fp8_quantize_rows", [*lines, *after], programs, tile.warps)
+    return results
+
+
+def _plan(source: Source) -> tuple[Tile, int]:
+    """A piece of the rows that a program holds at once, and how many programs share a processor."""
+    facts, length = source.facts, int(source.n_columns)
+    widest = tile = facts.rows_tile
+    sharing = 1
+    if length <= widest.columns:
+        # A thread takes 16 columns. Two small programs hide each other's waits, and more would
+        # queue up at the columns' atomics.
+        width = 1 << (length - 1).bit_length()
+        rows = min(_MOST_ROWS, widest.columns // width)
+        tile = Tile(rows, width, max(1, width // (16 * facts.warp_size)), widest.stages)
+        sharing = 2 * widest.columns // (rows * width)
+    # Rows that are loaded ahead wait in shared memory.
+    each = tile.rows * -(-length // tile.columns) * tile.columns * source.loaded_bytes
+    ahead = (facts.shared_memory // sharing - _OTHER_BYTES) // each
+    return tile._replace(stages=min(tile.stages, 1 + ahead)), sharing

@@ -1,0 +1,53 @@
+"""The zeros that amax kernels raise by atomics. One launch clears those of a whole graph."""
+
+from typing import Any
+
+import torch
+
+from fp8_compile import _torch, fused
+from fp8_compile._torch import TensorBox
+from fp8_compile.lowerings.pointwise import padded
+from fp8_compile.reference import ALIGNMENT
+
+aten = torch.ops.aten
+
+
+def columns_of_zeros(lengths: list[Any], device: torch.device) -> list[TensorBox]:
+    """Float32, each at an aligned address, for the amaxes of the node that is being lowered."""
+    total = sum(map(padded, lengths))
+    node = _torch.current_node()
+    # A CUDA graph may cover only a part of the graph, and would raise a copy of the buffer.
+    if _torch.inductor_config.triton.cudagraphs or not _static_length(node):
+        buffer, start = _zeros(total, device), 0
+    else:
+        state, key = _torch.graph_state(), f"zeros on {device}"
+        if key not in state:
+            nodes = node.graph.find_nodes(op="call_function", target=fused.fused)
+            own = (x for x in nodes if x.meta["val"][0].device == device)
+            state[key] = _zeros(sum(map(_static_length, own)), device), 0
+        buffer, start = state[key]
+        state[key] = buffer, start + total
+    found = []
+    for length in lengths:
+        found.append(_torch.rows_of(buffer, start, length))
+        start += padded(length)
+    return found
+
+
+def _static_length(node: Any) -> int:
+    """The zeros that a `fused` node takes, or none if that depends on the call."""
+    jobs, results = fused.Program.parse(node.args[2]).jobs, node.meta["val"]
+    amaxes = results[2:] if jobs[0].op == "quantize_rows" else results[: _count_amaxes(jobs)]
+    lengths = [x.numel() for x in amaxes]
+    if not all(isinstance(length, int) for length in lengths):
+        return 0
+    return sum(-(-length // ALIGNMENT) * ALIGNMENT for length in lengths)
+
+
+def _count_amaxes(jobs: Any) -> int:
+    return sum(job.op == "amax" for job in jobs)
+
+
+def _zeros(length: Any, device: torch.device) -> TensorBox:
+    full = _torch.lowerings[aten.full.default]
+    return _torch.in_memory(full([length, 1], 0.0, dtype=torch.float32, device=device))

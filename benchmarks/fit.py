@@ -33,15 +33,24 @@ def expected(timing: Timing, facts: devices.Device) -> dict[str, costs.Time]:
 def errors(timing: Timing, facts: devices.Device) -> Iterator[float]:
     """Logarithms of an estimate over its measurement. The first is that of the gain."""
     times, measured = expected(timing, facts), timing.captured
-    # The ops beside the linears have no estimate, and take what bf16 has left over.
-    others = max(0, measured[PLAIN] - times[PLAIN].gpu) if timing.case.kind == "gated" else 0
+    # The ops beside the linears take what bf16 has left over.
+    others = max(0, measured[PLAIN] - times[PLAIN].gpu) if timing.rest.kernels else 0
     speedup = (others + times[PLAIN].gpu) / (others + times[FORCED].gpu)
     yield math.log(speedup / (measured[PLAIN] / measured[FORCED]))
-    if timing.case.kind != "gated":
+    if not timing.rest.kernels:
         yield math.log(times[PLAIN].gpu / measured[PLAIN])
-        for name, launched in timing.launched.items():
-            host = facts.rates.host_call + times[name].host
-            yield math.log(max(host, measured[name]) / launched)
+    beside = costs.beside(timing.rest, facts).host
+    for name, chained in timing.chained.items():
+        yield math.log(max(beside + times[name].host, measured[name]) / chained)
+    if timing.launched and timing.case.kind == "linear":
+        yield math.log(max(facts.rates.host_least, measured[FORCED]) / timing.launched[FORCED])
+
+
+def weighed_errors(timing: Timing, facts: devices.Device) -> list[float]:
+    """Those of a gain count most where it is near 1, since the choice then turns on it."""
+    gain, *others = errors(timing, facts)
+    distance = abs(math.log(timing.captured[PLAIN] / timing.captured[FORCED]))
+    return [gain * max(0.4, 1 - distance), *(0.5 * x for x in others)]
 
 
 def fit(timings: Sequence[Timing], facts: devices.Device) -> devices.Rates:
@@ -50,7 +59,7 @@ def fit(timings: Sequence[Timing], facts: devices.Device) -> devices.Rates:
     def loss(rates: devices.Rates) -> float:
         card = replace(facts, rates=rates)
         moves = (math.log(new / old) for new, old in zip(rates, facts.rates, strict=True))
-        misses = (error for timing in timings for error in errors(timing, card))
+        misses = (error for timing in timings for error in weighed_errors(timing, card))
         return sum(x * x for x in misses) + _STIFFNESS * sum(x * x for x in moves)
 
     best, least, step = facts.rates, loss(facts.rates), 0.4
@@ -67,13 +76,14 @@ def fit(timings: Sequence[Timing], facts: devices.Device) -> devices.Rates:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--cases", type=command.positive, default=96)
+    parser.add_argument("--cases", type=command.positive, default=112)
     parser.add_argument("--workers", type=command.positive, default=8, help="that compile at once")
     args = command.parse(parser, peer=None)
     cases = layers.cases(args.cases, 0, WIDTHS, TOKENS)
     cases = [case for case in cases if command.recipe_runs(str(case), case.recipe)]
     timings = layers.timings(cases, (PLAIN, FORCED), args.workers)
-    rows = [{**x.case._asdict(), "captured": x.captured, "launched": x.launched} for x in timings]
+    times = "captured", "launched", "chained"
+    rows = [{**x.case._asdict(), **{key: getattr(x, key) for key in times}} for x in timings]
     command.write_json(args, rows)
     facts = devices.facts(torch.device("cuda"))
     fitted = replace(facts, rates=fit(timings, facts))

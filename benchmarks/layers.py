@@ -22,7 +22,9 @@ PLAIN, DEFAULT, FORCED = "bf16", "default", "force"
 # Served models take turns until they have read this much, so that no weight is still in L2.
 _SERVED_BYTES = 2**28
 _MOST_MODELS = 32
-_ROUND_MS = 3
+_ROUNDS = 12
+_CHAINED = 12
+_SHORT_MICROSECONDS = 170
 
 
 class Case(NamedTuple):
@@ -44,9 +46,11 @@ class Timing(NamedTuple):
     groups: list[gains.Group]
     rest: costs.Rest
     rewritten: int
-    # Microseconds by contender: in a CUDA graph and, for training, launched by the host.
+    # Microseconds by contender, in a CUDA graph.
     captured: dict[str, float]
+    # For training, launched by the host: as a step of its own and, if it is short, among others.
     launched: dict[str, float]
+    chained: dict[str, float]
 
 
 class Projections(nn.ModuleList):
@@ -140,28 +144,31 @@ def _compile(case: Case, contenders: Sequence[str]) -> tuple[list[gains.Group], 
     return selection.call_args.args[0], selection.call_args.args[3], rewritten
 
 
-def _time(case: Case, contenders: Sequence[str]) -> tuple[dict[str, float], dict[str, float]]:
+def _time(case: Case, contenders: Sequence[str]) -> tuple[dict[str, float], ...]:
     with torch.device("meta"):
         weights = KINDS[case.kind](case.in_features, case.out_features).parameters()
     size = sum(weight.numel() for weight in weights)
     count = 1 if case.is_training else max(1, min(_SERVED_BYTES // size, _MOST_MODELS))
 
-    def microseconds(steps: dict[str, measure.Step], ms_each: float) -> dict[str, float]:
-        longest = max(measure.interleaved_ms(steps, rounds=1, calls=1).values())
-        calls = math.ceil(_ROUND_MS / longest)
-        rounds = max(3, round(ms_each / longest / (calls + 1)))
-        found = measure.interleaved_ms(steps, rounds, calls)
-        return {name: 1e3 * ms / count for name, ms in found.items()}
-
     steps = _steps(case, contenders, _device(), count)
-    for step in steps.values():
-        step()
     # The host's times scatter more than the card's.
-    launched = microseconds(steps, 150) if case.is_training else {}
-    captured = microseconds({name: measure.graphed(step) for name, step in steps.items()}, 30)
+    launched = _microseconds(steps, 1, 250) if case.is_training else {}
+    captured = _microseconds({name: measure.graphed(x) for name, x in steps.items()}, count, 30)
+    chained = {}
+    if case.is_training and captured[PLAIN] < _SHORT_MICROSECONDS:
+        steps = _steps(case, contenders, _device(), _CHAINED)
+        chained = _microseconds(steps, _CHAINED, 60)
     del steps
     torch.cuda.empty_cache()
-    return captured, launched
+    return captured, launched, chained
+
+
+def _microseconds(steps: dict[str, measure.Step], models: int, ms_each: float) -> dict[str, float]:
+    """For each model, from turns that add up to about `ms_each` for the slowest contender."""
+    longest = max(measure.interleaved_ms(steps, rounds=1, calls=1).values())
+    calls = math.ceil(ms_each / _ROUNDS / longest)
+    found = measure.interleaved_ms(steps, max(3, round(ms_each / longest / (calls + 1))), calls)
+    return {name: 1e3 * ms / models for name, ms in found.items()}
 
 
 def _device() -> torch.device:
@@ -179,13 +186,13 @@ def _steps(
     with torch.no_grad():
         gradients = list(map(torch.randn_like, model(x))) if case.is_training else []
     x.requires_grad_(case.is_training)
+    leaves = [x, *(weight for own in models for weight in own.parameters())]
 
     def step(compiled: Sequence[Any]) -> None:
-        for run in compiled:
-            with torch.set_grad_enabled(case.is_training):
-                outputs = run(x)
-            if case.is_training:
-                torch.autograd.grad(outputs, [x, *model.parameters()], gradients)
+        with torch.set_grad_enabled(case.is_training):
+            outputs = [y for run in compiled for y in run(x)]
+        if case.is_training:
+            torch.autograd.grad(outputs, leaves, gradients * count)
 
     def compiled(name: str) -> list[Any]:
         options = {"recipe": case.recipe, "force": name == FORCED}

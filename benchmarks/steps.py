@@ -61,7 +61,9 @@ def model_and_batch(config: Any) -> tuple[nn.Module, dict[str, Any]]:
         return model, {"input_ids": ids, "labels": ids, "use_cache": False}
 
 
-def contenders(model: nn.Module, recipes: Sequence[str]) -> Iterator[tuple[str, Any, dict]]:
+def contenders(
+    model: nn.Module, recipes: Sequence[str], mode: str | None
+) -> Iterator[tuple[str, Any, dict]]:
     """Each has a model of its own, and its arguments to `compile`."""
     for recipe in recipes:
         if trains_with_torchao(recipe):
@@ -72,10 +74,14 @@ def contenders(model: nn.Module, recipes: Sequence[str]) -> Iterator[tuple[str, 
                 config=Float8LinearConfig.from_recipe_name(recipe),
                 module_filter_fn=lambda _, fqn: fqn not in HEADS,
             )
-            yield f"torchao {recipe}", swapped, {}
+            yield f"torchao {recipe}", swapped, {"mode": mode}
         if command.recipe_runs(name := f"fp8 {recipe}", recipe):
-            yield name, copy.deepcopy(model), {"backend": "fp8", "options": {"recipe": recipe}}
-    yield BASELINE, model, {}
+            yield (
+                name,
+                copy.deepcopy(model),
+                {"backend": "fp8", "options": {"recipe": recipe, "mode": mode}},
+            )
+    yield BASELINE, model, {"mode": mode}
 
 
 def training_step(model: Any, batch: dict[str, Any], arguments: dict[str, Any]) -> measure.Step:
@@ -90,18 +96,22 @@ def training_step(model: Any, batch: dict[str, Any], arguments: dict[str, Any]) 
         optimizer.step()
         optimizer.zero_grad()
 
+    # A CUDA graph is recorded on the second call.
+    step()
     step()
     return step
 
 
-def compare(name: str, recipes: Sequence[str], profile: bool) -> list[dict[str, Any]]:
+def compare(
+    name: str, recipes: Sequence[str], mode: str | None, profile: bool
+) -> list[dict[str, Any]]:
     torch.compiler.reset()
     model, batch = model_and_batch(CONFIGS[name])
     steps = {
         who: training_step(own, batch, arguments)
-        for who, own, arguments in contenders(model, recipes)
+        for who, own, arguments in contenders(model, recipes, mode)
     }
-    ms = measure.interleaved_ms(steps, rounds=3, calls=4)
+    ms = measure.interleaved_ms(steps, rounds=5, calls=4)
     for who, step in steps.items():
         if profile:
             print(f"\n{name}, {who}\n{measure.kernel_profile(step, calls=1)}")
@@ -116,9 +126,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", choices=CONFIGS, default=list(CONFIGS))
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES[:1])
+    parser.add_argument("--mode", choices=["reduce-overhead"], help="for every contender's blocks")
     parser.add_argument("--profile", action="store_true", help="also print each kernel's time")
     args = command.parse(parser)
-    results = [x for name in args.models for x in compare(name, args.recipes, args.profile)]
+    results = [
+        x for name in args.models for x in compare(name, args.recipes, args.mode, args.profile)
+    ]
     command.write_json(args, results)
 
 

@@ -52,25 +52,42 @@ class Rates(NamedTuple):
     """What `passes/costs.py` reckons with. `python -m benchmarks.fit` finds them for a card."""
 
     # Multiplications in a microsecond: of 16-bit floats, and of FP8 in each kind of matmul.
-    plain: float = 3.5e8
-    fast: float = 6.9e8
-    precise: float = 5.7e8
-    blocks: float = 5.3e8
+    plain: float = 3.7e8
+    fp8: float = 7.2e8
+    blocks: float = 5.4e8
     few_tokens: float = 3e8
-    # A matmul with fewer results leaves a part of the card idle, and takes as long as with these.
-    plain_results: float = 2.6e5
-    fp8_results: float = 1.1e6
-    # Bytes in a microsecond, and the reads or writes of a tensor that fusing its quantize spares.
+    weight_only: float = 1.4e8
+    # A matmul with fewer results, or a weight with fewer rows, leaves a part of the card idle and
+    # takes as long as with these.
+    plain_results: float = 2.2e5
+    fp8_results: float = 4e5
+    few_token_rows: float = 3e3
+    # Scaling and storing an FP8 result takes as long as so many more terms of its sum.
+    fp8_terms: float = 400
+    # Bytes in a microsecond.
     bytes: float = 2.8e6
+    # In passes over a tensor: what an amax apart costs, what a fused quantize spares, and what a
+    # merged grad_input spares for each part.
+    again: float = 0.8
     fused: float = 1.5
-    # Microseconds that a kernel costs the GPU, whatever its work.
-    launch: float = 3
-    # And the host: for a step of training, a plain matmul, an FP8 one and a Triton kernel.
-    host_call: float = 200
-    host_plain: float = 20
-    host_fp8: float = 40
+    added: float = 1.5
+    # Microseconds that cost the GPU whatever the work: a quantize kernel, each kind of matmul, and
+    # keeping a graph's weights fresh.
+    launch: float = 2
+    plain_launch: float = 3
+    fp8_launch: float = 5
+    few_token_launch: float = 3
+    refresh: float = 4
+    # And the host, in training: a graph among others, each kind of matmul, a quantize kernel and
+    # any other op.
+    host_call: float = 500
+    host_plain: float = 35
+    host_fp8: float = 50
+    host_blocks: float = 150
     host_kernel: float = 30
-    host_other: float = 30
+    host_other: float = 60
+    # The least for a step with FP8 in it, however few its launches.
+    host_least: float = 2500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,8 +114,7 @@ class Device:
     # For the work on one matrix, and for that on several.
     amax_tiles: tuple[Tile, Tile] = (Tile(128, 64, 4), Tile(32, 64, 4, stages=3, steps=8))
     cast_tiles: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 64, 8))
-    mx_tiles: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 64, 8))
-    # For blocks of 128 terms: along rows or, turned, along columns; and along both.
+    # For scales by blocks: along rows or, turned, along columns; and along both.
     block_strips: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 128, 8))
     block_tiles: tuple[Tile, Tile] = (Tile(128, 128, 4), Tile(128, 128, 8))
     # For both ways of several matrices that come from the same inputs, as a gate's gradients do.

@@ -14,7 +14,6 @@ from fp8_compile.lowerings.tile_source import PLACE, Source, arithmetic, indente
 from fp8_compile.lowerings.zeros import columns_of_zeros
 
 aten = torch.ops.aten
-MX_STRIPS = False
 
 
 def lower(inputs: Sequence[TensorBox], amaxes: Sequence[TensorBox], text: str) -> list[TensorBox]:
@@ -74,10 +73,8 @@ def _casts(source: Source, amaxes: Sequence[TensorBox]) -> list[TensorBox]:
     strip, is_split = facts.block_strips[is_heavy], False
     if max(least) == 1:
         tile = facts.cast_tiles[is_heavy]
-    elif max(least) < reference.BLOCK and not MX_STRIPS:
-        tile = facts.mx_tiles[is_heavy]
-    elif min(least) < reference.BLOCK and not MX_STRIPS:
-        tile = strip if least[1] == reference.BLOCK else _turned(strip)
+    elif min(least) == 1:
+        tile = strip if least[0] == 1 else _turned(strip)
     else:
         tile, is_split = facts.block_tiles[is_heavy], all(min(shape) == 1 for shape in shapes)
     casts = [

@@ -1,12 +1,15 @@
 """How long a linear is expected to take, in microseconds, with a recipe and without."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fp8_compile.devices import Device
+from fp8_compile.passes.fuse import fits_one_read
 from fp8_compile.recipes import Matmul, Operand, block_of, fast_terms, is_mx
 
+# A precise sum's speed over a fast one's.
+_PRECISE = 0.94
 # The matmuls that read each tensor, and on which side.
 _READERS = {
     "input": (("output", "left"), ("grad_weight", "right")),
@@ -22,10 +25,11 @@ class Time(NamedTuple):
 
 
 class Rest(NamedTuple):
-    """A graph's other ops that take kernels of their own, and the bytes that they move."""
+    """A graph's other ops that take kernels of their own, with their bytes and multiplications."""
 
     kernels: int = 0
     moved: int = 0
+    products: int = 0
 
 
 def total(times: Iterable[Time]) -> Time:
@@ -58,34 +62,49 @@ class Work:
 
 
 def plain(work: Work, facts: Device) -> Time:
-    return total(_plain_matmul(work, role, facts) for role, _ in work.matmuls)
+    # Siblings' input gradients are added up, which a merged matmul spares.
+    size = work.tokens * work.in_features * work.size
+    adding = work.merged and facts.rates.added * size * (1 - work.out_features / work.merged)
+    matmuls = (_plain_matmul(work, role, facts) for role, _ in work.matmuls)
+    return total([Time(adding / facts.rates.bytes), *matmuls])
 
 
 def own(work: Work, facts: Device) -> Time:
     """With its recipe, less what is `shared`."""
-    matmuls = total(_matmul(work, *item, facts) for item in work.matmuls)
-    launch = Time(-facts.rates.launch * _is_merged(work))
-    return total([matmuls, launch, *(_copies([work], x, facts) for x in ("weight", "gradient"))])
+    forward, *backward = work.matmuls
+    if not work.merged:
+        matmuls = (_matmul(work, *item, facts) for item in work.matmuls)
+        copies = (_copies([work], tensor, facts) for tensor in ("weight", "gradient"))
+        return total(
+            [*matmuls, *copies, Time(-facts.rates.few_token_launch * _is_one_launch(work))]
+        )
+    # It has its share of one wide linear's backward.
+    wide = replace(work, out_features=work.merged, matmuls=tuple(backward), merged=0)
+    share = Time(*(x * work.out_features / work.merged for x in own(wide, facts)))
+    return total([own(replace(work, matmuls=(forward,), merged=0), facts), share])
 
 
 def shared(works: Sequence[Work], facts: Device) -> Time:
     """What linears with one input pay once between them."""
-    launch = Time(facts.rates.launch * any(map(_is_merged, works)))
+    launch = Time(facts.rates.few_token_launch * any(map(_is_one_launch, works)))
     return total([launch, _copies(works, "input", facts)])
 
 
-def overhead(works: Iterable[Work], facts: Device) -> Time:
-    """What a whole graph pays once: the two launches that keep its weights fresh."""
-    return _launches(2 * any(work.is_ready for work in works), facts)
+def overhead(works: Sequence[Work], facts: Device) -> Time:
+    """What a whole graph pays once: to keep its weights fresh, and to clear its amaxes."""
+    refresh = Time(facts.rates.refresh * any(x.is_ready for x in works))
+    return total([refresh, _launches(2 * any(not x.is_served for x in works), facts)])
 
 
 def beside(rest: Rest, facts: Device) -> Time:
-    """What a step takes with no linears."""
+    """What a graph takes with no linears."""
     rates = facts.rates
-    return Time(rest.moved / rates.bytes, rates.host_call + rest.kernels * rates.host_other)
+    gpu = rest.moved / rates.bytes + rest.products / rates.plain
+    return Time(gpu, rates.host_call + rest.kernels * rates.host_other)
 
 
-def _is_merged(work: Work) -> bool:
+def _is_one_launch(work: Work) -> bool:
+    """Whether it shares its matmul's launch with the others that read its input."""
     return work.is_served and work.is_ready
 
 
@@ -94,12 +113,16 @@ def _launches(count: int, facts: Device, moved: float = 0) -> Time:
     return Time(count * rates.launch + moved / rates.bytes, count * rates.host_kernel)
 
 
+def _overlapped(arithmetic: float, memory: float) -> float:
+    return (arithmetic**4 + memory**4) ** 0.25
+
+
 def _plain_matmul(work: Work, role: str, facts: Device) -> Time:
     (m, n, k), rates = work.sides(role), facts.rates
     # Float32 is taken to run as TF32, its fastest.
     arithmetic = max(m * n, rates.plain_results) * k / rates.plain * work.size / 2
     memory = (m * k + n * k + m * n) * work.size / rates.bytes
-    return Time(rates.launch + max(arithmetic, memory), rates.host_plain)
+    return Time(rates.plain_launch + _overlapped(arithmetic, memory), rates.host_plain)
 
 
 def _matmul(work: Work, role: str, matmul: Matmul | None, facts: Device) -> Time:
@@ -109,17 +132,18 @@ def _matmul(work: Work, role: str, matmul: Matmul | None, facts: Device) -> Time
     is_weight_only = role == "output" and matmul.left is None
     memory = (m * k + n * k + m * n * work.size) / rates.bytes
     if (work.is_served or is_weight_only) and m <= facts.few_tokens(is_weight_only, n):
-        arithmetic = m * n * k / rates.few_tokens * (2 if is_weight_only else 1)
-        return Time(rates.launch + max(arithmetic, memory), rates.host_kernel)
+        arithmetic = m * n * k / (rates.weight_only if is_weight_only else rates.few_tokens)
+        memory = max(memory, rates.few_token_rows * k / rates.bytes)
+        return Time(rates.few_token_launch + _overlapped(arithmetic, memory), rates.host_kernel)
     if matmul.left is None or matmul.right is None:
         decoding = _launches(1, facts, (m if matmul.left else n) * k * (1 + work.size))
         return total([decoding, _plain_matmul(work, role, facts)])
     if block_of(matmul.right) and not is_mx(matmul.right):
-        rate = rates.blocks
+        rate, host = rates.blocks, rates.host_blocks
     else:
-        rate = rates.fast if k <= fast_terms(matmul, role) else rates.precise
-    arithmetic = max(m * n, rates.fp8_results) * k / rate
-    return Time(rates.launch + max(arithmetic, memory), rates.host_fp8)
+        rate, host = rates.fp8 * (1 if k <= fast_terms(matmul, role) else _PRECISE), rates.host_fp8
+    arithmetic = max(m * n, rates.fp8_results) * (k + rates.fp8_terms) / rate
+    return Time(rates.fp8_launch + _overlapped(arithmetic, memory), host)
 
 
 def _copies(works: Sequence[Work], tensor: str, facts: Device) -> Time:
@@ -132,13 +156,21 @@ def _copies(works: Sequence[Work], tensor: str, facts: Device) -> Time:
     }
     if not copies or (tensor == "weight" and works[0].is_ready):
         return Time()
-    work, count = works[0], len(copies)
+    work, count, rates = works[0], len(copies), facts.rates
     m, n, k = work.sides("output")
-    elements = {"input": m * k, "weight": n * k, "gradient": m * n}[tensor]
-    # Scales by lines take an amax, which goes with the first copy. Backward reads a weight again.
+    rows, columns = {"input": (m, k), "weight": (n, k), "gradient": (m, n)}[tensor]
+    # Backward reads a weight again for its second copy, and an input that has scales by lines.
     by_blocks = all(block_of(operand) for _, operand in copies)
-    reads = 1 if by_blocks and tensor != "weight" else count
+    casts = 1 if tensor == "gradient" or (by_blocks and tensor == "input") else count
+    if by_blocks:
+        has_amax = False
+    elif any(operand.granularity == "tensorwise" for _, operand in copies):
+        has_amax = True
+    elif all(role == "output" for role, _ in copies):
+        has_amax = False
+    else:
+        has_amax = tensor == "gradient" or count == 1 or not fits_one_read(rows, columns)
+    size = rows * columns * work.size
     is_fused = tensor in work.fused
-    launches = (reads if by_blocks else 2 * count - 1) - is_fused
-    moved = (reads - is_fused * facts.rates.fused) * work.size + count
-    return _launches(launches, facts, moved * elements)
+    moved = (casts + has_amax * rates.again - is_fused * rates.fused) * size
+    return _launches(casts + has_amax, facts, moved + count * rows * columns)

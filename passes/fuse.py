@@ -97,9 +97,12 @@ class _Source:
             sorted(argument(amax, 1)) == ["columns", "rows"]
             and list(results(amax)[argument(amax, 1).index("rows")].users) == self.casts
             and isinstance(columns, int)
-            and columns in ONE_READ_COLUMNS
-            and (_torch.size_hint(rows) or 0) >= ONE_READ_MIN_ROWS
+            and fits_one_read(_torch.size_hint(rows) or 0, columns)
         )
+
+
+def fits_one_read(rows: int, columns: int) -> bool:
+    return columns in ONE_READ_COLUMNS and rows >= ONE_READ_MIN_ROWS
 
 
 def fuse_quantizes(module: fx.GraphModule) -> None:

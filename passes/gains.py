@@ -11,7 +11,7 @@ from fp8_compile.devices import Device
 from fp8_compile.options import Options
 from fp8_compile.passes import costs, siblings
 from fp8_compile.passes.costs import Rest, Time, Work, total
-from fp8_compile.passes.nodes import is_view, matrix_key, operands
+from fp8_compile.passes.nodes import is_derivative, is_view, matrix_key, operands, value
 from fp8_compile.passes.producers import Producers, is_pointwise
 from fp8_compile.passes.select import Choice
 
@@ -75,8 +75,9 @@ def worthwhile(
     for group in sorted(changes, key=lambda x: changes[x].gpu / max(changes[x].host, 1)):
         if length(after := total([now, changes[group]])) < length(now):
             now, chosen[group] = after, _paying(group, facts)
-    overhead = costs.overhead((work for group in chosen.values() for work in group), facts)
-    return chosen if length(total([now, overhead])) < length(before) else {}
+    overhead = costs.overhead([work for group in chosen.values() for work in group], facts)
+    least = 0 if is_captured else facts.rates.host_least
+    return chosen if max(length(total([now, overhead])), least) < length(before) else {}
 
 
 def _saving(work: Work, facts: Device) -> float:
@@ -116,17 +117,23 @@ def _reason(work: Work, speedup: float | None) -> str:
 def _rest(choices: Sequence[Choice]) -> Rest:
     """Pointwise ops are taken to be a part of some other op's kernel."""
     matmuls = {site.node for choice in choices for site in choice.linear.sites}
-    kernels, moved = 0, 0
+    kernels = moved = products = 0
     for node in choices[0].linear.sites[0].node.graph.nodes:
         is_op = isinstance(node.target, _torch.OpOverload) and node not in matmuls
-        if is_op and not is_view(node) and not is_pointwise(node):
-            values = _torch.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
-            tensors = [x for x in values if isinstance(x, Tensor)]
-            if isinstance(values[0], Tensor):
-                kernels += 1
-                # Of 16-bit floats: a reduction's float32 input is seldom written.
-                moved += 2 * sum(_torch.size_hint(x.numel()) or 0 for x in tensors)
-    return Rest(kernels, moved)
+        if is_op and not is_view(node) and not is_pointwise(node) and _elements(node):
+            kernels += 1
+            # Of 16-bit floats: a reduction's float32 input is seldom written.
+            moved += 2 * sum(map(_elements, (node, *node.all_input_nodes)))
+            if "scaled_dot_product" in str(node.target):
+                given = _torch.named_arguments(node)
+                keys = _torch.size_hint(value(given["key"]).size(-2)) or 0
+                products += _elements(given["query"]) * keys * (5 if is_derivative(node) else 2)
+    return Rest(kernels, moved, products)
+
+
+def _elements(node: fx.Node) -> int:
+    tensors = (x for x in _torch.tree_leaves(node.meta.get("val")) if isinstance(x, Tensor))
+    return sum(_torch.size_hint(x.numel()) or 0 for x in tensors)
 
 
 def _work(choice: Choice, producers: Producers, merged: int, facts: Device) -> Work:

@@ -6,6 +6,7 @@ Projections of one input get one FP8 buffer between them, and become one matmul:
 """
 
 from collections.abc import Hashable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import fx
 
 from fp8_compile import _torch, expert_ops, ops
 from fp8_compile.embeddings import graph_ops
-from fp8_compile.passes.nodes import argument, emit, evaluate, is_view, results, value
+from fp8_compile.passes.nodes import argument, emit, evaluate, is_view, results, rows_of, value
 from fp8_compile.passes.projections import cached_weight, sharing_an_input, takes_any_strides
 from fp8_compile.reference import ALIGNMENT, scale_shape
 
@@ -116,7 +117,7 @@ class _NewInputs:
 def _kind(matmul: fx.Node) -> Hashable | None:
     weight = argument(matmul, 2)
     # Each part must start at an aligned address, in the buffer and in the result.
-    height = argument(matmul, 7)[0] if len(matmul.args) > 7 else 1
+    height = _block_height(matmul)
     if cached_weight(weight) is None or value(weight).size(0) % max(ALIGNMENT, height):
         return None
     return value(weight).dtype
@@ -127,24 +128,41 @@ def _merge(group: Sequence[fx.Node], inputs: _NewInputs) -> None:
     quantizes: list[Any] = [cached_weight(argument(node, 2)) for node in group]
     if len(set(quantizes)) < len(quantizes):
         return
+    data, scale = inputs.of(quantizes)
+    stops = list(accumulate(value(node).size(1) for node in group))
+    spans = list(zip(group, [0, *stops], stops, strict=False))
+    if not all(map(_may_be_a_slice, group)):
+        # Copies of the slices would cost more than one matmul saves. The buffer is still shared,
+        # so that another graph with these weights finds it.
+        height = _block_height(first)
+        for node, start, stop in spans:
+            with node.graph.inserting_before(node):
+                node.update_arg(2, rows_of(node, data, start, stop))
+                node.update_arg(3, rows_of(node, scale, start // height, stop // height))
+        return
     with first.graph.inserting_before(first):
-        bias = _joined_bias(group)
-        weight = inputs.of(quantizes)
-        merged = emit(first, ops.scaled_mm, *first.args[:2], *weight, bias, *first.args[5:])
-    start = 0
-    for node in group:
-        stop = start + value(node).size(1)
+        arguments = *first.args[:2], data, scale, _joined_bias(group), *first.args[5:]
+        merged = emit(first, ops.scaled_mm, *arguments)
+    for node, start, stop in spans:
         with node.graph.inserting_before(node):
             columns = emit(node, aten.slice.Tensor, merged, 1, start, stop)
-            node.replace_all_uses_with(columns)
-            if not takes_any_strides(columns):
-                copy = emit(
-                    node, aten.clone.default, columns, memory_format=torch.contiguous_format
-                )
-                columns.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
-                _evaluate_views(copy)
+        node.replace_all_uses_with(columns)
         node.graph.erase_node(node)
-        start = stop
+        _evaluate_views(columns)
+
+
+def _may_be_a_slice(matmul: fx.Node) -> bool:
+    own = value(matmul)
+    with _torch.detect_fake_mode([own]):  # type: ignore[union-attr]
+        matmul.meta["val"] = own.new_empty(own.size(0), 2 * own.size(1))[:, : own.size(1)]
+    answer = takes_any_strides(matmul)
+    matmul.meta["val"] = own
+    _evaluate_views(matmul)
+    return answer
+
+
+def _block_height(matmul: fx.Node) -> int:
+    return argument(matmul, 7)[0] if len(matmul.args) > 7 else 1
 
 
 def _joined_bias(group: Sequence[fx.Node]) -> fx.Node | None:

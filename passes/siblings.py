@@ -69,7 +69,9 @@ def _can_merge(choice: Choice) -> bool:
     if not all(x.node.target is aten.mm.default and x.right for x in linear.sites[1:]):
         return False
     operands = [x for role in ROLES[1:] for x in (matmuls[role].left, matmuls[role].right)]
-    if not all(x and not block_of(x) for x in operands):
+    if not isinstance(linear.out_features, int) or not all(operands):
+        return False
+    if any(linear.out_features % max(block_of(x) or [1]) for x in operands):
         return False
     # Under one scale for them all, only e5m2 has the range for gradients of very different sizes.
     if operands[2] and (operands[2].granularity, operands[2].dtype) == ("tensorwise", "e4m3"):
@@ -78,8 +80,7 @@ def _can_merge(choice: Choice) -> bool:
     gradient = argument(grad_input, 0)
     jobs = {grad_input, grad_weight, *filter(is_column_sum, gradient.users)}
     return (
-        isinstance(linear.out_features, int)
-        and origin(argument(grad_input, 1)).op == "placeholder"
+        origin(argument(grad_input, 1)).op == "placeholder"
         # A kernel that produces a gradient as it quantizes it saves more.
         and Producers(jobs).of(gradient) is None
         and not any("as_strided" in str(x.target) for x in _views(grad_weight))

@@ -181,3 +181,14 @@ def test_swizzled_scales_are_torchaos(shape):
     utils = pytest.importorskip("torchao.prototype.mx_formats.utils")
     scale = torch.randint(256, shape, dtype=torch.uint8)
     assert torch.equal(swizzled(scale), utils.to_blocked(scale))
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
+def test_kept_projections_that_leave_the_graph_find_their_scales(quick_device, recipe):
+    layers = {"a": nn.Linear(256, 128), "b": nn.Linear(256, 256)}
+    model = Model(lambda m, x: (m.a(x), m.b(x)), **layers).to(quick_device).bfloat16()
+    x = randn(200, 256, device=quick_device)
+    with torch.no_grad():
+        model.b.weight.mul_(8)
+        for exact, got in zip(model(x), fp8(model, recipe=recipe)(x), strict=True):
+            assert sqnr(exact, got) > 27

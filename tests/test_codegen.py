@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from helpers import Model, fp8, mlp, randn
 from torch import nn
 
+from benchmarks.layers import Projections
 from benchmarks.models import Block, Size
 from fp8_compile import quantize_
 
@@ -40,7 +41,7 @@ def test_a_rowwise_block():
     forward, backward = launches(block(), randn(2, 32, 128))
     # Four activations and four weights. Inductor has those of q, k and v, which need only rows.
     assert ours(forward) == {"fp8_amax": 4 + 4, "fp8_cast": 4 + 4, "vendor": 7}
-    # The gradients of o, of down, of gate with up, and of q with k and v, whose weights are one too.
+    # The gradients of o, of down, of gate with up, and of q, k and v, whose weights are one too.
     # Cast again are five weights, attention's output and both norms' together.
     assert ours(backward) == {"fp8_amax": 4 + 1, "fp8_cast": 4 + 5 + 2, "vendor": 10}
     assert len(forward) <= 31 and len(backward) <= 33
@@ -87,6 +88,12 @@ def test_a_block_decodes_with_four_matmuls_and_a_kernel_before_each(is_stored):
     with torch.no_grad():
         forward, _ = launches(model, randn(1, 1, 128))
     assert forward == [*REFRESH * (not is_stored), *["reduction", FEW] * 4, "pointwise"]
+
+
+def test_projections_that_leave_the_graph_are_not_copied():
+    with simulate("sm90", run=False) as gpu, torch.no_grad():
+        fp8(Projections(2, 256, 64).bfloat16())(randn(1024, 256))
+    assert gpu.names() == [*REFRESH, "reduction", "vendor", "vendor"]
 
 
 def test_weight_only_writes_no_float_weight_for_few_tokens():

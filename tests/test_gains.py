@@ -16,7 +16,7 @@ from benchmarks.layers import FORCED, PLAIN
 from benchmarks.models import SIZES, Block
 from fp8_compile import _torch, devices
 from fp8_compile.passes import gains
-from fp8_compile.passes.costs import Work
+from fp8_compile.passes.costs import Rest, Work
 from fp8_compile.recipes import RECIPES, ROLES
 
 H100 = devices.DEVICES["sm90"]
@@ -56,9 +56,9 @@ def test_all_of_a_llama_block_is_rewritten(recipe):
 
 
 def test_a_narrow_layer_and_few_tokens_stay_unless_forced():
-    found = report(lambda: mlp(4096, 8192, 64), 8192, 4096)
+    found = report(lambda: mlp(4096, 8192, 64), 32768, 4096)
     assert rewritten(found) == ["0"] and speedups(found)[1] < 1
-    assert "not expected to be faster for 8192 tokens by a 64 x 8192" in reasons(found)["1"]
+    assert "not expected to be faster for 32768 tokens by a 64 x 8192" in reasons(found)["1"]
     assert not rewritten(report(lambda: mlp(4096, 8192), 64, 4096))
     forced = report(lambda: mlp(4096, 8192), 64, 4096, force=True)
     assert rewritten(forced) == ["0"] and speedups(forced)[0] < 1
@@ -74,9 +74,9 @@ def test_a_shared_or_fused_quantize_raises_the_gain():
 
 
 def test_launches_count_outside_a_cuda_graph():
-    found = report(lambda: mlp(3072, 3072), 2048, 3072)
+    found = report(lambda: mlp(4096, 4096), 4096, 4096)
     assert speedups(found)[0] > 1 and "reduce-overhead" in reasons(found)["0"]
-    assert rewritten(report(lambda: mlp(3072, 3072), 2048, 3072, mode="reduce-overhead")) == ["0"]
+    assert rewritten(report(lambda: mlp(4096, 4096), 4096, 4096, mode="reduce-overhead")) == ["0"]
 
 
 def test_few_tokens_pay_only_where_the_weight_is_kept():
@@ -127,21 +127,23 @@ def test_the_choice_ignores_the_order_and_takes_only_what_gains(is_captured):
             tuple(work(tokens, n_in, n_out) for n_out in rng.choices(widths, k=rng.randint(1, 3)))
             for n_in in widths
         ]
-        chosen = gains.worthwhile(groups * 2, H100, is_captured)
-        assert chosen == gains.worthwhile(groups[::-1] * 2, H100, is_captured)
+        chosen = gains.worthwhile(groups * 2, H100, is_captured, Rest())
+        assert chosen == gains.worthwhile(groups[::-1] * 2, H100, is_captured, Rest())
         assert all(gains._speedup(x, group, H100) > 1 for group in chosen for x in chosen[group])
         taken += bool(chosen)
     assert 10 < taken < 90
 
 
 def test_the_fit_finds_another_cards_rates():
-    changes = {"plain": 2e8, "fast": 3.6e8, "bytes": 9e5, "launch": 5, "host_kernel": 15}
+    changes = {"plain": 2e8, "fp8": 3.6e8, "bytes": 9e5, "launch": 5, "host_kernel": 15}
     other, timings = replace(H100, rates=H100.rates._replace(**changes)), []
     for case in layers.cases(32, 0, fit.WIDTHS, fit.TOKENS):
-        timing = layers.Timing(case._replace(kind="linear"), [(work(*case[1:]),)], 0, {}, {})
+        timing = layers.Timing(
+            case._replace(kind="linear"), [(work(*case[1:]),)], Rest(), 0, {}, {}, {}
+        )
         for name, time in fit.expected(timing, other).items():
             timing.captured[name] = time.gpu
-            timing.launched[name] = max(time.gpu, other.rates.host_call + time.host)
+            timing.chained[name] = max(time.gpu, other.rates.host_call + time.host)
         timings.append(timing)
     fitted = replace(H100, rates=fit.fit(timings, H100))
     assert max(abs(next(fit.errors(x, H100))) for x in timings) > 0.2
@@ -149,13 +151,13 @@ def test_the_fit_finds_another_cards_rates():
 
 
 def test_the_check_has_shapes_of_its_own():
-    fitted = {x[1:4] for x in layers.cases(96, 0, fit.WIDTHS, fit.TOKENS)}
+    fitted = {x[1:4] for x in layers.cases(112, 0, fit.WIDTHS, fit.TOKENS)}
     assert not fitted & {x[1:4] for x in layers.cases(64, 1, shapes.WIDTHS, shapes.TOKENS)}
 
 
 def test_a_case_shows_the_fit_its_linears(monkeypatch):
     monkeypatch.setattr(layers, "_device", lambda: torch.device("cpu"))
-    groups, _ = layers._compile(layers.Case("gated", 8, 32, 48, "rowwise", True), [FORCED])
+    groups, *_ = layers._compile(layers.Case("gated", 8, 32, 48, "rowwise", True), [FORCED])
     assert [[(x.out_features, sorted(x.fused)) for x in group] for group in groups] == [
         [(48, ["gradient", "input"])] * 2,
         [(32, ["input"])],
@@ -165,7 +167,7 @@ def test_a_case_shows_the_fit_its_linears(monkeypatch):
 @pytest.mark.gpu
 def test_narrow_layers_are_skipped_on_the_gpu():
     wide, narrow = mlp(4096, 8192, 64), mlp(128, 128, 128)
-    found = explain(wide.cuda().bfloat16(), randn(8192, 4096, device="cuda"), backward=True)
+    found = explain(wide.cuda().bfloat16(), randn(32768, 4096, device="cuda"), backward=True)
     assert rewritten(found) == ["0"] and "not expected" in reasons(found)["1"]
     found = explain(narrow.cuda().bfloat16(), randn(8192, 128, device="cuda"), backward=True)
     assert list(reasons(found)) == ["0", "1"]

@@ -130,7 +130,14 @@ READERS = {
 
 @pytest.mark.parametrize(
     ("reader", "recipe"),
-    [*((reader, "rowwise") for reader in READERS), *(("attention", r) for r in list(DECIBELS)[1:])],
+    [
+        *((reader, "rowwise") for reader in READERS),
+        *(
+            (reader, recipe)
+            for reader in ("attention", "returned")
+            for recipe in list(DECIBELS)[1:]
+        ),
+    ],
 )
 def test_projections_of_one_input_run_as_one_matmul(quick_device, reader, recipe):
     def forward(m, x):
@@ -148,7 +155,9 @@ def test_projections_of_one_input_run_as_one_matmul(quick_device, reader, recipe
         with fp8_compile.capture() as report:
             merged = fp8(model, recipe=recipe)(x)
         apart = fp8(model, recipe=recipe, cache_weights=False)(x)
-    assert len(nodes(report, torch.ops.fp8.scaled_mm)) == 1 and rewritten(report) == list("qkv")
+    # Slices of one result would have to be copied for these readers.
+    count = 3 if reader in ("returned", "as_strided") else 1
+    assert len(nodes(report, torch.ops.fp8.scaled_mm)) == count and rewritten(report) == list("qkv")
     for got, expected in zip(merged, apart, strict=True):
         assert got.stride() == expected.stride() and sqnr(expected, got) > 42
 

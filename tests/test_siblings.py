@@ -91,6 +91,17 @@ def test_gradients_accumulate_each_in_its_own_rows():
     assert all(torch.equal(p.grad, 2 * once[name]) for name, p in module.named_parameters())
 
 
+@pytest.mark.usefixtures("no_codegen")
+@pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
+def test_whole_blocks_keep_their_own_scales(monkeypatch, recipe):
+    module = Model(side_by_side, **{name: nn.Linear(64, 128) for name in "qkv"})
+    x = randn(70, 64, dtype=torch.float32)
+    merged, count = run(module, x, recipe=recipe)
+    monkeypatch.setattr(siblings, "find", lambda _: [])
+    assert count == MERGED
+    torch.testing.assert_close(merged, run(module, x, recipe=recipe)[0])
+
+
 def scaled_inputs(m, x):
     return torch.cat([m.q(x), m.k(x * 2), m.v(x * 3)], -1)
 

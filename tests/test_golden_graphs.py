@@ -169,7 +169,7 @@ mm(bf16[7, 32], bf16[32, 48]) -> bf16[7, 48]""",
 
 
 def test_shared_input():
-    model = Model(lambda m, x: (m.a(x) + 1, m.b(x)), a=linear(), b=linear(n_out=16))
+    model = Model(lambda m, x: (m.a(x) + 1, m.b(x) + 2), a=linear(), b=linear(n_out=16))
     assert_expected_inline(
         summary(*explain(model, randn(2, 4, 32)).graphs),
         """\
@@ -177,7 +177,7 @@ amax(bf16[8, 32], rows) -> f32[8, 1]
 quantize(bf16[8, 32], f32[8, 1], e4m3, False, False) -> e4m3[8, 32], f32[8, 1]
 scaled_mm(e4m3[8, 32], f32[8, 1], e4m3[64, 32], f32[64, 1], None, bf16, True) -> bf16[8, 64]
 add(bf16[2, 4, 48], 1) -> bf16[2, 4, 48]
-clone(bf16[8, 16]) -> bf16[8, 16]""",
+add(bf16[2, 4, 16], 2) -> bf16[2, 4, 16]""",
     )
 
 

@@ -79,6 +79,13 @@ def test_launches_count_outside_a_cuda_graph():
     assert rewritten(report(lambda: mlp(4096, 4096), 4096, 4096, mode="reduce-overhead")) == ["0"]
 
 
+def test_a_block_that_the_host_limits_stays_as_it_is():
+    def count(tokens, **options):
+        return len(rewritten(report(lambda: layers.Encoder(1024, 4096), tokens, 1024, **options)))
+
+    assert count(12544) == 0 and count(12544, mode="reduce-overhead") >= 5
+
+
 def test_few_tokens_pay_only_where_the_weight_is_kept():
     served = partial(report, lambda: mlp(4096, 8192), 1, 4096, backward=False)
     assert rewritten(served()) and not rewritten(served(cache_weights=False))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -23,6 +24,7 @@ from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import config as inductor_config
 from torch._inductor import ir, list_mode_options
 from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
@@ -420,7 +422,28 @@ def size_key(size: int | torch.SymInt) -> Hashable:
 def generate_code(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
     # torch 2.14 passes our decompositions on, cannot hash them, and would then cache nothing.
     kwargs.pop("get_decomp_fn", None)
-    return compile_fx_inner(graph, inputs, **kwargs)
+    with mock.patch.object(PythonWrapperCodegen, "define_kernel", _define_for_static_launch):
+        return compile_fx_inner(graph, inputs, **kwargs)
+
+
+_define_kernel = PythonWrapperCodegen.define_kernel
+_QUANTIZE_KERNEL = re.compile(r"fp8_(amax|cast|cast_blocks|quantize_rows)_\d+")
+_AS_USER_KERNEL = re.compile(
+    r"user_autotune\((\s+)configs=\[(\{[^{}]*\})?\],(.*?)\s+custom_kernel=True,", re.DOTALL
+)
+
+
+def _define_for_static_launch(wrapper: Any, name: str, body: str, *args: Any, **kwargs: Any) -> Any:
+    """Declare a quantize kernel as Inductor declares one of its own that has a single config.
+
+    For a user's kernel, Triton builds a launcher with the C compiler, which takes as long as the
+    kernel itself and is slower to call. Inductor's setting against that does not reach its workers.
+    """
+    if _QUANTIZE_KERNEL.fullmatch(name):
+        body = _AS_USER_KERNEL.sub(
+            lambda x: f"fixed_config({x[1]}config={x[2] or {}},{x[3]}", body, count=1
+        )
+    return _define_kernel(wrapper, name, body, *args, **kwargs)
 
 
 def write_out(node: fx.Node) -> None:

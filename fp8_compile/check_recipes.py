@@ -12,7 +12,7 @@ from fp8_compile.passes.select import lacks
 from fp8_compile.recipes import RECIPES, block_of, is_mx
 
 FEATURES = 8192
-TOKENS = {"training": 8192, "decoding": 16}
+TOKENS = {"training": 16384, "decoding": 16}
 # FP8's noise is from 24 to 32 dB below the signal. With less noise, FP8 did not run.
 DECIBELS = 22, 35
 

@@ -81,28 +81,28 @@ def _run(inputs: Sequence[Tensor], amaxes: Sequence[Tensor], text: str) -> list[
             for x in step.args
         )
         values.append(ARITHMETIC[step.op](*args).to(getattr(torch, step.dtype)).float())
-    return [part for job in program.jobs for part in _results(job, values[job.value], amaxes)]
+    return [part for job in program.jobs for part in _results(job, values[job.value], amaxes, ops)]
 
 
 def _shapes(inputs: Sequence[Tensor], amaxes: Sequence[Tensor], text: str) -> list[Tensor]:
     program = Program.parse(text)
     whole = program.values(inputs)[0]
-    return [part for job in program.jobs for part in _results(job, whole, amaxes)]
+    return [part for job in program.jobs for part in _results(job, whole, amaxes, ops.shapes_of)]
 
 
-def _results(job: Job, x: Tensor, amaxes: Sequence[Tensor]) -> Sequence[Tensor]:
+def _results(job: Job, x: Tensor, amaxes: Sequence[Tensor], by: Any) -> Sequence[Tensor]:
     if job.op == "amax":
-        return ops.amax(x, [job.extent])
+        return by.amax(x, [job.extent])
     if job.op == "sum":
         return [x.float().sum(0, keepdim=True).to(getattr(torch, job.dtype))]
     arithmetic = getattr(torch, job.dtype), job.power_of_two
     if job.op == "quantize":
-        return ops.quantize(x, amaxes[job.amax], *arithmetic, job.transpose)
+        return by.quantize(x, amaxes[job.amax], *arithmetic, job.transpose)
     if job.op == "quantize_blocks":
-        return ops.quantize_blocks(x, job.block, *arithmetic, job.transpose)
+        return by.quantize_blocks(x, job.block, *arithmetic, job.transpose)
     # "quantize_rows": the plain copy, and the columns' amax for a later transposed one.
-    rows, columns = ops.amax(x, ["rows", "columns"])
-    return *ops.quantize(x, rows, *arithmetic, False), columns
+    rows, columns = by.amax(x, ["rows", "columns"])
+    return *by.quantize(x, rows, *arithmetic, False), columns
 
 
 fused = ops.define(

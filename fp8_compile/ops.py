@@ -5,6 +5,7 @@ autograd, so none has a derivative.
 """
 
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor
 from fp8_compile import reference
 
 _LIBRARY = torch.library.Library("fp8", "DEF")
+# The functions that give result shapes, by op. They are much quicker than a fake call of the op.
+shapes_of = SimpleNamespace()
 
 
 def define(
@@ -30,7 +33,12 @@ def define(
 
 def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
     """Define an op from its schema and the decorated function, which gives its result shapes."""
-    return lambda f: define(f.__name__, schema, getattr(reference, f.__name__), f)
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        setattr(shapes_of, function.__name__, function)
+        return define(function.__name__, schema, getattr(reference, function.__name__), function)
+
+    return decorate
 
 
 @_define("(Tensor x, str[] over) -> Tensor[]")

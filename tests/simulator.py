@@ -39,9 +39,10 @@ TARGETS = {
 # Of CUDA and of ROCm.
 VERSIONS = {"cuda": (13, 0), "hip": (7, 1)}
 
+_HAND_WRITTEN = "user_autotune", "fixed_config"
 _HEURISTICS = {
     kind: getattr(triton_heuristics, kind)
-    for kind in ("pointwise", "reduction", "persistent_reduction", "template", "user_autotune")
+    for kind in ("pointwise", "reduction", "persistent_reduction", "template", *_HAND_WRITTEN)
 }
 _RUN = triton.JITFunction.run
 
@@ -75,9 +76,9 @@ class Kernel:
     """One kernel of the generated code, in place of Inductor's autotuner."""
 
     def __init__(self, gpu, kind, arguments, function):
-        self.gpu, self.function = gpu, function
+        self.gpu, self.function, self.kind = gpu, function, kind
         self.triton_meta, self.meta = arguments["triton_meta"], arguments["inductor_meta"]
-        ours = re.search(r"fp8_\w+", function.__name__) if kind == "user_autotune" else None
+        ours = re.search(r"fp8_\w+", function.__name__) if kind in _HAND_WRITTEN else None
         self.name = ours[0] if ours else kind.removeprefix("persistent_")
         self.heuristic = functools.partial(_HEURISTICS[kind], **arguments)
         blocks = {"XBLOCK": 256 if kind == "pointwise" else 16, "YBLOCK": 16, "R0_BLOCK": 256}

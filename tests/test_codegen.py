@@ -66,6 +66,13 @@ def test_one_launch_clears_all_the_amaxes_of_a_graph(mode, clears):
     assert forward.count("fp8_amax") == 4 and forward.count("pointwise") == clears
 
 
+def test_quantize_kernels_need_no_launcher_from_the_c_compiler():
+    with simulate("sm90", run=False) as gpu:
+        fp8(mlp(8192, 1024, bias=False).bfloat16())(randn(16, 8192))
+        found = {(x.name, x.kind, x._launch_configs()[0].num_warps) for x in gpu.kernels()}
+    assert {("fp8_cast", "fixed_config", 4), ("fp8_quantize_rows", "fixed_config", 16)} < found
+
+
 def test_a_large_weight_is_read_once_in_each_pass():
     forward, backward = launches(mlp(2048, 4096, bias=False), randn(16, 2048))
     assert ours(forward) == {"fp8_amax": 1, "fp8_cast": 1, "fp8_quantize_rows": 1, "vendor": 1}

@@ -150,7 +150,9 @@ def _sources(graph: fx.Graph) -> Iterable[_Source]:
                 source = found.setdefault(matrix, _Source(matrix))
                 (source.amaxes if node.target is ops.amax else source.casts).append(node)
     for matrix, source in found.items():
-        if source.amaxes and not source.takes_one_read:
+        # Inductor cannot add up the tiles' sums if their number depends on data.
+        is_counted = _torch.size_hint(value(matrix).size(0)) is not None
+        if source.amaxes and is_counted and not source.takes_one_read:
             source.sums = [x for x in matrix.users if is_column_sum(x)]
     return found.values()
 

@@ -124,7 +124,7 @@ def _rest(choices: Sequence[Choice]) -> Rest:
             kernels += 1
             # Of 16-bit floats: a reduction's float32 input is seldom written.
             moved += 2 * sum(map(_elements, (node, *node.all_input_nodes)))
-            if "scaled_dot_product" in str(node.target):
+            if str(node.target).startswith("aten._scaled_dot_product"):
                 given = _torch.named_arguments(node)
                 keys = _torch.size_hint(value(given["key"]).size(-2)) or 0
                 products += _elements(given["query"]) * keys * (5 if is_derivative(node) else 2)

@@ -62,6 +62,11 @@ def _node(choice: Choice, role: str) -> fx.Node:
     return next(site.node for site in choice.linear.sites if site.role == role)
 
 
+def _sums(choice: Choice) -> list[fx.Node]:
+    """Of its gradient's columns, which are then taken of the merged one."""
+    return list(filter(is_column_sum, argument(_node(choice, "grad_input"), 0).users))
+
+
 def _can_merge(choice: Choice) -> bool:
     linear, matmuls = choice.linear, {site.role: matmul for site, matmul in choice.matmuls()}
     if linear.experts or linear.is_ready or len(linear.sites) != 3 or set(matmuls) != set(ROLES):
@@ -78,9 +83,12 @@ def _can_merge(choice: Choice) -> bool:
         return False
     grad_input, grad_weight = _node(choice, "grad_input"), _node(choice, "grad_weight")
     gradient = argument(grad_input, 0)
-    jobs = {grad_input, grad_weight, *filter(is_column_sum, gradient.users)}
+    jobs = {grad_input, grad_weight, *_sums(choice)}
+    key, is_transposed = matrix_key(gradient)
     return (
-        origin(argument(grad_input, 1)).op == "placeholder"
+        # A backward that the user wrote may give each matmul a gradient of its own.
+        matrix_key(argument(grad_weight, 0)) == (key, not is_transposed)
+        and origin(argument(grad_input, 1)).op == "placeholder"
         # A kernel that produces a gradient as it quantizes it saves more.
         and Producers(jobs).of(gradient) is None
         and not any("as_strided" in str(x.target) for x in _views(grad_weight))
@@ -105,7 +113,8 @@ def _go_together(run: Sequence[Choice]) -> bool:
     while (node := node.next) is not end:
         if (is_matmul(node) and node not in matmuls) or node.is_impure():
             return False
-    waiting = dependents(matmuls, end)
+    sums = [x for choice in run for x in _sums(choice)]
+    waiting = dependents([*matmuls, *sums], end)
     return not any(x in waiting for node in matmuls for x in node.all_input_nodes)
 
 
@@ -144,7 +153,7 @@ def _merge(run: Sequence[Choice]) -> list[Site]:
     by_inputs, by_weights = ([_node(x, role) for x in run] for role in ROLES[1:])
     kept, last = by_inputs[-1], max(*by_inputs, *by_weights)
     gradients = [argument(node, 0) for node in by_inputs]
-    sums = [list(filter(is_column_sum, gradient.users)) for gradient in gradients]
+    sums = list(map(_sums, run))
     waiting = dependents([*by_inputs, *by_weights, *(x for own in sums for x in own)], last)
     place = last.next
     with kept.graph.inserting_before(place):

@@ -180,6 +180,14 @@ def test_the_amax_kernel_also_sums_a_gradient_for_its_bias(kernel_device, progra
     assert summing.steps
 
 
+def test_a_bias_with_a_token_count_that_depends_on_data(kernel_device):
+    model = Model(lambda m, x: m.layer(x[x[:, 0] > 0]), layer=nn.Linear(32, 32))
+    model, x = model.to(kernel_device).bfloat16(), randn(70, 32, device=kernel_device)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        got, exact = results(fp8(model), x), results(model, x)
+    assert all(sqnr(exact[name], got[name]) > 26 for name in got)
+
+
 def test_a_producer_with_a_saved_mask(kernel_device, programs):
     function = quantizing(
         lambda a, mask: a * mask * 1.25, devices.facts(torch.device(kernel_device)).e4m3

@@ -107,6 +107,16 @@ def test_a_dynamic_token_count_is_judged_as_first_seen():
     assert [(op.rewritten, op.input_shape) for op in found.ops] == [(True, (2000, 2048))]
 
 
+def test_a_users_op_is_not_taken_for_attention_by_its_name():
+    @torch.library.custom_op("tests::_scaled_dot_product_attention", mutates_args=())
+    def attend(q: torch.Tensor) -> torch.Tensor:
+        return q + 1
+
+    attend.register_fake(torch.empty_like)
+    model = Model(lambda m, x: attend(m.q(x)), q=nn.Linear(16, 16))
+    assert rewritten(explain(model, torch.ones(4, 16), force=True, cache_weights=False)) == ["q"]
+
+
 def test_an_op_with_no_recipe_has_no_estimate():
     model = Model(lambda m, x: m.lm_head(x), lm_head=nn.Linear(16, 16))
     found = explain(model, torch.ones(4, 16))

@@ -111,12 +111,30 @@ def one_after_another(m, x):
     return torch.cat([m.k(x) @ q[:32], m.v(x) @ q[32:64]], -1)
 
 
+class Damped(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight, bias):
+        context.save_for_backward(x, weight)
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensors
+        return gradient @ weight, (gradient * 0.25).t() @ x, gradient.sum(0)
+
+
+def own_backward(m, x):
+    return torch.cat([Damped.apply(x, m.q.weight, m.q.bias), m.k(x), m.v(x)], -1)
+
+
 @pytest.mark.usefixtures("no_codegen")
 @pytest.mark.parametrize(
     ("function", "options", "count"),
     [
         (scaled_inputs, {}, APART),
         (one_after_another, {}, APART),
+        (own_backward, {}, APART - 2),
+        (lambda m, x: torch.cat([m.q(x).sin(), m.k(x) + m.v(x).mean(0)], -1), {}, APART),
         (lambda m, x: m.k(x).sigmoid() * m.v(x) * m.q(x)[:, :32], {}, APART),
         (side_by_side, {"recipe": "blockwise"}, APART),
         (side_by_side, {"cache_weights": True}, APART),

@@ -1,6 +1,7 @@
 import copy
 from itertools import pairwise
 
+import pytest
 import torch
 from torch import nn
 
@@ -10,6 +11,11 @@ import fp8_compile
 E4M3_DB = 28.5
 E5M2_DB = 24.6
 ONE_OPERAND_DB = 31.5
+
+# For a test of kernels that does not depend on the card's FP8 types or tiles.
+ONE_CARD = pytest.mark.parametrize(
+    "kernel_device", ["sm90", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 class Model(nn.Module):

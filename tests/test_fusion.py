@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Model, fp8, randn, results, sqnr
+from helpers import ONE_CARD, Model, fp8, randn, results, sqnr
 from torch import nn
 from torch._inductor.utils import fresh_cache
 
@@ -96,6 +96,7 @@ def test_what_a_kernel_cannot_do_is_left_in_the_graph(pretend_to_be, producer, d
 
 
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
+@ONE_CARD
 def test_a_gelu_is_right_over_the_whole_range(kernel_device, approximate):
     # As a row of its own, each value is its own amax.
     a = torch.arange(-(2**15), 2**15, 7).short().view(torch.bfloat16)[:, None].float().repeat(1, 2)
@@ -115,6 +116,7 @@ def test_a_gelu_is_right_over_the_whole_range(kernel_device, approximate):
     ("dim", "widths", "is_read_apart"),
     [(1, (128, 48, 16), True), (1, (5, 70), True), (0, (3, 130, 20), True), (1, (16,) * 4, False)],
 )
+@ONE_CARD
 def test_a_matrix_is_read_from_its_parts(kernel_device, programs, dim, widths, is_read_apart):
     inner = quantizing(
         lambda a, _: a.view(1, *a.shape), devices.facts(torch.device(kernel_device)).e4m3
@@ -171,6 +173,7 @@ def test_a_matrix_made_from_anothers_copy_gets_its_own_kernel(pretend_to_be, pro
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+@ONE_CARD
 def test_the_amax_kernel_also_sums_a_gradient_for_its_bias(kernel_device, programs, recipe):
     model = nn.Sequential(nn.Linear(48, 80), nn.SiLU()).to(kernel_device).bfloat16()
     x, grad_output = randn(150, 48, device=kernel_device), randn(150, 80, device=kernel_device)
@@ -180,6 +183,7 @@ def test_the_amax_kernel_also_sums_a_gradient_for_its_bias(kernel_device, progra
     assert summing.steps
 
 
+@ONE_CARD
 def test_a_bias_with_a_token_count_that_depends_on_data(kernel_device):
     model = Model(lambda m, x: m.layer(x[x[:, 0] > 0]), layer=nn.Linear(32, 32))
     model, x = model.to(kernel_device).bfloat16(), randn(70, 32, device=kernel_device)

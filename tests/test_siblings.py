@@ -3,7 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Model, exact_results, fp8, nodes, randn, results, saved_activations, sqnr
+from helpers import (
+    ONE_CARD,
+    Model,
+    exact_results,
+    fp8,
+    nodes,
+    randn,
+    results,
+    saved_activations,
+    sqnr,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -76,6 +86,7 @@ def test_attention(quick_device, monkeypatch, case):
     assert all(x.shape != (128, 64) for x in saved_activations(fp8(module), x))
 
 
+@ONE_CARD
 def test_the_kernels_read_the_parts_where_they_are(kernel_device):
     module, x = model(side_by_side, kernel_device), randn(70, 64, device=kernel_device)
     exact, (got, count) = exact_results(module, x), run(module, x)

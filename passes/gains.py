@@ -17,6 +17,8 @@ from fp8_compile.passes.select import Choice
 
 # Stand-ins for a size that depends on data, and for the fewest tokens of a server's later calls.
 _LARGE, _FEW = 8192, 16
+# The rates are fitted to no weight with a shorter side.
+_NARROWEST = 256
 
 # Linears that read one input.
 Group = tuple[Work, ...]
@@ -86,7 +88,14 @@ def _saving(work: Work, facts: Device) -> float:
 
 def _paying(group: Group, facts: Device) -> Group:
     """Those that gain if their input is quantized anyway."""
-    return tuple(work for work in group if _saving(work, facts) > 0)
+    return tuple(work for work in group if _saving(work, facts) > 0 and not _is_narrow(work))
+
+
+def _is_narrow(work: Work) -> bool:
+    """In training, as a low-rank adapter is. Linears that run backward as one count together."""
+    return (
+        not work.is_served and min(work.in_features, work.merged or work.out_features) < _NARROWEST
+    )
 
 
 def _change(works: Group, facts: Device) -> Time:
@@ -110,6 +119,8 @@ def _reason(work: Work, speedup: float | None) -> str:
     shape = f"{work.tokens} tokens by a {work.out_features} x {work.in_features} weight"
     if speedup is not None and speedup <= 1:
         return f"FP8 is not expected to be faster for {shape}; see force"
+    if _is_narrow(work):
+        return f"the estimate does not hold for a weight with a side under {_NARROWEST}; see force"
     way = "force" if work.is_served else "mode='reduce-overhead', or force"
     return f"more launches would cost what FP8 saves on {shape}; see {way}"
 

@@ -64,6 +64,26 @@ def test_a_narrow_layer_and_few_tokens_stay_unless_forced():
     assert rewritten(forced) == ["0"] and speedups(forced)[0] < 1
 
 
+@pytest.mark.parametrize("rank", [8, 64])
+def test_an_adapter_is_not_trained_in_fp8_for_sharing_an_input(rank):
+    def make():
+        return Model(
+            lambda m, x: m.base(x) + m.up(m.down(x)),
+            base=nn.Linear(4096, 16384).requires_grad_(False),
+            down=nn.Linear(4096, rank, bias=False),
+            up=nn.Linear(rank, 16384, bias=False),
+        )
+
+    found = report(make, 32768, 4096)
+    assert rewritten(found) == ["base"] and "a side under 256" in reasons(found)["down"]
+    assert len(rewritten(report(make, 32768, 4096, force=True))) == 3
+
+
+def test_narrow_keys_and_values_go_with_their_queries():
+    size = SIZES["llama3-8b"]._replace(kv_heads=1)
+    assert len(rewritten(report(lambda: Block(size), 4, 2048, 4096))) == 7
+
+
 def test_a_shared_or_fused_quantize_raises_the_gain():
     def first(make):
         return speedups(report(make, 8192, 4096))[0]

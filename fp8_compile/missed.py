@@ -17,7 +17,7 @@ from fp8_compile.layers import Slot, slots_by_parameter
 from fp8_compile.names import VIEW_STEPS, bare, without_ddp
 from fp8_compile.options import Options
 from fp8_compile.passes import select
-from fp8_compile.report import Op
+from fp8_compile.report import SIDE_EFFECTS, Op
 
 REASON = "Dynamo runs it eagerly"
 NAMES_SHOWN = 4
@@ -52,8 +52,8 @@ def message(ops: Sequence[Op]) -> str:
     return (
         f"Dynamo runs these linears eagerly, in high precision: {', '.join(names[:NAMES_SHOWN])}"
         f"{more}. It skips a forward with a graph break in a loop, and a checkpointed block with "
-        "any. Remove the breaks that TORCH_LOGS=graph_breaks shows, or give these linears or their "
-        "blocks to torch.compile by themselves."
+        "any. Remove the breaks that TORCH_LOGS=graph_breaks shows, or give these linears to "
+        f"torch.compile by themselves, or their blocks if those have no break. {SIDE_EFFECTS}"
     )
 
 

@@ -19,6 +19,11 @@ LEAST_DB_OF_FORMAT = {"int4": 14.0, "int2": 2.0}
 MOST_FLUSHED = 0.1
 WORST_SHOWN = 10
 
+SIDE_EFFECTS = (
+    "Inside a checkpoint a write to outside state is a break too, as in transformers 5.27, unless "
+    "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint is True."
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Op:
@@ -67,7 +72,7 @@ class Report:
                 "Nothing was compiled. A model compiles at its first call, and not again. One of "
                 "torch's own classes, such as nn.Sequential, needs torch.compile(model): Dynamo "
                 "skips it under model.compile(). It also skips a checkpointed block with a graph "
-                "break, which fullgraph=True shows."
+                f"break, which fullgraph=True shows. {SIDE_EFFECTS}"
             )
         rows = [("name", "kind", "input", "weight", "result"), *map(_row, self.ops)]
         if any(op.expected_speedup for op in self.ops):

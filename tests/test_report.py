@@ -1,3 +1,4 @@
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -38,6 +39,26 @@ def test_an_empty_report_says_why():
     with fp8_compile.capture() as second:
         compiled(torch.ones(4))
     assert "No linear" in str(first) and "first call" in str(second)
+
+
+def test_the_setting_that_an_empty_report_names_compiles_a_checkpoint_with_a_side_effect():
+    calls = []
+
+    def block(x):
+        calls.append(1)
+        return model.proj(x)
+
+    def report():
+        torch.compiler.reset()
+        with fp8_compile.capture() as found:
+            fp8(model)(torch.ones(4, 16, requires_grad=True))
+        return found
+
+    model = Model(lambda _, x: checkpoint(block, x, use_reentrant=False), proj=nn.Linear(16, 16))
+    skipped = report()
+    [setting] = re.findall(r"torch._dynamo.config.(\w+)", str(skipped))
+    with torch._dynamo.config.patch({setting: True}):
+        assert (rewritten(skipped), rewritten(report())) == ([], ["proj"])
 
 
 def test_captures_nest_and_end():

@@ -66,13 +66,13 @@ def step_ms(job: Job, cluster: Cluster) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
-        "--cluster", nargs=2, type=int, metavar=("GPUS", "GB_PER_S"), help="in place of the three"
+        "--cluster", nargs=2, type=float, metavar=("GPUS", "GB_PER_S"), help="in place of the three"
     )
     given = parser.parse_args().cluster
-    if given and min(given) < 1:
-        parser.error("--cluster takes two positive numbers")
-    clusters = [Cluster(*given)] if given else CLUSTERS
-    titles = [f"{cluster.gpus} GPUs, {cluster.bandwidth} GB/s" for cluster in clusters]
+    if given and not (given[0].is_integer() and all(x > 0 for x in given)):
+        parser.error("--cluster takes a count of GPUs and a bandwidth, both above zero")
+    clusters = [Cluster(int(given[0]), given[1])] if given else CLUSTERS
+    titles = [f"{cluster.gpus} GPUs, {cluster.bandwidth:g} GB/s" for cluster in clusters]
     print(f"| Estimated ms a step | Compute | GB gathered, reduced | {' | '.join(titles)} |")
     print("|---" * (3 + len(titles)) + "|")
     for job in JOBS:

@@ -32,3 +32,13 @@ def test_the_estimate_for_clusters_is_current(capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["scaling"])
     scaling.main()
     assert capsys.readouterr().out in (figures.DOCS / "distributed.md").read_text()
+
+
+def test_a_cluster_has_whole_gpus_and_any_bandwidth(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["scaling", "--cluster", "16", "12.5"])
+    scaling.main()
+    assert "| 16 GPUs, 12.5 GB/s |" in capsys.readouterr().out
+    for bad in (["1.5", "80"], ["8", "0"], ["8", "nan"]):
+        monkeypatch.setattr(sys, "argv", ["scaling", "--cluster", *bad])
+        with pytest.raises(SystemExit, match="2"):
+            scaling.main()

@@ -48,17 +48,13 @@ def test_the_setting_that_an_empty_report_names_compiles_a_checkpoint_with_a_sid
         calls.append(1)
         return model.proj(x)
 
-    def report():
-        torch.compiler.reset()
-        with fp8_compile.capture() as found:
-            fp8(model)(torch.ones(4, 16, requires_grad=True))
-        return found
-
     model = Model(lambda _, x: checkpoint(block, x, use_reentrant=False), proj=nn.Linear(16, 16))
-    skipped = report()
+    x = torch.ones(4, 16, requires_grad=True)
+    skipped = explain(model, x, backward=True)
     [setting] = re.findall(r"torch._dynamo.config.(\w+)", str(skipped))
     with torch._dynamo.config.patch({setting: True}):
-        assert (rewritten(skipped), rewritten(report())) == ([], ["proj"])
+        compiled = explain(model, x, backward=True)
+    assert (rewritten(skipped), rewritten(compiled)) == ([], ["proj"])
 
 
 def test_captures_nest_and_end():

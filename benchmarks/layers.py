@@ -4,6 +4,7 @@ import copy
 import math
 import multiprocessing
 import random
+import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -22,7 +23,7 @@ PLAIN, DEFAULT, FORCED = "bf16", "default", "force"
 # Served models take turns until they have read this much, so that no weight is still in L2.
 _SERVED_BYTES = 2**28
 _MOST_MODELS = 32
-_ROUNDS = 12
+_ROUNDS = 48
 _CHAINED = 12
 _SHORT_MICROSECONDS = 170
 
@@ -152,8 +153,8 @@ def _time(case: Case, contenders: Sequence[str]) -> tuple[dict[str, float], ...]
 
     steps = _steps(case, contenders, _device(), count)
     # The host's times scatter more than the card's.
-    launched = _microseconds(steps, 1, 250) if case.is_training else {}
-    captured = _microseconds({name: measure.graphed(x) for name, x in steps.items()}, count, 30)
+    launched = _microseconds(steps, 1, 400) if case.is_training else {}
+    captured = _microseconds({name: measure.graphed(x) for name, x in steps.items()}, count, 60)
     chained = {}
     if case.is_training and captured[PLAIN] < _SHORT_MICROSECONDS:
         steps = _steps(case, contenders, _device(), _CHAINED)
@@ -164,11 +165,19 @@ def _time(case: Case, contenders: Sequence[str]) -> tuple[dict[str, float], ...]
 
 
 def _microseconds(steps: dict[str, measure.Step], models: int, ms_each: float) -> dict[str, float]:
-    """For each model, from turns that add up to about `ms_each` for the slowest contender."""
+    """For each model, from turns that add up to about `ms_each` for the slowest contender.
+
+    The turns are short and in random order, since the host's speed and the card's clock drift.
+    """
     longest = max(measure.interleaved_ms(steps, rounds=1, calls=1).values())
     calls = math.ceil(ms_each / _ROUNDS / longest)
-    found = measure.interleaved_ms(steps, max(3, round(ms_each / longest / (calls + 1))), calls)
-    return {name: 1e3 * ms / models for name, ms in found.items()}
+    rng = random.Random(0)
+    rounds = [
+        measure.interleaved_ms(dict(rng.sample(list(steps.items()), len(steps))), 1, calls)
+        for _ in range(max(9, round(ms_each / longest / (calls + 1))))
+    ]
+    plain = 1e3 * statistics.median(x[PLAIN] for x in rounds) / models
+    return {name: plain * statistics.median(x[name] / x[PLAIN] for x in rounds) for name in steps}
 
 
 def _device() -> torch.device:

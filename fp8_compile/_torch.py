@@ -446,6 +446,10 @@ def _define_for_static_launch(wrapper: Any, name: str, body: str, *args: Any, **
     return _define_kernel(wrapper, name, body, *args, **kwargs)
 
 
+# In the `meta` of a node whose operands and result Inductor rounds under `emulate_precision_casts`.
+ROUNDS = "low_precision_pointwise_barrier"
+
+
 def write_out(node: fx.Node) -> None:
     """Have Inductor store a node's result, and not compute it again for each reader."""
     node.meta["inductor_realize_to_strides"] = True

@@ -24,6 +24,7 @@ from fp8_compile.passes import (
     match,
     reuse,
     rewrite,
+    rounding,
     select,
     select_experts,
     siblings,
@@ -84,11 +85,10 @@ def compile_graph(
     lowerings.register()
     expose.spell_out(module)
 
-    compile_part = PartCompiler(reports, keeps=options.cache_weights is not False)
+    rounds = rounding.is_for_fp8(options)
+    compile_part = PartCompiler(reports, options.cache_weights is not False, rounds)
 
-    # Where Inductor skips a bfloat16 rounding depends on what it fuses, and FP8 turns a change in
-    # the last bit into a whole step. A checkpointed block would be recomputed with other values.
-    settings = {"emulate_precision_casts": True} if options.quantizes() else {}
+    settings = {rounding.SETTING: True} if rounds else {}
     settings.update(options.inductor, freezing=False)
     with _torch.inductor_config.patch(settings):
         if not _torch.inductor_config.use_joint_graph_passes:
@@ -142,6 +142,7 @@ class _JointPass(_torch.CustomGraphPass):
         self.options, self.names, self.reports = options, names, reports
         self.theirs, self.key, self.inspect, self.compares = theirs, key, inspect, compares
         self.in_function = _torch.in_autograd_function()
+        self.rounds = rounding.is_for_fp8(options)
 
     def __call__(self, graph: fx.Graph) -> None:
         for their_pass in self.theirs:
@@ -170,6 +171,8 @@ class _JointPass(_torch.CustomGraphPass):
         if comparisons:
             comparisons.insert(entries, tables)
         reuse.reuse_stored_bytes(graph)
+        if self.rounds:
+            rounding.drop_if_idle(graph)
         for report in self.reports:
             report.ops.extend([*tables.values(), *entries])
 
@@ -193,6 +196,7 @@ def _cache_key(
     facts = (
         _source_hash(),
         options,
+        rounding.is_for_fp8(options),
         callers,
         names.weights,
         sorted(names.activations),

@@ -195,8 +195,11 @@ def quantize_blocks(thorough: bool, device: torch.device) -> Iterator[Outcome]:
 def quantize_in_one_read(
     lengths: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Iterator[Outcome]:
-    program = fused.Program((), [_job("quantize_rows", 0, device, power_of_two=True)])
-    yield _programs(*(([_hard_matrix(21, n, device, dtype)], [], program) for n in lengths))
+    job, calls = _job("quantize_rows", 0, device, power_of_two=True), []
+    for length, extent in [*((n, "columns") for n in lengths), (min(lengths), "")]:
+        program = fused.Program((), [job._replace(extent=extent)])
+        calls.append(([_hard_matrix(21, length, device, dtype)], [], program))
+    yield _programs(*calls)
 
 
 def quantize_rows(device: torch.device) -> Iterator[Outcome]:

@@ -61,6 +61,7 @@ class Rates(NamedTuple):
     # takes as long as with these.
     plain_results: float = 3.34e5
     fp8_results: float = 4.34e5
+    blocks_results: float = 2.5e6
     few_token_rows: float = 1430
     # Scaling and storing an FP8 result takes as long as so many more terms of its sum.
     fp8_terms: float = 433

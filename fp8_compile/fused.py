@@ -39,7 +39,7 @@ class Job(NamedTuple):
 
     op: str
     value: int
-    # For `amax`.
+    # For `amax`. `quantize_rows` may also find the columns', for a later transposed copy.
     extent: str = ""
     # For the others. `amax` is a position among the amaxes.
     dtype: str = ""
@@ -100,9 +100,8 @@ def _results(job: Job, x: Tensor, amaxes: Sequence[Tensor], by: Any) -> Sequence
         return by.quantize(x, amaxes[job.amax], *arithmetic, job.transpose)
     if job.op == "quantize_blocks":
         return by.quantize_blocks(x, job.block, *arithmetic, job.transpose)
-    # "quantize_rows": the plain copy, and the columns' amax for a later transposed one.
-    rows, columns = by.amax(x, ["rows", "columns"])
-    return *by.quantize(x, rows, *arithmetic, False), columns
+    rows, *columns = by.amax(x, ["rows", job.extent] if job.extent else ["rows"])
+    return *by.quantize(x, rows, *arithmetic, False), *columns
 
 
 fused = ops.define(

@@ -7,17 +7,22 @@ from typing import Any
 from torch import fx
 
 from fp8_compile import _torch, weight_cache
-from fp8_compile.passes import bags, few_tokens, fuse, hoist, residuals
+from fp8_compile.passes import bags, few_tokens, fuse, hoist, residuals, rounding
 from fp8_compile.report import Report
 
 
 class PartCompiler:
     """Compiles a forward, backward or inference graph."""
 
-    def __init__(self, reports: Sequence[Report], keeps: bool) -> None:
-        self.reports, self.keeps, self.reads_cache = reports, keeps, False
+    def __init__(self, reports: Sequence[Report], keeps: bool, rounds: bool) -> None:
+        self.reports, self.keeps, self.rounds, self.reads_cache = reports, keeps, rounds, False
 
     def __call__(self, part: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        is_idle = self.rounds and rounding.is_dropped(part)
+        with _torch.inductor_config.patch({rounding.SETTING: False} if is_idle else {}):
+            return self._compile(part, inputs, **kwargs)
+
+    def _compile(self, part: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         is_inference = kwargs.get("is_inference", False)
         groups = hoist.hoist_weights(part, merge=is_inference) if self.keeps else []
         bags.merge_bags(part)

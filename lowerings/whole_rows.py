@@ -1,4 +1,4 @@
-"""The plain copy and the columns' amax in one read, by programs that each walk many whole rows."""
+"""The plain copy, and perhaps the columns' amax, in one read. Each program walks whole rows."""
 
 import functools
 
@@ -21,29 +21,31 @@ def lower(source: Source) -> list[TensorBox]:
     results = [
         source.data(job),
         _torch.empty([source.n_rows, 1], torch.float32, source.device),
-        *columns_of_zeros([source.n_columns], source.device),
+        *(columns_of_zeros([source.n_columns], source.device) if job.extent else ()),
     ]
-    data, scale, amax = map(source.argument, results)
+    data, scale, *amaxes = map(source.argument, results)
     # A row is held in pieces, since a tile's sides are powers of two.
     starts = range(0, int(source.n_columns), tile.columns)
     before, loading, storing, after = [], [], [], []
     for at in starts:
         before += [
             *source.columns(f"{at} + tl.arange(0, {tile.columns})", f"_{at}"),
-            f"columns_{at}, most_{at} = columns, tl.zeros(({tile.columns},), tl.int32)",
+            f"columns_{at} = columns",
         ]
         loading += [
             f"columns = columns_{at}",
             *(f"v{index} = v{index}_{at}" for index in source.by_column),
             *source.values(tile),
             f"x_{at}, bits_{at} = v{job.value}, _magnitude_bits(v{job.value})",
-            f"most_{at} = tl.maximum(most_{at}, tl.max(bits_{at}, 0))",
         ]
         storing += [
             f"columns = columns_{at}",
             f"_store_data(x_{at} * inverse, {data}, {PLACE}, {source.facts.truncates}, False)",
         ]
-        after.append(f"_raise_lines({amax}, most_{at}, {at}, n_columns)")
+        for amax in amaxes:
+            before.append(f"most_{at} = tl.zeros(({tile.columns},), tl.int32)")
+            loading.append(f"most_{at} = tl.maximum(most_{at}, tl.max(bits_{at}, 0))")
+            after.append(f"_raise_lines({amax}, most_{at}, {at}, n_columns)")
     bits = functools.reduce("tl.maximum({}, {})".format, (f"bits_{at}" for at in starts))
     step = [
         f"rows = row + tl.arange(0, {tile.rows})",

@@ -139,10 +139,11 @@ def _matmul(work: Work, role: str, matmul: Matmul | None, facts: Device) -> Time
         decoding = _launches(1, facts, (m if matmul.left else n) * k * (1 + work.size))
         return total([decoding, _plain_matmul(work, role, facts)])
     if block_of(matmul.right) and not is_mx(matmul.right):
-        rate, host = rates.blocks, rates.host_blocks
+        rate, results, host = rates.blocks, rates.blocks_results, rates.host_blocks
     else:
-        rate, host = rates.fp8 * (1 if k <= fast_terms(matmul, role) else _PRECISE), rates.host_fp8
-    arithmetic = max(m * n, rates.fp8_results) * (k + rates.fp8_terms) / rate
+        rate = rates.fp8 * (1 if k <= fast_terms(matmul, role) else _PRECISE)
+        results, host = rates.fp8_results, rates.host_fp8
+    arithmetic = max(m * n, results) * (k + rates.fp8_terms) / rate
     return Time(rates.fp8_launch + _overlapped(arithmetic, memory), host)
 
 

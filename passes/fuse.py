@@ -2,7 +2,8 @@
 
 All the amaxes of a matrix become one `fused` node, and all its FP8 copies another. Where that is
 faster, they take in the ops that produce the matrix, and the work on other matrices that are
-produced from the same inputs. Work along rows alone is left to Inductor, which does it well.
+produced from the same inputs. Work along rows alone is left to Inductor, which does it well unless
+it has to work out a slow activation twice.
 """
 
 from collections import defaultdict
@@ -49,6 +50,7 @@ _MOST_MATRICES = 3
 _MOST_LOADS = 3
 # Instructions for each element, and how many an H100 runs while it moves a byte.
 _INSTRUCTIONS = {"erf": 12, "tanh": 8, "exp": 3, "sigmoid": 6, "div": 5, "reciprocal": 4}
+_SLOW = ("erf", "tanh")
 _JOB_INSTRUCTIONS = 5
 _INSTRUCTIONS_PER_BYTE = 7.5
 
@@ -77,7 +79,22 @@ class _Source:
             self.is_read_twice
             or any("columns" in argument(node, 1) for node in self.amaxes)
             or any(node.target is ops.quantize_blocks or node.args[-1] for node in self.casts)
+            or self.is_slow_to_produce
         )
+
+    @property
+    def is_slow_to_produce(self) -> bool:
+        """As a GELU is, which Inductor would work out for the amax and again for the cast."""
+        if not (self.amaxes and self.casts and self.fits_one_read):
+            return False
+        producer = Producers(self.jobs).of(self.matrix)
+        steps = in_order([producer] if producer else [])
+        return any(isinstance(x, Op) and x.name in _SLOW for x in steps)
+
+    @property
+    def fits_one_read(self) -> bool:
+        rows, columns = value(self.matrix).shape
+        return isinstance(columns, int) and fits_one_read(_torch.size_hint(rows) or 0, columns)
 
     @property
     def is_read_twice(self) -> bool:
@@ -92,12 +109,11 @@ class _Source:
     def takes_one_read(self) -> bool:
         if len(self.amaxes) != 1 or len(self.casts) != 1 or self.casts[0].args[-1]:
             return False
-        (amax,), (rows, columns) = self.amaxes, value(self.matrix).shape
+        (amax,) = self.amaxes
         return (
-            sorted(argument(amax, 1)) == ["columns", "rows"]
+            sorted(argument(amax, 1)) in (["columns", "rows"], ["rows"])
             and list(results(amax)[argument(amax, 1).index("rows")].users) == self.casts
-            and isinstance(columns, int)
-            and fits_one_read(_torch.size_hint(rows) or 0, columns)
+            and self.fits_one_read
         )
 
 
@@ -223,10 +239,12 @@ def _pays(group: Sequence[_Source], producers: Producers) -> bool:
 def _fuse(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> None:
     if group[0].takes_one_read:
         ((amax,), (cast,)) = group[0].amaxes, group[0].casts
-        job = _cast_job(cast, 0)._replace(op="quantize_rows")
-        data, scale, columns = _emit([amax, cast], [(group[0], job)], [], replaced)
-        _replace(cast, [data, scale], replaced)
-        _replace(amax, [columns, columns], replaced)
+        extent = "columns" if "columns" in argument(amax, 1) else ""
+        job = _cast_job(cast, 0)._replace(op="quantize_rows", extent=extent)
+        found = _emit([amax, cast], [(group[0], job)], [], replaced)
+        _replace(cast, found[:2], replaced)
+        # Only the cast read the rows' amax.
+        _replace(amax, found[-1:] * 2, replaced)
         return
     _fuse_amaxes(group, replaced)
     if pairs := [(x, node) for x in group for node in x.casts]:

@@ -73,6 +73,19 @@ def test_quantize_kernels_need_no_launcher_from_the_c_compiler():
     assert {("fp8_cast", "fixed_config", 4), ("fp8_quantize_rows", "fixed_config", 16)} < found
 
 
+@pytest.mark.parametrize("rounds", [False, True])
+def test_a_graph_with_no_fp8_gets_inductors_own_kernels(rounds):
+    def kernels(**arguments):
+        model, x = nn.Sequential(nn.Linear(64, 64), nn.SiLU(), nn.Tanh()).bfloat16(), randn(32, 64)
+        with simulate("sm90", run=False) as gpu:
+            torch.compile(model, **arguments)(x).backward(x.detach())
+            return [(x.function.src, x.triton_meta["enable_fp_fusion"]) for x in gpu.kernels()]
+
+    with torch._inductor.config.patch(emulate_precision_casts=rounds):
+        found = kernels(backend="fp8")
+        assert found == kernels() and {fuses for _, fuses in found} == {not rounds}
+
+
 def test_a_large_weight_is_read_once_in_each_pass():
     forward, backward = launches(mlp(2048, 4096, bias=False), randn(16, 2048))
     assert ours(forward) == {"fp8_amax": 1, "fp8_cast": 1, "fp8_quantize_rows": 1, "vendor": 1}

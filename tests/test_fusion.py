@@ -203,6 +203,28 @@ def test_a_producer_with_a_saved_mask(kernel_device, programs):
     assert all(program.steps for program in programs)
 
 
+@pytest.mark.parametrize(
+    ("name", "extent", "columns", "jobs"),
+    [
+        ("gelu", "rows", 4200, ["quantize_rows"]),
+        ("tanh gelu", "tensor", 520, ["amax", "quantize"]),
+    ],
+)
+@ONE_CARD
+def test_a_slow_activation_is_not_left_to_inductor(
+    kernel_device, programs, monkeypatch, name, extent, columns, jobs
+):
+    monkeypatch.setattr(fuse, "ONE_READ_MIN_ROWS", 1)
+
+    def function(a):
+        x = PRODUCERS[name](a, None)
+        return [ops.quantize(x, *ops.amax(x, [extent]), torch.float8_e4m3fn, True, False)]
+
+    a = torch.randn(9, columns).bfloat16()
+    assert_same_values(fp8(function)(a.to(kernel_device)), function(a))
+    assert [x.jobs[0].op for x in programs if x.steps] == jobs
+
+
 def test_a_costly_producer_is_not_run_twice(pretend_to_be, programs):
     pretend_to_be("sm90")
     results(fp8(nn.Sequential(nn.Linear(48, 80), nn.GELU(), nn.GELU()).bfloat16()), randn(150, 48))

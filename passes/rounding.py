@@ -1,0 +1,36 @@
+"""Have the ops around FP8 round as they do eagerly, and spare a graph with no FP8 that cost.
+
+Where Inductor skips a bfloat16 rounding depends on what it fuses, and FP8 turns a change in the
+last bit into a whole step. A checkpointed block would be recomputed with other values. The setting
+must be on while the graph is traced, which is before anything is chosen.
+"""
+
+from collections.abc import Iterable
+
+from torch import fx
+
+from fp8_compile import _torch
+from fp8_compile.options import Options
+
+SETTING = "emulate_precision_casts"
+
+
+def is_for_fp8(options: Options) -> bool:
+    """Whether the backend turns the setting on. The user's own choice stands."""
+    is_theirs = SETTING in options.inductor or getattr(_torch.inductor_config, SETTING)
+    return options.quantizes() and not is_theirs
+
+
+def drop_if_idle(joint: fx.Graph) -> None:
+    if not _has_fp8(joint.nodes):
+        for node in joint.nodes:
+            node.meta.pop(_torch.ROUNDS, None)
+
+
+def is_dropped(part: fx.GraphModule) -> bool:
+    nodes = part.graph.nodes
+    return not _has_fp8(nodes) and not any(node.meta.get(_torch.ROUNDS) for node in nodes)
+
+
+def _has_fp8(nodes: Iterable[fx.Node]) -> bool:
+    return any(getattr(node.target, "namespace", None) == "fp8" for node in nodes)

@@ -24,18 +24,19 @@ def lower(source: Source) -> list[TensorBox]:
         *(columns_of_zeros([source.n_columns], source.device) if job.extent else ()),
     ]
     data, scale, *amaxes = map(source.argument, results)
-    # A row is held in pieces, since a tile's sides are powers of two.
-    starts = range(0, int(source.n_columns), tile.columns)
+    pieces = _pieces(int(source.n_columns), tile.columns)
     before, loading, storing, after = [], [], [], []
-    for at in starts:
+    for at, width in pieces.items():
+        # Every row ends on the edge of a tile of one column.
+        edge = tile._replace(columns=width if at == max(pieces) else 1)
         before += [
-            *source.columns(f"{at} + tl.arange(0, {tile.columns})", f"_{at}"),
+            *source.columns(f"{at} + tl.arange(0, {width})", f"_{at}"),
             f"columns_{at} = columns",
         ]
         loading += [
             f"columns = columns_{at}",
             *(f"v{index} = v{index}_{at}" for index in source.by_column),
-            *source.values(tile),
+            *source.values(edge),
             f"x_{at}, bits_{at} = v{job.value}, _magnitude_bits(v{job.value})",
         ]
         storing += [
@@ -43,15 +44,14 @@ def lower(source: Source) -> list[TensorBox]:
             f"_store_data(x_{at} * inverse, {data}, {PLACE}, {source.facts.truncates}, False)",
         ]
         for amax in amaxes:
-            before.append(f"most_{at} = tl.zeros(({tile.columns},), tl.int32)")
+            before.append(f"most_{at} = tl.zeros(({width},), tl.int32)")
             loading.append(f"most_{at} = tl.maximum(most_{at}, tl.max(bits_{at}, 0))")
             after.append(f"_raise_lines({amax}, most_{at}, {at}, n_columns)")
-    bits = functools.reduce("tl.maximum({}, {})".format, (f"bits_{at}" for at in starts))
     step = [
         f"rows = row + tl.arange(0, {tile.rows})",
         *loading,
-        f"amax = tl.max({bits}, 1, keep_dims=True).to(tl.float32, bitcast=True)",
-        f"scale, inverse = _scale_and_inverse(amax, {arithmetic(job)})",
+        f"amax = tl.max({_joined(pieces, tile.rows)}, 1, keep_dims=True)",
+        f"scale, inverse = _scale_and_inverse(amax.to(tl.float32, bitcast=True), {arithmetic(job)})",
         f"tl.store({scale} + rows[:, None], scale, mask=rows[:, None] < n_rows)",
         *storing,
     ]
@@ -59,6 +59,26 @@ def lower(source: Source) -> list[TensorBox]:
     lines = [*before, f"for row in tl.range({walk}, num_stages={tile.stages}):", *indented(step)]
     source.launch("fp8_quantize_rows", [*lines, *after], programs, tile.warps)
     return results
+
+
+def _pieces(length: int, width: int) -> dict[int, int]:
+    """Where each piece of a row starts, and its width, which must be a power of two.
+
+    The last is narrower if it can be, since the steps also run on what is past the row's end.
+    """
+    rests = {at: 1 << (length - at - 1).bit_length() for at in range(0, length, width)}
+    return {at: min(width, max(width // 4, rest)) for at, rest in rests.items()}
+
+
+def _joined(pieces: dict[int, int], rows: int) -> str:
+    """The pieces' larger bits in the last one's shape, so that threads compare theirs only once."""
+    *others, (last, width) = pieces.items()
+    if not others:
+        return f"bits_{last}"
+    bits = functools.reduce("tl.maximum({}, {})".format, (f"bits_{at}" for at, _ in others))
+    if pieces[0] > width:
+        bits = f"tl.max(tl.reshape({bits}, {rows, width, pieces[0] // width}), 2)"
+    return f"tl.maximum({bits}, bits_{last})"
 
 
 def _plan(source: Source) -> tuple[Tile, int]:

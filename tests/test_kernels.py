@@ -99,7 +99,7 @@ def test_quantize_with_any_strides_and_dynamic_sizes(kernel_device):
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((140, 2050), torch.bfloat16), ((9, 16384), torch.float32), ((9, 40), torch.float16)],
+    [((140, 2050), torch.bfloat16), ((9, 14336), torch.float32), ((9, 40), torch.float16)],
     ids=str,
 )
 def test_quantize_rows(kernel_device, monkeypatch, shape, dtype):

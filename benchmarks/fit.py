@@ -40,10 +40,8 @@ def errors(timing: Timing, facts: devices.Device) -> Iterator[float]:
     if not timing.rest.kernels:
         yield math.log(times[PLAIN].gpu / measured[PLAIN])
     beside = costs.beside(timing.rest, facts).host
-    for name, chained in timing.chained.items():
-        yield math.log(max(beside + times[name].host, measured[name]) / chained)
-    if timing.launched and timing.case.kind == "linear":
-        yield math.log(max(facts.rates.host_least, measured[FORCED]) / timing.launched[FORCED])
+    for name in times if timing.launched else ():
+        yield math.log(max(beside + times[name].host, measured[name]) / timing.launched[name])
 
 
 def weighed_errors(timing: Timing, facts: devices.Device) -> list[float]:
@@ -82,8 +80,7 @@ def main() -> None:
     cases = layers.cases(args.cases, 0, WIDTHS, TOKENS)
     cases = [case for case in cases if command.recipe_runs(str(case), case.recipe)]
     timings = layers.timings(cases, (PLAIN, FORCED), args.workers)
-    times = "captured", "launched", "chained"
-    rows = [{**x.case._asdict(), **{key: getattr(x, key) for key in times}} for x in timings]
+    rows = [{**x.case._asdict(), "captured": x.captured, "launched": x.launched} for x in timings]
     command.write_json(args, rows)
     facts = devices.facts(torch.device("cuda"))
     fitted = replace(facts, rates=fit(timings, facts))

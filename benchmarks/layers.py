@@ -24,8 +24,6 @@ PLAIN, DEFAULT, FORCED = "bf16", "default", "force"
 _SERVED_BYTES = 2**28
 _MOST_MODELS = 32
 _ROUNDS = 48
-_CHAINED = 12
-_SHORT_MICROSECONDS = 170
 
 
 class Case(NamedTuple):
@@ -49,9 +47,8 @@ class Timing(NamedTuple):
     rewritten: int
     # Microseconds by contender, in a CUDA graph.
     captured: dict[str, float]
-    # For training, launched by the host: as a step of its own and, if it is short, among others.
+    # And for training, launched by the host.
     launched: dict[str, float]
-    chained: dict[str, float]
 
 
 class Projections(nn.ModuleList):
@@ -155,13 +152,9 @@ def _time(case: Case, contenders: Sequence[str]) -> tuple[dict[str, float], ...]
     # The host's times scatter more than the card's.
     launched = _microseconds(steps, 1, 400) if case.is_training else {}
     captured = _microseconds({name: measure.graphed(x) for name, x in steps.items()}, count, 60)
-    chained = {}
-    if case.is_training and captured[PLAIN] < _SHORT_MICROSECONDS:
-        steps = _steps(case, contenders, _device(), _CHAINED)
-        chained = _microseconds(steps, _CHAINED, 60)
     del steps
     torch.cuda.empty_cache()
-    return captured, launched, chained
+    return captured, launched
 
 
 def _microseconds(steps: dict[str, measure.Step], models: int, ms_each: float) -> dict[str, float]:

@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--cases", type=command.positive, default=64)
     parser.add_argument("--workers", type=command.positive, default=8, help="that compile at once")
     args = command.parse(parser, peer=None)
-    cases = layers.cases(args.cases, 1, WIDTHS, TOKENS)
+    cases = layers.cases(args.cases, 3, WIDTHS, TOKENS)
     cases = [case for case in cases if command.recipe_runs(str(case), case.recipe)]
     found = list(map(ratios, layers.timings(cases, (PLAIN, DEFAULT, FORCED), args.workers)))
     print(f"{'':49}{'in FP8':>7}{'us':>10}{'over bf16':>11}{'over force':>12}")

@@ -52,43 +52,41 @@ class Rates(NamedTuple):
     """What `passes/costs.py` reckons with. `python -m benchmarks.fit` finds them for a card."""
 
     # Multiplications in a microsecond: of 16-bit floats, and of FP8 in each kind of matmul.
-    plain: float = 3.72e8
+    plain: float = 3.70e8
     fp8: float = 7.61e8
-    blocks: float = 5.74e8
-    few_tokens: float = 2.13e8
-    weight_only: float = 1.26e8
+    blocks: float = 5.70e8
+    few_tokens: float = 2.10e8
+    weight_only: float = 1.23e8
     # A matmul with fewer results, or a weight with fewer rows, leaves a part of the card idle and
     # takes as long as with these.
-    plain_results: float = 3.34e5
-    fp8_results: float = 4.34e5
-    blocks_results: float = 2.5e6
-    few_token_rows: float = 1430
+    plain_results: float = 3.28e5
+    fp8_results: float = 4.32e5
+    blocks_results: float = 8.78e5
+    few_token_rows: float = 1380
     # Scaling and storing an FP8 result takes as long as so many more terms of its sum.
-    fp8_terms: float = 433
+    fp8_terms: float = 411
     # Bytes in a microsecond.
     bytes: float = 2.56e6
     # In passes over a tensor: what an amax apart costs, what a fused quantize spares, and what a
     # merged grad_input spares for each part.
-    again: float = 0.62
-    fused: float = 1.37
-    added: float = 2.86
+    again: float = 0.616
+    fused: float = 1.34
+    added: float = 3.36
     # Microseconds that cost the GPU whatever the work: a quantize kernel, each kind of matmul, and
     # keeping a graph's weights fresh.
-    launch: float = 1.16
-    plain_launch: float = 3.06
-    fp8_launch: float = 5.35
-    few_token_launch: float = 3.56
-    refresh: float = 4.89
-    # And the host, in training: a graph among others, each kind of matmul, a quantize kernel and
+    launch: float = 1.1
+    plain_launch: float = 3.1
+    fp8_launch: float = 5.42
+    few_token_launch: float = 3.6
+    refresh: float = 4.98
+    # And the host, in training: a step of one graph, each kind of matmul, a quantize kernel and
     # any other op.
-    host_call: float = 658
-    host_plain: float = 33.2
-    host_fp8: float = 33.6
-    host_blocks: float = 183
-    host_kernel: float = 31.3
-    host_other: float = 54.2
-    # The least for a step with FP8 in it, however few its launches.
-    host_least: float = 2860
+    host_call: float = 418
+    host_plain: float = 52.8
+    host_fp8: float = 60
+    host_blocks: float = 227
+    host_kernel: float = 33.1
+    host_other: float = 49
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,8 +50,9 @@ def lower(source: Source) -> list[TensorBox]:
     step = [
         f"rows = row + tl.arange(0, {tile.rows})",
         *loading,
-        f"amax = tl.max({_joined(pieces, tile.rows)}, 1, keep_dims=True)",
-        f"scale, inverse = _scale_and_inverse(amax.to(tl.float32, bitcast=True), {arithmetic(job)})",
+        f"bits = {_joined(pieces, tile.rows)}",
+        "amax = tl.max(bits, 1, keep_dims=True).to(tl.float32, bitcast=True)",
+        f"scale, inverse = _scale_and_inverse(amax, {arithmetic(job)})",
         f"tl.store({scale} + rows[:, None], scale, mask=rows[:, None] < n_rows)",
         *storing,
     ]

@@ -3,7 +3,7 @@
 All the amaxes of a matrix become one `fused` node, and all its FP8 copies another. Where that is
 faster, they take in the ops that produce the matrix, and the work on other matrices that are
 produced from the same inputs. Work along rows alone is left to Inductor, which does it well unless
-it has to work out a slow activation twice.
+it has to work out an activation twice.
 """
 
 from collections import defaultdict
@@ -50,9 +50,11 @@ _MOST_MATRICES = 3
 _MOST_LOADS = 3
 # Instructions for each element, and how many an H100 runs while it moves a byte.
 _INSTRUCTIONS = {"erf": 12, "tanh": 8, "exp": 3, "sigmoid": 6, "div": 5, "reciprocal": 4}
-_SLOW = ("erf", "tanh")
 _JOB_INSTRUCTIONS = 5
 _INSTRUCTIONS_PER_BYTE = 7.5
+# Functions that our kernels run faster than Inductor's, and those that are worth running once.
+_FASTER = ("erf", "tanh")
+_COSTLY = (*_FASTER, "exp", "sigmoid")
 
 
 @dataclass(eq=False)
@@ -84,12 +86,14 @@ class _Source:
 
     @property
     def is_slow_to_produce(self) -> bool:
-        """As a GELU is, which Inductor would work out for the amax and again for the cast."""
+        """As an activation is, which Inductor works out for the amax and again for the cast."""
         if not (self.amaxes and self.casts and self.fits_one_read):
             return False
         producer = Producers(self.jobs).of(self.matrix)
-        steps = in_order([producer] if producer else [])
-        return any(isinstance(x, Op) and x.name in _SLOW for x in steps)
+        if producer is None or follows_a_reduction(producer):
+            return False
+        slow = _COSTLY if self.takes_one_read else _FASTER
+        return any(isinstance(x, Op) and x.name in slow for x in in_order([producer]))
 
     @property
     def fits_one_read(self) -> bool:

@@ -19,6 +19,8 @@ from fp8_compile.passes.select import Choice
 _LARGE, _FEW = 8192, 16
 # The rates are fitted to no weight with a shorter side.
 _NARROWEST = 256
+# Of the rewritten linears' time. A smaller gain is within the estimate's usual error.
+_LEAST_GAIN = 0.05
 
 # Linears that read one input.
 Group = tuple[Work, ...]
@@ -77,9 +79,10 @@ def worthwhile(
     for group in sorted(changes, key=lambda x: changes[x].gpu / max(changes[x].host, 1)):
         if length(after := total([now, changes[group]])) < length(now):
             now, chosen[group] = after, _paying(group, facts)
-    overhead = costs.overhead([work for group in chosen.values() for work in group], facts)
-    least = 0 if is_captured else facts.rates.host_least
-    return chosen if max(length(total([now, overhead])), least) < length(before) else {}
+    works = [work for group in groups for work in chosen.get(group, ())]
+    margin = Time(_LEAST_GAIN * sum(costs.plain(work, facts).gpu for work in works))
+    after = total([now, costs.overhead(works, facts), margin])
+    return chosen if length(after) < length(before) else {}
 
 
 def _saving(work: Work, facts: Device) -> float:
@@ -121,6 +124,8 @@ def _reason(work: Work, speedup: float | None) -> str:
         return f"FP8 is not expected to be faster for {shape}; see force"
     if _is_narrow(work):
         return f"the estimate does not hold for a weight with a side under {_NARROWEST}; see force"
+    if speedup is not None and speedup * (1 - _LEAST_GAIN) <= 1:
+        return f"the gain expected for {shape} is within the estimate's error; see force"
     way = "force" if work.is_served else "mode='reduce-overhead', or force"
     return f"more launches would cost what FP8 saves on {shape}; see {way}"
 

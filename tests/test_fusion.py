@@ -207,6 +207,7 @@ def test_a_producer_with_a_saved_mask(kernel_device, programs):
     ("name", "extent", "columns", "jobs"),
     [
         ("gelu", "rows", 4200, ["quantize_rows"]),
+        ("gated", "rows", 520, ["quantize_rows"]),
         ("tanh gelu", "tensor", 520, ["amax", "quantize"]),
     ],
 )
@@ -217,10 +218,10 @@ def test_a_slow_activation_is_not_left_to_inductor(
     monkeypatch.setattr(fuse, "ONE_READ_MIN_ROWS", 1)
 
     def function(a):
-        x = PRODUCERS[name](a, None)
+        x = PRODUCERS[name](*a.chunk(2, 1))
         return [ops.quantize(x, *ops.amax(x, [extent]), torch.float8_e4m3fn, True, False)]
 
-    a = torch.randn(9, columns).bfloat16()
+    a = torch.randn(9, 2 * columns).bfloat16()
     assert_same_values(fp8(function)(a.to(kernel_device)), function(a))
     assert [x.jobs[0].op for x in programs if x.steps] == jobs
 

@@ -15,7 +15,7 @@ from benchmarks import fit, layers, shapes
 from benchmarks.layers import FORCED, PLAIN
 from benchmarks.models import SIZES, Block
 from fp8_compile import _torch, devices
-from fp8_compile.passes import gains
+from fp8_compile.passes import costs, gains
 from fp8_compile.passes.costs import Rest, Work
 from fp8_compile.recipes import RECIPES, ROLES
 
@@ -106,6 +106,16 @@ def test_a_block_that_the_host_limits_stays_as_it_is():
     assert count(12544) == 0 and count(12544, mode="reduce-overhead") >= 5
 
 
+def test_a_gain_within_the_estimates_error_is_not_taken():
+    found = report(lambda: mlp(2048, 2048, bias=False), 6144, 2048, mode="reduce-overhead")
+    assert 1 < speedups(found)[0] < 1.05 and "within the estimate's error" in reasons(found)["0"]
+
+
+def test_a_block_scaled_matmul_with_few_results_leaves_the_card_idle():
+    few, many = (costs.own(work(32768, n, 384, "blockwise"), H100).gpu for n in (384, 768))
+    assert few > 0.7 * many
+
+
 def test_few_tokens_pay_only_where_the_weight_is_kept():
     served = partial(report, lambda: mlp(4096, 8192), 1, 4096, backward=False)
     assert rewritten(served()) and not rewritten(served(cache_weights=False))
@@ -175,12 +185,10 @@ def test_the_fit_finds_another_cards_rates():
     changes = {"plain": 2e8, "fp8": 3.6e8, "bytes": 9e5, "launch": 5, "host_kernel": 15}
     other, timings = replace(H100, rates=H100.rates._replace(**changes)), []
     for case in layers.cases(32, 0, fit.WIDTHS, fit.TOKENS):
-        timing = layers.Timing(
-            case._replace(kind="linear"), [(work(*case[1:]),)], Rest(), 0, {}, {}, {}
-        )
+        timing = layers.Timing(case, [(work(*case[1:]),)], Rest(), 0, {}, {})
         for name, time in fit.expected(timing, other).items():
             timing.captured[name] = time.gpu
-            timing.chained[name] = max(time.gpu, other.rates.host_call + time.host)
+            timing.launched[name] = max(time.gpu, other.rates.host_call + time.host)
         timings.append(timing)
     fitted = replace(H100, rates=fit.fit(timings, H100))
     assert max(abs(next(fit.errors(x, H100))) for x in timings) > 0.2
@@ -189,7 +197,7 @@ def test_the_fit_finds_another_cards_rates():
 
 def test_the_check_has_shapes_of_its_own():
     fitted = {x[1:4] for x in layers.cases(112, 0, fit.WIDTHS, fit.TOKENS)}
-    assert not fitted & {x[1:4] for x in layers.cases(64, 1, shapes.WIDTHS, shapes.TOKENS)}
+    assert not fitted & {x[1:4] for x in layers.cases(64, 3, shapes.WIDTHS, shapes.TOKENS)}
 
 
 def test_a_case_shows_the_fit_its_linears(monkeypatch):

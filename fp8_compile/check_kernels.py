@@ -195,7 +195,8 @@ def quantize_blocks(thorough: bool, device: torch.device) -> Iterator[Outcome]:
 def quantize_in_one_read(
     lengths: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Iterator[Outcome]:
-    job, calls = _job("quantize_rows", 0, device, power_of_two=True), []
+    job = _job("quantize_rows", 0, device, power_of_two=True)
+    calls: list[Any] = []
     for length, extent in [*((n, "columns") for n in lengths), (min(lengths), "")]:
         program = fused.Program((), [job._replace(extent=extent)])
         calls.append(([_hard_matrix(21, length, device, dtype)], [], program))

@@ -107,7 +107,7 @@ def test_a_block_that_the_host_limits_stays_as_it_is():
 
 
 def test_a_gain_within_the_estimates_error_is_not_taken():
-    found = report(lambda: mlp(2048, 2048, bias=False), 6144, 2048, mode="reduce-overhead")
+    found = report(lambda: mlp(2048, 2048, bias=False), 5120, 2048, mode="reduce-overhead")
     assert 1 < speedups(found)[0] < 1.05 and "within the estimate's error" in reasons(found)["0"]
 
 

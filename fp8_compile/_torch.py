@@ -24,10 +24,11 @@ from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import config as inductor_config
 from torch._inductor import ir, list_mode_options
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.codegen.wrapper import AllocateLine, PythonWrapperCodegen
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.dependencies import Dep, ReadWrites, StarDep
 from torch._inductor.ir import Pointwise, TensorBox
 from torch._inductor.kernel.mm import aten__fp8_mm as vendor_scaled_mm
 from torch._inductor.lowering import empty_strided, fallback_handler, lowerings, register_lowering
@@ -42,6 +43,7 @@ from torch._inductor.virtualized import ops as scalar_ops
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._python_dispatch import _disable_current_modes as untraced
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -422,8 +424,24 @@ def size_key(size: int | torch.SymInt) -> Hashable:
 def generate_code(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
     # torch 2.14 passes our decompositions on, cannot hash them, and would then cache nothing.
     kwargs.pop("get_decomp_fn", None)
-    with mock.patch.object(PythonWrapperCodegen, "define_kernel", _define_for_static_launch):
+    with (
+        mock.patch.object(PythonWrapperCodegen, "define_kernel", _define_for_static_launch),
+        mock.patch.object(AllocateLine, "should_reuse_buffer", _reuses_unless_large_copy),
+    ):
         return compile_fx_inner(graph, inputs, **kwargs)
+
+
+_should_reuse_buffer = AllocateLine.should_reuse_buffer
+_LARGE_COPY_BYTES = 2**24
+
+
+def _reuses_unless_large_copy(allocation: Any, freed: Any, size: int) -> bool:
+    """Inductor holds a dead buffer for the next layer, even through attention's backward, whose own
+    memory it does not see. That spares the host an allocation, which counts only for a small one.
+    """
+    dtype = allocation.node.get_dtype()
+    is_large_copy = dtype.is_floating_point and dtype.itemsize == 1 and size >= _LARGE_COPY_BYTES
+    return not is_large_copy and _should_reuse_buffer(allocation, freed, size)
 
 
 _define_kernel = PythonWrapperCodegen.define_kernel
@@ -479,10 +497,6 @@ def size_expressions(sizes: Sequence[int | torch.SymInt]) -> list[Any]:
     return convert_shape_to_inductor(sizes)
 
 
-def expected_size(size: Any) -> int:
-    return V.graph.sizevars.optimization_hint(size)
-
-
 def ceil_div(size: Any, divisor: int) -> Any:
     return FloorDiv(size + divisor - 1, divisor)
 
@@ -536,10 +550,16 @@ def load_source(source: str) -> Any:
     return PyCodeCache.load(source)
 
 
-def launch(kernel: Any, programs: Any, warps: int, **arguments: Any) -> None:
-    """Add a launch of a hand-written Triton kernel to the code that Inductor is generating."""
+def launch(
+    kernel: Any, programs: Any, warps: int, written: Sequence[str] = (), /, **arguments: Any
+) -> None:
+    """Add a launch of a hand-written Triton kernel to the code that Inductor is generating.
+
+    `written` names all the arguments that it stores to. Without them, they are worked out.
+    """
     table = triton_kernel_wrap.kernel_side_table
-    with mock.patch.object(triton_kernel_wrap, _ANALYSIS, _analyze_once):
+    analysis = functools.partial(_declared, written) if written else _analyze_once
+    with mock.patch.object(triton_kernel_wrap, _ANALYSIS, analysis):
         lowerings[triton_kernel_wrap.triton_kernel_wrapper_mutation](
             kernel_idx=table.add_kernel(_with_warps(kernel, warps)),
             constant_args_idx=table.add_constant_args({}),
@@ -549,8 +569,8 @@ def launch(kernel: Any, programs: Any, warps: int, **arguments: Any) -> None:
         )
 
 
-# To learn which arguments a kernel writes, Inductor runs Triton's front end for every launch, which
-# took a quarter of the compile time. For our kernels it depends only on which pointers are None.
+# To learn which arguments a kernel writes, Inductor runs Triton's front end for every launch. Even
+# once for each quantize kernel, that is a fifth of a compile.
 _ANALYSIS = next(
     name
     for name in ("identify_accessed_tensors", "identify_mutated_tensors")
@@ -560,7 +580,17 @@ _analyze = getattr(triton_kernel_wrap, _ANALYSIS)
 _analyses: dict[Hashable, Any] = {}
 
 
+def _declared(written: Sequence[str], kernel: Any, arguments: dict[str, Any], *_: Any) -> Any:
+    accesses = getattr(triton_kernel_wrap, "TensorAccesses", None)
+    if accesses is None:
+        return list(written)
+    tensors = [name for name, value in arguments.items() if isinstance(value, TensorBox)]
+    reads, writes = (OrderedSet[Dep](map(StarDep, names)) for names in (tensors, written))
+    return accesses(ReadWrites(reads, writes, OrderedSet()), can_fuse_epilogue=False)
+
+
 def _analyze_once(kernel: Any, arguments: dict[str, Any], *rest: Any) -> Any:
+    """For our kernels, the answer depends only on which pointers are None."""
     source = getattr(kernel, "src", None) or kernel.fn.src
     key = source, frozenset(name for name, value in arguments.items() if value is None)
     if key not in _analyses:

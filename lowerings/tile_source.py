@@ -42,6 +42,7 @@ class Source:
         self.device = inputs[0].get_device_or_error()
         self.facts, self.jobs = devices.facts(self.device), program.jobs
         self.arguments: dict[str, Any] = {}
+        self.written: list[str] = []
         self.loaded_bytes = 0
         # What each input's load is. Those `by_column` do not depend on the rows.
         self.by_column: dict[int, str] = {}
@@ -62,12 +63,18 @@ class Source:
     def launch(self, name: str, lines: Sequence[str], programs: Any, warps: int) -> None:
         arguments = {**self.arguments, "n_rows": self.n_rows, "n_columns": self.n_columns}
         source = "\n".join([f"{_HEADER}def {name}({', '.join(arguments)}):", *indented(lines), ""])
-        _torch.launch(getattr(_torch.load_source(source), name), programs, warps, **arguments)
+        kernel = getattr(_torch.load_source(source), name)
+        _torch.launch(kernel, programs, warps, self.written, **arguments)
 
     def argument(self, value: Any) -> str:
         name = f"arg{len(self.arguments)}"
         self.arguments[name] = value
         return name
+
+    def result(self, value: TensorBox) -> str:
+        """An argument that the kernel writes to."""
+        self.written.append(self.argument(value))
+        return self.written[-1]
 
     def down(self, tile: Tile) -> Any:
         # A token count that depends on data may be zero, and the scales must be written even then.

@@ -44,10 +44,10 @@ def _amaxes(source: Source) -> list[TensorBox]:
             before.append(f"{so_far} = tl.zeros({shape}, tl.float32)")
             calls.append(f"{so_far} += v{job.value}")
             after.append(
-                f"_store_sums({so_far}, {source.argument(parts)}, columns, n_columns, {part})"
+                f"_store_sums({so_far}, {source.result(parts)}, columns, n_columns, {part})"
             )
             continue
-        amax = source.argument(results[index])
+        amax = source.result(results[index])
         if job.extent == "rows":
             calls.append(f"_raise_lines({amax}, tl.max({bits}, 1), row, n_rows)")
             continue
@@ -117,7 +117,7 @@ class _ByLines:
     def __init__(self, source: Source, job: Job, amax: TensorBox, tile: Tile) -> None:
         amax = _torch.in_memory(_torch.contiguous(amax))
         self.results = source.data(job), _torch.empty(amax.get_size(), torch.float32, source.device)
-        given, data, scale = map(source.argument, (amax, *self.results))
+        given, (data, scale) = source.argument(amax), map(source.result, self.results)
         own, height = f"{given}_lines", tile.rows
         self.before, self.early = [], []
         if not is_rowwise(amax):
@@ -151,7 +151,7 @@ class _ByBlocks:
         scale = _torch.empty(size[::-1] if by_steps else size, dtype, source.device)
         self.results = data, _torch.lowerings[aten.permute](scale, [1, 0]) if by_steps else scale
         settings = source.facts.truncates, *job.block, by_steps, job.transpose
-        arguments = *map(source.argument, (data, scale)), PLACE, "row, column", arithmetic(job)
+        arguments = *map(source.result, (data, scale)), PLACE, "row, column", arithmetic(job)
         self.calls = [
             f"_store_blocks(v{job.value}, {', '.join([*arguments, *map(repr, settings)])})"
         ]

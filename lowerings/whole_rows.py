@@ -23,7 +23,7 @@ def lower(source: Source) -> list[TensorBox]:
         _torch.empty([source.n_rows, 1], torch.float32, source.device),
         *(columns_of_zeros([source.n_columns], source.device) if job.extent else ()),
     ]
-    data, scale, *amaxes = map(source.argument, results)
+    data, scale, *amaxes = map(source.result, results)
     pieces = _pieces(int(source.n_columns), tile.columns)
     before, loading, storing, after = [], [], [], []
     for at, width in pieces.items():

@@ -1,5 +1,6 @@
 """The kernels that Inductor emits from our lowerings: which, and how many."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -7,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from helpers import Model, fp8, mlp, randn
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 
 from benchmarks.layers import Projections
 from benchmarks.models import Block, Size
-from fp8_compile import quantize_
+from fp8_compile import _torch, quantize_
 
 pytest.importorskip("triton")
 from simulator import simulate
@@ -71,6 +73,31 @@ def test_quantize_kernels_need_no_launcher_from_the_c_compiler():
         fp8(mlp(8192, 1024, bias=False).bfloat16())(randn(16, 8192))
         found = {(x.name, x.kind, x._launch_configs()[0].num_warps) for x in gpu.kernels()}
     assert {("fp8_cast", "fixed_config", 4), ("fp8_quantize_rows", "fixed_config", 16)} < found
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
+def test_a_quantize_kernel_declares_all_that_triton_sees_it_write(recipe, monkeypatch):
+    declared, pairs = _torch._declared, []
+
+    def both(written, *launch):
+        found = declared(written, *launch), _torch._analyze_once(*launch)
+        pairs.append([x if isinstance(x, list) else list(x.read_writes.writes) for x in found])
+        return found[0]
+
+    monkeypatch.setattr(_torch, "_declared", both)
+    launches(mlp(512, 1024), randn(2048, 512), recipe=recipe)
+    assert len(pairs) >= 4 and all(own == seen for own, seen in pairs)
+
+
+@pytest.mark.parametrize(("tokens", "is_large"), [(2**17, False), (2**18, True)])
+def test_a_large_copy_is_not_held_for_the_next_layer(tokens, is_large):
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(3)))
+    _, (_, backward) = run_and_get_code(launches, model, randn(tokens, 64), recipe="blockwise")
+    made = rf"(\w+) = empty_strided_cpu\(\((?:{tokens}, 64|64, {tokens})\), .*float8"
+    copies = re.findall(made, backward)
+    # Each layer's gradient has two.
+    assert (len(copies) == 3 * 2) == is_large
+    assert all(re.search(rf"del {name}\b", backward) for name in copies)
 
 
 @pytest.mark.parametrize("rounds", [False, True])

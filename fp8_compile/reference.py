@@ -43,8 +43,8 @@ def scale_type(block: Sequence[int] | None) -> torch.dtype:
 
 
 def lies_by_steps(block: Sequence[int]) -> bool:
-    """Whether `quantize_blocks` gives column-major scales, as a matmul's step reads them."""
-    return tuple(block) == (1, BLOCK)
+    """Whether `quantize_blocks` gives column-major scales, which a tile writes in whole runs."""
+    return block[0] == 1
 
 
 def scale_values(scale: Tensor) -> Tensor:

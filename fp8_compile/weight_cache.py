@@ -8,7 +8,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,7 +58,7 @@ class _Plan:
     buffers: set[_Buffer] = field(default_factory=set)
     parts: dict[_Copy, Part] = field(default_factory=dict)
     on_host: list[_Copy] = field(default_factory=list)
-    launches: list[Callable[[], None]] = field(default_factory=list)
+    launches: list[Callable[..., None]] = field(default_factory=list)
     gpus: set[torch.device] = field(default_factory=set)
     versions: list[int] | None = None
 
@@ -105,26 +105,34 @@ class CachedWeights:
             buffer.captured += [] if plan in buffer.captured else [plan]
         with _in_turn(() if is_capturing else plan.gpus):
             versions = [_optimizer_steps, *map(_torch.version, weights)]
-            if versions != plan.versions:
-                _mark_changed(plan, inputs, is_capturing)
+            ticket = 0
+            if is_capturing:
+                # A captured mark would requantize on every replay, and one on another stream
+                # might come after the first.
+                ticket = refresh.new_ticket() if _changed(plan, inputs) else 0
+            elif versions != plan.versions:
+                _mark_changed(plan, inputs)
                 plan.versions = versions
             for launch in plan.launches:
-                launch()
+                launch(ticket=ticket)
         for copy in plan.on_host:
             refresh.refresh_on_host(_matrix(inputs, plan.parts[copy]), copy.target)
         return plan.inputs
 
 
-def _mark_changed(plan: _Plan, inputs: Sequence[Any], is_capturing: bool) -> None:
-    for copy, part in plan.parts.items():
-        if copy.version != (version := _torch.version(inputs[part.input])):
-            if part.format and not is_capturing:
-                _check_table(_matrix(inputs, part), part.format)
-            # Kept out of a capture, or every replay would requantize.
-            aside = torch.cuda.Stream(copy.target.state.device) if is_capturing else None
-            with torch.cuda.stream(aside) if aside else nullcontext():
-                refresh.mark_stale(copy.target.state)
-            copy.version = version
+def _changed(plan: _Plan, inputs: Sequence[Any]) -> dict[_Copy, int]:
+    """The copies whose weights are known to have been written, and those weights' versions."""
+    versions = ((copy, _torch.version(inputs[part.input])) for copy, part in plan.parts.items())
+    return {copy: version for copy, version in versions if copy.version != version}
+
+
+def _mark_changed(plan: _Plan, inputs: Sequence[Any]) -> None:
+    for copy, version in _changed(plan, inputs).items():
+        part = plan.parts[copy]
+        if part.format:
+            _check_table(_matrix(inputs, part), part.format)
+        refresh.mark_stale(copy.target.state)
+        copy.version = version
 
 
 @contextmanager

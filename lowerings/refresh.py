@@ -5,6 +5,7 @@ elements of every weight with those seen when it was last quantized.
 """
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,9 @@ _SAMPLE_STEP = 1_000_003
 _PROGRAMS = 32
 # The values that a program packs at a time.
 _TABLE_TILE = 2048
+
+# A new state's ticket is 1.
+_tickets = itertools.count(2)
 
 _TRITON_TYPES = {
     torch.float8_e4m3fn: "float8e4nv",
@@ -50,15 +54,23 @@ class Target(NamedTuple):
 
 def new_state(device: torch.device) -> Tensor:
     """The state of a copy that is yet to be made."""
-    return torch.ones(SAMPLES + 2, dtype=torch.int32, device=device)
+    return torch.ones(SAMPLES + 3, dtype=torch.int32, device=device)
 
 
 def mark_stale(state: Tensor) -> None:
     state[SAMPLES].fill_(1)
 
 
-def launches(matrices: Sequence[Tensor], targets: Sequence[Target]) -> list[Callable[[], None]]:
-    """What to call, in order, to refresh the targets. They hold addresses, and not the matrices."""
+def new_ticket() -> int:
+    """Forces the first launch that has it to refresh, and none of that launch's replays."""
+    return next(_tickets)
+
+
+def launches(matrices: Sequence[Tensor], targets: Sequence[Target]) -> list[Callable[..., None]]:
+    """What to call, in order and perhaps with a `ticket`, to refresh the targets.
+
+    They hold addresses, and not the matrices.
+    """
     groups: dict[Any, list[list[int]]] = defaultdict(list)
     for x, target in zip(matrices, targets, strict=True):
         addresses = [tensor.data_ptr() for tensor in (x, target.state, target.data, target.scale)]
@@ -115,6 +127,7 @@ def _launch(
     dtype: torch.dtype,
     refresh: Callable[..., None],
     *kind: Any,
+    ticket: int = 0,
 ) -> None:
     count, fields = table.shape
     shared = {
@@ -124,7 +137,9 @@ def _launch(
         "FIELDS": fields,
     }
     with torch.cuda.device_of(table):
-        _kernels().fp8_check_weights[(count,)](**shared, SAMPLES=SAMPLES, SAMPLE_STEP=_SAMPLE_STEP)
+        _kernels().fp8_check_weights[(count,)](
+            **shared, ticket=ticket, SAMPLES=SAMPLES, SAMPLE_STEP=_SAMPLE_STEP
+        )
         refresh((count, _PROGRAMS), devices.facts(device).cast_tiles[0], shared, *kind)
 
 

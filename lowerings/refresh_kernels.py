@@ -4,7 +4,7 @@ A launch covers many weights. `table_ptr` has a row of FIELDS int64s for each: t
 weight and its state, its two strides and sizes, and the addresses of its FP8 data and scales.
 
 A state is int32: SAMPLES of the weight's elements as they were, then a flag that the host sets to
-force a refresh, then the bits of the weight's amax.
+force a refresh, the bits of the weight's amax, and the highest ticket so far.
 """
 
 import triton
@@ -19,10 +19,11 @@ from fp8_compile.lowerings.quantize_kernels import (
 )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def fp8_check_weights(
     table_ptr: tl.tensor,
     stale_ptr: tl.tensor,
+    ticket: tl.tensor,
     WEIGHT: tl.constexpr,
     FIELDS: tl.constexpr,
     SAMPLES: tl.constexpr,
@@ -37,12 +38,14 @@ def fp8_check_weights(
     terms = sample * SAMPLE_STEP % tl.load(entry + 5).to(tl.int32)
     x = tl.load(weight_ptr + lines * tl.load(entry + 2) + terms * tl.load(entry + 3))
     bits = x.to(tl.float32).to(tl.int32, bitcast=True)
-    differs = (bits != tl.load(state_ptr + sample)).to(tl.int32)
+    highest = tl.load(state_ptr + SAMPLES + 2)
+    differs = ((bits != tl.load(state_ptr + sample)) | (ticket > highest)).to(tl.int32)
     stale = tl.max(differs | tl.load(state_ptr + SAMPLES), 0)
     tl.store(stale_ptr + tl.program_id(0), stale)
     if stale != 0:
         tl.store(state_ptr + sample, bits)
         tl.store(state_ptr + SAMPLES + tl.arange(0, 2), 0)
+        tl.store(state_ptr + SAMPLES + 2, tl.maximum(ticket, highest))
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Model, assert_close, fp8, mlp, nodes, randn, results, sqnr
+from helpers import ONE_CARD, Model, assert_close, fp8, mlp, nodes, randn, results, sqnr
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8_compile
 from fp8_compile import reference, weight_cache
+from fp8_compile.lowerings import refresh
 
 
 def buffers():
@@ -339,8 +340,25 @@ def test_inductors_freezing_is_turned_off(quantizations):
         assert torch.equal(fp8(model, freezing=True)(x), 2 * before) and quantizations
 
 
+@ONE_CARD
+def test_a_ticket_forces_one_refresh(kernel_device):
+    x = torch.zeros(16, 512, device=kernel_device)
+    data, scale = reference.quantize_matrix(x, torch.float8_e4m3fn, True, False)
+    state, first, second = refresh.new_state(x.device), refresh.new_ticket(), refresh.new_ticket()
+    target = refresh.Target(data, scale, state, x.dtype, True, False, None, None)
+    (launch,) = refresh.launches([x], [target])
+    launch()
+    seen = []
+    for value, ticket in enumerate([0, first, first, second, first, 0, second], 1):
+        x[0, 1] = value  # No sample is here.
+        launch(ticket=ticket)
+        seen.append(round(float(data[0, 1].float() * scale[0, 0])))
+    assert seen == [0, 2, 2, 4, 4, 4, 4]
+
+
 @pytest.mark.gpu
-def test_a_write_between_the_warm_up_and_the_capture_is_applied_once():
+@pytest.mark.parametrize("is_called_first", [False, True])
+def test_a_write_between_the_warm_up_and_the_capture_is_applied_once(is_called_first):
     model, x = mlp(4096, 16, bias=False).cuda(), torch.ones(1, 4096, device="cuda")
     compiled, graph = fp8(model), torch.cuda.CUDAGraph()
     with torch.no_grad():
@@ -348,6 +366,7 @@ def test_a_write_between_the_warm_up_and_the_capture_is_applied_once():
         model[0].weight[0, 1] = 100
         with torch.cuda.graph(graph):
             output = compiled(x)
+        assert not is_called_first or compiled(x)[0, 0] > 90
     graph.replay()
     assert output[0, 0] > 90
     model[0].weight.data[0, 1] = 0  # Unseen, unless every replay requantizes.

@@ -99,6 +99,13 @@ def test_launches_count_outside_a_cuda_graph():
     assert rewritten(report(lambda: mlp(4096, 4096), 4096, 4096, mode="reduce-overhead")) == ["0"]
 
 
+def test_a_step_that_a_slow_host_would_limit_stays_as_it_is():
+    def count(tokens, **options):
+        return len(rewritten(report(lambda: mlp(5120, 2560, bias=False), tokens, 5120, **options)))
+
+    assert [count(12288), count(12288, mode="reduce-overhead"), count(32768)] == [0, 1, 1]
+
+
 def test_a_block_that_the_host_limits_stays_as_it_is():
     def count(tokens, **options):
         return len(rewritten(report(lambda: layers.Encoder(1024, 4096), tokens, 1024, **options)))

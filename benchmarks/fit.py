@@ -40,8 +40,8 @@ def errors(timing: Timing, facts: devices.Device) -> Iterator[float]:
     if not timing.rest.kernels:
         yield math.log(times[PLAIN].gpu / measured[PLAIN])
     beside = costs.beside(timing.rest, facts).host
-    for name in times if timing.launched else ():
-        yield math.log(max(beside + times[name].host, measured[name]) / timing.launched[name])
+    for name, launched in timing.launched.items():
+        yield math.log(max(beside + times[name].host, measured[name]) / launched)
 
 
 def weighed_errors(timing: Timing, facts: devices.Device) -> list[float]:

@@ -180,7 +180,7 @@ def _device() -> torch.device:
 def _steps(
     case: Case, contenders: Sequence[str], device: torch.device, count: int
 ) -> dict[str, measure.Step]:
-    """Each runs `count` copies of the model."""
+    """Each runs `count` copies of the model. In training that must be one."""
     with device:
         model = KINDS[case.kind](case.in_features, case.out_features).bfloat16()
         x = torch.randn(case.tokens, case.in_features, dtype=torch.bfloat16)
@@ -188,13 +188,13 @@ def _steps(
     with torch.no_grad():
         gradients = list(map(torch.randn_like, model(x))) if case.is_training else []
     x.requires_grad_(case.is_training)
-    leaves = [x, *(weight for own in models for weight in own.parameters())]
+    leaves = [x, *model.parameters()]
 
     def step(compiled: Sequence[Any]) -> None:
         with torch.set_grad_enabled(case.is_training):
             outputs = [y for run in compiled for y in run(x)]
         if case.is_training:
-            torch.autograd.grad(outputs, leaves, gradients * count)
+            torch.autograd.grad(outputs, leaves, gradients)
 
     def compiled(name: str) -> list[Any]:
         options = {"recipe": case.recipe, "force": name == FORCED}

@@ -98,8 +98,8 @@ def compile_graph(
             )
         theirs = list(_torch.custom_passes(_torch.inductor_config.joint_custom_pre_pass))
         decompositions = expose.keep_matmuls(_torch.select_decomp_table())
-    key = _cache_key(module, inputs, options, names)
-    ours = _JointPass(options, names, reports, theirs, key, inspect, compares)
+    key = _cache_key(module, inputs, options, names, rounds)
+    ours = _JointPass(options, names, reports, theirs, key, inspect, compares, rounds)
     # A hit in the cache of whole compiles would skip the pass that writes the report.
     with _torch.rerun_joint_passes() if reports else nullcontext():
         compiled: Any = _torch.compile_fx(
@@ -138,11 +138,12 @@ class _JointPass(_torch.CustomGraphPass):
         key: str,
         inspect: Callable[[fx.Graph], None] | None,
         compares: bool,
+        rounds: bool,
     ) -> None:
         self.options, self.names, self.reports = options, names, reports
         self.theirs, self.key, self.inspect, self.compares = theirs, key, inspect, compares
         self.in_function = _torch.in_autograd_function()
-        self.rounds = rounding.is_for_fp8(options)
+        self.rounds = rounds
 
     def __call__(self, graph: fx.Graph) -> None:
         for their_pass in self.theirs:
@@ -187,7 +188,7 @@ class _JointPass(_torch.CustomGraphPass):
 
 
 def _cache_key(
-    module: fx.GraphModule, inputs: Sequence[Any], options: Options, names: Names
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options, names: Names, rounds: bool
 ) -> str:
     """All that decides the generated code and that torch's own cache keys leave out."""
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
@@ -196,7 +197,7 @@ def _cache_key(
     facts = (
         _source_hash(),
         options,
-        rounding.is_for_fp8(options),
+        rounds,
         callers,
         names.weights,
         sorted(names.activations),

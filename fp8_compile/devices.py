@@ -21,6 +21,11 @@ class Tile(NamedTuple):
     steps: int = 1
 
 
+def next_power_of_two(size: int) -> int:
+    """The shortest side that a tile can have and still cover `size`."""
+    return 1 << (size - 1).bit_length()
+
+
 class MatmulTile(NamedTuple):
     m: int
     n: int

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_compile.devices import Device
+from fp8_compile.devices import Device, next_power_of_two
 from fp8_compile.embeddings import row_formats
 from fp8_compile.embeddings.bags import Variant
 from fp8_compile.embeddings.row_formats import RowLayout
@@ -78,7 +78,7 @@ def look_up(
     tile, offsets = facts.bag_tile, offsets.contiguous()
     n_indices, n_offsets = indices.numel(), offsets.numel()
     batch = (n_offsets - 1) // len(dims)
-    span = max(power_of_two(blocks(n_offsets, SPANS)), OFFSETS_BLOCK)
+    span = max(next_power_of_two(blocks(n_offsets, SPANS)), OFFSETS_BLOCK)
     settings = pooling_settings(facts, dims, variants)
     bags, columns = settings["BAGS"], settings["COLUMNS"]
     if pooled:
@@ -136,7 +136,7 @@ def pooling_settings(
         "DIM_MULTIPLE": math.gcd(WIDEST_STORE, *dims),
         "BAGS": tile.warps * facts.warp_size // tile.lanes,
         "LANES": tile.lanes,
-        "COLUMNS": min(tile.columns, power_of_two(max(dims))),
+        "COLUMNS": min(tile.columns, next_power_of_two(max(dims))),
         "AHEAD": tile.ahead,
         "LONG": tile.long,
         "num_warps": tile.warps,
@@ -150,7 +150,3 @@ def converts_e4m3(facts: Device) -> bool:
 
 def blocks(size: int, block: int) -> int:
     return (size + block - 1) // block
-
-
-def power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()

@@ -122,7 +122,7 @@ def quantize_groups(
 def _quantize_in_one_read(
     source: dict[str, Any], results: Sequence[TensorBox], facts: devices.Device
 ) -> None:
-    width = max(16, 1 << (int(source["n_columns"]) - 1).bit_length())
+    width = max(16, devices.next_power_of_two(int(source["n_columns"])))
     rows = min(_WALK, max(1, _HELD // width))
     # Rows loaded ahead wait in shared memory.
     ahead = facts.shared_memory // (rows * width * source["x_ptr"].get_dtype().itemsize)

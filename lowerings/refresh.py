@@ -179,7 +179,7 @@ def _requantize(
 def _repack(
     grid: tuple[int, int], tile: devices.Tile, shared: dict[str, Any], layout: RowLayout
 ) -> None:
-    columns = max(4, 1 << (layout.dim - 1).bit_length())
+    columns = max(4, devices.next_power_of_two(layout.dim))
     _kernels().fp8_refresh_tables[grid](
         **shared,
         CODEC=layout.codec,

@@ -6,7 +6,7 @@ import torch
 
 from fp8_compile import _torch, devices
 from fp8_compile._torch import TensorBox
-from fp8_compile.devices import Tile
+from fp8_compile.devices import Tile, next_power_of_two
 from fp8_compile.lowerings.tile_source import PLACE, Source, arithmetic, indented
 from fp8_compile.lowerings.zeros import columns_of_zeros
 
@@ -67,7 +67,7 @@ def _pieces(length: int, width: int) -> dict[int, int]:
 
     The last is narrower if it can be, since the steps also run on what is past the row's end.
     """
-    rests = {at: 1 << (length - at - 1).bit_length() for at in range(0, length, width)}
+    rests = {at: next_power_of_two(length - at) for at in range(0, length, width)}
     return {at: min(width, max(width // 4, rest)) for at, rest in rests.items()}
 
 
@@ -90,7 +90,7 @@ def _plan(source: Source) -> tuple[Tile, int]:
     if length <= widest.columns:
         # A thread takes 16 columns. Two small programs hide each other's waits, and more would
         # queue up at the columns' atomics.
-        width = 1 << (length - 1).bit_length()
+        width = next_power_of_two(length)
         rows = min(_MOST_ROWS, widest.columns // width)
         tile = Tile(rows, width, max(1, width // (16 * facts.warp_size)), widest.stages)
         sharing = 2 * widest.columns // (rows * width)

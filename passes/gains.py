@@ -21,7 +21,8 @@ _LARGE, _FEW = 8192, 16
 _NARROWEST = 256
 # Of the rewritten linears' time. A smaller gain is within the estimate's usual error.
 _LEAST_GAIN = 0.05
-# Microseconds. Hosts take from 1 to 3 ms to launch even one FP8 linear's training step.
+# Microseconds. Hosts take from 1 to 3 ms to launch even one FP8 linear's training step. It is not
+# one of the fitted rates, since a fit on a fast host would lower it.
 _SHORTEST_STEP = 3000
 
 # Linears that read one input.
@@ -70,14 +71,14 @@ def worthwhile(
     def length(time: Time) -> float:
         return time.gpu if is_captured else max(time)
 
-    changes = {}
-    for group in dict.fromkeys(groups):
-        if paying := _paying(group, facts):
-            changes[group] = total([_change(paying, facts)] * groups.count(group))
     plain = (costs.plain(work, facts) for group in groups for work in group)
     before = now = total([costs.beside(rest, facts), *plain])
     if not is_captured and before.gpu < _SHORTEST_STEP:
         return {}
+    changes = {}
+    for group in dict.fromkeys(groups):
+        if paying := _paying(group, facts):
+            changes[group] = total([_change(paying, facts)] * groups.count(group))
     chosen = {}
     # While the host keeps ahead, those first that save most for the launches that they add.
     for group in sorted(changes, key=lambda x: changes[x].gpu / max(changes[x].host, 1)):

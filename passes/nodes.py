@@ -36,6 +36,10 @@ def is_always(claim: Any) -> bool:
     return _torch.statically_known_true(claim)
 
 
+def is_fp8_op(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == "fp8"
+
+
 def is_matmul(node: fx.Node) -> bool:
     return getattr(node.target, "overloadpacket", None) in _LEFT
 

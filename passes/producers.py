@@ -17,6 +17,7 @@ from fp8_compile.passes.nodes import (
     argument,
     is_always,
     is_derivative,
+    is_fp8_op,
     is_matmul,
     is_view,
     origin,
@@ -151,7 +152,7 @@ def is_written(node: fx.Node) -> bool:
     base = _base(node)
     if base.op == "placeholder" or base.target is operator.getitem:
         return True
-    return getattr(base.target, "namespace", None) == "fp8" or _packet(base) in _LIBRARY_CALLS
+    return is_fp8_op(base) or _packet(base) in _LIBRARY_CALLS
 
 
 def in_order(roots: Sequence[Expression]) -> list[Expression]:

@@ -5,12 +5,11 @@ last bit into a whole step. A checkpointed block would be recomputed with other 
 must be on while the graph is traced, which is before anything is chosen.
 """
 
-from collections.abc import Iterable
-
 from torch import fx
 
 from fp8_compile import _torch
 from fp8_compile.options import Options
+from fp8_compile.passes.nodes import is_fp8_op
 
 SETTING = "emulate_precision_casts"
 
@@ -22,15 +21,10 @@ def is_for_fp8(options: Options) -> bool:
 
 
 def drop_if_idle(joint: fx.Graph) -> None:
-    if not _has_fp8(joint.nodes):
+    if not any(map(is_fp8_op, joint.nodes)):
         for node in joint.nodes:
             node.meta.pop(_torch.ROUNDS, None)
 
 
 def is_dropped(part: fx.GraphModule) -> bool:
-    nodes = part.graph.nodes
-    return not _has_fp8(nodes) and not any(node.meta.get(_torch.ROUNDS) for node in nodes)
-
-
-def _has_fp8(nodes: Iterable[fx.Node]) -> bool:
-    return any(getattr(node.target, "namespace", None) == "fp8" for node in nodes)
+    return not any(is_fp8_op(node) or node.meta.get(_torch.ROUNDS) for node in part.graph.nodes)

@@ -6,7 +6,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
@@ -19,6 +19,8 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchSubclassWrapper
+from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import config as inductor_config
@@ -347,6 +349,50 @@ def reset_cuda_graphs() -> None:
 def rerun_joint_passes() -> AbstractContextManager[Any]:
     """Skip the cache that holds whole compiles. The one for generated code still serves."""
     return functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+
+
+def quick_unwrapping(kind: type[Tensor]) -> AbstractContextManager[Any]:
+    """Have a graph that is compiled within take inputs of this subclass apart with no checks.
+
+    Torch 2.11 inspects each again on every call, which for a whole model takes about as long as
+    the GPU does to decode a token. Dynamo has guarded on their parts. Later versions generate code.
+    """
+    if torch.__version__ >= "2.12.0.dev0":
+        return nullcontext()
+    theirs = AOTDispatchSubclassWrapper.post_compile
+
+    def post_compile(wrapper: Any, compiled: Any, config: Any, *, runtime_metadata: Any) -> Any:
+        given = dict(_subclasses(runtime_metadata.subclass_inp_meta))
+        if (
+            not given
+            or not all(_is_only_parts(meta, kind) for meta in given.values())
+            or _subclasses(runtime_metadata.subclass_fw_graph_out_meta)
+        ):
+            return theirs(wrapper, compiled, config, runtime_metadata=runtime_metadata)
+        last_first = [(index, tuple(given[index].attrs)) for index in reversed(given)]
+
+        @functools.wraps(compiled)
+        def unwrapping(inputs: list[Any]) -> Any:
+            for index, names in last_first:
+                inputs[index : index + 1] = [getattr(inputs[index], name) for name in names]
+            return tuple(compiled(inputs))
+
+        return boxed(unwrapping)
+
+    return mock.patch.object(AOTDispatchSubclassWrapper, "post_compile", post_compile)
+
+
+def _subclasses(metas: Sequence[Any]) -> list[tuple[int, Any]]:
+    return [(index, x) for index, x in enumerate(metas) if isinstance(x, SubclassCreationMeta)]
+
+
+def _is_only_parts(meta: Any, kind: type[Tensor]) -> bool:
+    """Whether the graph takes a `kind` as its plain tensors, with no size besides."""
+    return (
+        issubclass(meta.original_subclass_type or type(meta.original_subclass), kind)
+        and meta.arg_count == len(meta.attrs)
+        and not _subclasses(list(meta.attrs.values()))
+    )
 
 
 def input_index(placeholder: fx.Node) -> int | None:

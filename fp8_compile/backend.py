@@ -31,6 +31,7 @@ from fp8_compile.passes import (
     weights,
 )
 from fp8_compile.report import Op, Report, open_reports
+from fp8_compile.wrappers import StoredTensor
 
 
 class Backend:
@@ -100,8 +101,11 @@ def compile_graph(
         decompositions = expose.keep_matmuls(_torch.select_decomp_table())
     key = _cache_key(module, inputs, options, names, rounds)
     ours = _JointPass(options, names, reports, theirs, key, inspect, compares, rounds)
-    # A hit in the cache of whole compiles would skip the pass that writes the report.
-    with _torch.rerun_joint_passes() if reports else nullcontext():
+    with (
+        # A hit in the cache of whole compiles would skip the pass that writes the report.
+        _torch.rerun_joint_passes() if reports else nullcontext(),
+        _torch.quick_unwrapping(StoredTensor),
+    ):
         compiled: Any = _torch.compile_fx(
             module,
             inputs,

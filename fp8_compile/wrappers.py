@@ -28,7 +28,7 @@ class StoredTensor(Tensor):
 
     A subclass is built from its `_FIELDS`, a dtype and a geometry. It writes out `__new__`,
     `__tensor_flatten__` and `__tensor_unflatten__` itself: a compiled call flattens each weight
-    three times, which a step of decoding feels.
+    twice, which a step of decoding feels.
     """
 
     # The first has a row for each row of the matrix.

@@ -1,6 +1,7 @@
 """`quantize_`, and what a model can still do with its weights stored in FP8."""
 
 import copy
+import cProfile
 import io
 import math
 import pickle
@@ -67,6 +68,32 @@ def test_it_compiles_to_what_the_one_line_call_gives(quick_device, recipe, token
     with torch.no_grad():
         assert sqnr(fp8(model, recipe=recipe)(x), got) > 45
         assert 26 < sqnr(model(x), small(x)) < 31
+
+
+@torch.no_grad()
+def test_a_call_reads_the_weights_of_the_moment_and_leaves_their_checks_to_the_guards(quick_device):
+    first, second = (quantized(mlp(32, 48, 16).to(quick_device)) for _ in range(2))
+    for layer in (first[0], second[0]):
+        old = layer.weight
+        parts = old.qdata, old.scale, torch.rand(1, device=quick_device) / 20 + 0.01
+        layer.weight = nn.Parameter(QuantizedWeight(*parts, old.scheme, 32, old.dtype), False)
+    x = torch.randn(4, 32, device=quick_device)
+    compiled = fp8(first)
+    assert sqnr(first(x), compiled(x)) > 25
+    first.load_state_dict(second.state_dict(), assign=True)
+    profile = cProfile.Profile()
+    assert sqnr(second(x), profile.runcall(compiled, x)) > 25
+    flatten = QuantizedWeight.__tensor_flatten__.__code__
+    assert sum(x.callcount for x in profile.getstats() if x.code is flatten) == 2 * len(first)
+
+
+@torch.no_grad()
+def test_a_weight_is_an_argument_of_dynamic_size_or_a_result(no_codegen):
+    weight, x = quantized(mlp(32, 48))[0].weight.detach(), torch.randn(4, 32)
+    assert sqnr(x @ weight.T, fp8(lambda w, x: x @ w.T, dynamic=True)(weight, x)) > 25
+    doubled, turned = fp8(lambda w, x: (2 * x, w.T))(weight, x)
+    assert torch.equal(doubled, 2 * x)
+    assert torch.equal(turned.dequantize(), weight.dequantize().T)
 
 
 def test_each_float_weight_is_freed_before_the_next_is_read(monkeypatch):

@@ -170,7 +170,8 @@ class _JointPass(_torch.CustomGraphPass):
         comparisons = compare.Comparisons(graph, choices) if self.compares else None
         if not comparisons:
             choices = siblings.merge(choices)
-        rewrite.rewrite_linears(graph, [x for x in choices if not x.linear.experts], cached)
+        dense = [x for x in choices if not x.linear.experts]
+        rewrite.rewrite_linears(graph, dense, cached, weights.steady_inputs(graph, names))
         experts.rewrite_experts(graph, [x for x in choices if x.linear.experts], cached)
         tables = look_ups.rewrite_look_ups(graph, names, options, serving)
         if comparisons:

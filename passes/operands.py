@@ -26,7 +26,7 @@ from fp8_compile.passes.nodes import (
     unpack,
     value,
 )
-from fp8_compile.passes.producers import steps_from_saved
+from fp8_compile.passes.producers import is_written, steps_from_saved
 from fp8_compile.passes.weights import Stored, View, as_view
 from fp8_compile.recipes import Operand, block_of
 
@@ -54,10 +54,11 @@ class Quantizer:
     partitioner can save or recompute each copy on its own.
 
     A view of one of the `cached` inputs gets a `quantize_weight` node instead, for `hoist` to take.
+    The `steady` inputs are the same in backward as in forward.
     """
 
-    def __init__(self, cached: set[fx.Node]) -> None:
-        self._cached = cached
+    def __init__(self, cached: set[fx.Node], steady: set[fx.Node]) -> None:
+        self._cached, self._steady = cached, steady
         self._sources: dict[Hashable, _Source] = {}
         self._made: dict[Hashable, list[fx.Node]] = {}
 
@@ -88,7 +89,7 @@ class Quantizer:
             self._sources[key] = _Source(uncast(matrix) if is_weight else matrix, is_weight, matmul)
         source = self._sources[key]
         if (operand, transposed) not in source.copies:
-            source.copies[operand, transposed] = _copy(source, operand, transposed)
+            source.copies[operand, transposed] = _copy(source, operand, transposed, self._steady)
         return source.copies[operand, transposed]
 
 
@@ -108,7 +109,10 @@ def follow_checkpoint(node: fx.Node, matmul: fx.Node) -> fx.Node:
 
 
 def never_save_copies_of(weight: fx.Node) -> None:
-    never_save(*list(chain(weight))[:-1])
+    """Unless the graph computes it: backward might too, from a buffer that has since changed."""
+    *copies, first = chain(weight)
+    if is_written(first) or first.meta.get("recompute") is CheckpointPolicy.MUST_RECOMPUTE:
+        never_save(*copies)
 
 
 def stored_copy(matmul: fx.Node, stored: Stored) -> list[fx.Node]:
@@ -183,7 +187,9 @@ def uncast(weight: fx.Node) -> fx.Node:
     return weight
 
 
-def _copy(source: _Source, operand: Operand, transposed: bool) -> list[fx.Node]:
+def _copy(
+    source: _Source, operand: Operand, transposed: bool, steady: set[fx.Node]
+) -> list[fx.Node]:
     dtype = devices.facts(value(source.matrix).device).dtype(operand.dtype)
     arguments = dtype, operand.power_of_two, transposed
     # Beside the other work on the matrix, so that it can be freed early wherever the copy ends up.
@@ -201,7 +207,7 @@ def _copy(source: _Source, operand: Operand, transposed: bool) -> list[fx.Node]:
     if source.is_weight:
         never_save(node, *data_and_scale)
         never_save_copies_of(source.matrix)
-    elif transposed and (steps := _steps_to_recompute(source, operand)):
+    elif transposed and (steps := _steps_to_recompute(source, operand, steady)):
         never_save(node, *data_and_scale, *steps)
     else:
         for part in (node, *data_and_scale):
@@ -209,7 +215,7 @@ def _copy(source: _Source, operand: Operand, transposed: bool) -> list[fx.Node]:
     return data_and_scale
 
 
-def _steps_to_recompute(source: _Source, operand: Operand) -> list[fx.Node]:
+def _steps_to_recompute(source: _Source, operand: Operand, steady: set[fx.Node]) -> list[fx.Node]:
     """What backward is to run again for a transposed copy, so that forward need not save one.
 
     Forward then takes one read for its amax and its plain copy, which pays for backward's read.
@@ -218,7 +224,7 @@ def _steps_to_recompute(source: _Source, operand: Operand) -> list[fx.Node]:
     has_plain_copy = any(not transposed for _, transposed in source.copies)
     if is_derivative(source.reader) or "recompute" in source.reader.meta or not has_plain_copy:
         return []
-    return steps_from_saved(source.matrix, may_broadcast=not block_of(operand))
+    return steps_from_saved(source.matrix, may_broadcast=not block_of(operand), steady=steady)
 
 
 def _amax(source: _Source, extent: str) -> fx.Node:

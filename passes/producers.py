@@ -183,10 +183,12 @@ def follows_a_reduction(root: Expression) -> bool:
     )
 
 
-def steps_from_saved(matrix: fx.Node, may_broadcast: bool) -> list[fx.Node]:
+def steps_from_saved(
+    matrix: fx.Node, may_broadcast: bool, steady: Collection[fx.Node]
+) -> list[fx.Node]:
     """In a joint graph, the nodes that make `matrix` out of what backward reads in any case.
 
-    Empty unless a kernel can run them all.
+    Empty unless a kernel can run them all. They may also read the `steady` inputs.
     """
     elements, loads = value(matrix).numel(), set()
     found: dict[fx.Node, None] = {}
@@ -196,8 +198,8 @@ def steps_from_saved(matrix: fx.Node, may_broadcast: bool) -> list[fx.Node]:
         if node in found or not isinstance(x, torch.Tensor):
             return True
         if not is_always(x.numel() == elements):
-            return may_broadcast
-        if any(is_derivative(x) and not is_matmul(x) for x in _readers(node)):
+            return may_broadcast and _outlasts_forward(node, steady)
+        if _is_read_by_backward(node):
             loads.add(node)
             return True
         found[node] = None
@@ -205,6 +207,29 @@ def steps_from_saved(matrix: fx.Node, may_broadcast: bool) -> list[fx.Node]:
         return is_step and len(found) <= _MOST_OPS and all(map(walk, node.all_input_nodes))
 
     return list(found) if walk(matrix) and 0 < len(loads) <= 2 else []
+
+
+def _is_read_by_backward(node: fx.Node) -> bool:
+    return any(is_derivative(x) and not is_matmul(x) for x in _readers(node))
+
+
+def _outlasts_forward(operand: fx.Node, steady: Collection[fx.Node]) -> bool:
+    """Whether backward gets the value that forward did, whatever the partitioner saves.
+
+    It may work the value out again from an input, such as a running mean, that has since changed.
+    """
+    waiting, seen = [operand], set()
+    while waiting:
+        node = waiting.pop()
+        if node in seen or node in steady or isinstance(node.meta.get("val"), torch.SymInt):
+            continue
+        seen.add(node)
+        if _is_read_by_backward(node) or is_fp8_op(node) or _packet(node) in _LIBRARY_CALLS:
+            continue
+        if node.op == "placeholder":
+            return False
+        waiting += node.all_input_nodes
+    return True
 
 
 def _as_step(node: fx.Node) -> tuple[str, Sequence[Any]] | None:

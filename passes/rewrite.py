@@ -37,7 +37,9 @@ from fp8_compile.recipes import Matmul, Operand, block_of, fast_terms
 aten = torch.ops.aten
 
 
-def rewrite_linears(graph: fx.Graph, choices: Sequence[Choice], cached: set[fx.Node]) -> None:
+def rewrite_linears(
+    graph: fx.Graph, choices: Sequence[Choice], cached: set[fx.Node], steady: set[fx.Node]
+) -> None:
     planned = {
         site.node: (choice.linear, site, matmul)
         for choice in choices
@@ -47,7 +49,7 @@ def rewrite_linears(graph: fx.Graph, choices: Sequence[Choice], cached: set[fx.N
         if choice.recipe is not None:
             forward = choice.linear.sites[0]
             never_save_copies_of(operands(forward.node)[forward.right])
-    quantizer = Quantizer(cached)
+    quantizer = Quantizer(cached, steady)
     for node in [node for node in graph.nodes if node in planned]:
         with graph.inserting_before(node):
             node.replace_all_uses_with(_Rewrite(*planned[node], quantizer).result())

@@ -148,6 +148,13 @@ def _layout(x: torch.Tensor) -> tuple[Any, Any]:
     return list(map(_torch.size_key, x.stride())), _torch.size_key(x.storage_offset())
 
 
+def steady_inputs(graph: fx.Graph, names: Names) -> set[fx.Node]:
+    """Those that nothing changes between forward and backward: what the optimizer trains."""
+    inputs = graph.find_nodes(op="placeholder")
+    trained = {node for node in inputs if _torch.input_index(node) in names.trained}
+    return trained - _torch.written_inputs(graph)
+
+
 def cacheable_inputs(graph: fx.Graph, names: Names) -> set[fx.Node]:
     """The inputs whose FP8 copy can be kept between calls."""
     found = set()

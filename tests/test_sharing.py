@@ -1,10 +1,12 @@
 """What is quantized once, and what is kept for backward."""
 
+import copy
 import functools
 
 import pytest
 import torch
-from helpers import Model, explain, fp8, mlp, nodes, randn, saved_activations
+import torch.nn.functional as F
+from helpers import Model, explain, fp8, mlp, nodes, randn, saved_activations, sqnr
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -76,6 +78,44 @@ def test_an_activation_that_is_kept_anyway_gets_no_saved_copy():
     model = Model(lambda m, x: m.layer(x.softmax(-1).tanh()), layer=nn.Linear(64, 64))
     saved = saved_activations(fp8(model), torch.randn(32, 64, requires_grad=True))
     assert saved and all(tensor.dtype == torch.float32 for tensor in saved)
+
+
+def test_a_norm_with_a_trained_bias_gets_no_saved_copy():
+    saved = saved_activations(
+        fp8(nn.Sequential(nn.LayerNorm(64), mlp(64, 64))), torch.randn(32, 64)
+    )
+    assert saved and all(tensor.dtype == torch.float32 for tensor in saved)
+
+
+@pytest.mark.parametrize("when", ["before", "after", "between the passes"])
+@pytest.mark.parametrize("part", ["input", "weight"])
+def test_backward_does_not_read_a_buffer_that_has_changed(when, part):
+    def update(m, now):
+        if when == now:
+            (m.shift.data if "between" in now else m.shift).mul_(0.5).add_(1)
+
+    def forward(m, x):
+        update(m, "before")
+        with torch.autocast("cpu", torch.float16):
+            x = F.gelu(m.first(x))
+            y = (
+                F.linear(x - m.shift, m.weight)
+                if part == "input"
+                else F.linear(x, m.weight + m.shift)
+            )
+        update(m, "after")
+        return y
+
+    model = Model(forward, first=nn.Linear(32, 32), weight=torch.randn(32, 32))
+    model.register_buffer("shift", torch.randn(32))
+    x, gradient = torch.randn(2, 48, 32)
+    ours = copy.deepcopy(model)
+    for m, run in ((model, model), (ours, fp8(ours))):
+        y = run(x)
+        update(m, "between the passes")
+        y.backward(gradient.half())
+    pairs = zip(model.parameters(), ours.parameters(), strict=True)
+    assert all(sqnr(exact.grad, got.grad) > 20 for exact, got in pairs)
 
 
 def test_a_policy_that_saves_matmuls_is_honoured():

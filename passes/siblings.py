@@ -88,6 +88,8 @@ def _can_merge(choice: Choice) -> bool:
     return (
         # A backward that the user wrote may give each matmul a gradient of its own.
         matrix_key(argument(grad_weight, 0)) == (key, not is_transposed)
+        # Two parameters would get one slice of the merged sum, and so share a `.grad`.
+        and len(_sums(choice)) <= 1
         and origin(argument(grad_input, 1)).op == "placeholder"
         # A kernel that produces a gradient as it quantizes it saves more.
         and Producers(jobs).of(gradient) is None

@@ -102,6 +102,20 @@ def test_gradients_accumulate_each_in_its_own_rows():
     assert all(torch.equal(p.grad, 2 * once[name]) for name, p in module.named_parameters())
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda m, x: m.a(x) + m.b(x), lambda m, x: torch.cat([m.a(x) + m.shift, m.b(x)], 1)],
+)
+@ONE_CARD
+def test_parameters_with_equal_gradients_do_not_share_them(kernel_device, function):
+    module = Model(function, a=nn.Linear(32, 32), b=nn.Linear(32, 32), shift=torch.randn(32))
+    module, x = module.to(kernel_device), torch.randn(20, 32, device=kernel_device)
+    for _ in range(2):
+        fp8(module)(x.requires_grad_()).sum().backward()
+    sums = [p.grad for p in module.parameters() if p.dim() == 1 and p.grad is not None]
+    assert len(sums) >= 2 and all((total == 40).all() for total in sums)
+
+
 @pytest.mark.usefixtures("no_codegen")
 @pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
 def test_whole_blocks_keep_their_own_scales(monkeypatch, recipe):

@@ -30,7 +30,7 @@ _FORMULAS = {
     "where": "tl.where({0} != 0, {1}, {2})",
 }
 # The same results, without the instructions that guard against a tiny divisor. One past 2^126
-# gives zero.
+# gives zero, which is close unless what it divides is an exponential too.
 _BY_AT_LEAST_ONE = {
     "div": "{0} * libdevice.fast_dividef(1.0, {1})",
     "reciprocal": "libdevice.fast_dividef(1.0, {0})",
@@ -46,11 +46,17 @@ def statements(steps: Mapping[int, Step], results: Collection[int], has_ptx: boo
     """Each defines `v` and its step's number. `results` are read by more than the steps."""
     # The least that a value can be, where that is known.
     least: dict[int, float] = {}
+    are_divisors = all(_only_divides(x, steps) for x, step in steps.items() if step.op == "exp")
     for index, (op, dtype, args) in steps.items():
         bounds = [least.get(x, -math.inf) if isinstance(x, int) else x for x in args]
         least[index] = {"exp": 0.0, "add": sum(bounds)}.get(op, -math.inf)
         formula = _FORMULAS[op]
-        if op in _BY_AT_LEAST_ONE and bounds[-1] == 1 and isinstance(args[-1], int):
+        if (
+            op in _BY_AT_LEAST_ONE
+            and are_divisors
+            and bounds[-1] == 1
+            and isinstance(args[-1], int)
+        ):
             formula = _BY_AT_LEAST_ONE[op]
         elif op in _BESIDE_ONE and _is_beside_one(index, steps, results):
             formula = _BESIDE_ONE[op]
@@ -61,6 +67,16 @@ def statements(steps: Mapping[int, Step], results: Collection[int], has_ptx: boo
         elif dtype not in ("bool", "float32"):
             value = f"({value}).to(tl.{dtype}).to(tl.float32)"
         yield f"v{index} = {value}"
+
+
+def _only_divides(value: int, steps: Mapping[int, Step]) -> bool:
+    """Whether it, or its sum with something, is read as a divisor alone."""
+    for index, (op, _, args) in steps.items():
+        places = [place for place, x in enumerate(args) if isinstance(x, int) and x == value]
+        is_divisor = op in _BY_AT_LEAST_ONE and places == [len(args) - 1]
+        if places and not is_divisor and not (op == "add" and _only_divides(index, steps)):
+            return False
+    return True
 
 
 def _is_beside_one(value: int, steps: Mapping[int, Step], results: Collection[int]) -> bool:

@@ -306,7 +306,7 @@ def _interpreting():
         # The interpreter has no libdevice, and runs a custom reduction element by element.
         (libdevice, "exp", lambda x: tl.exp(x)),
         (libdevice, "fast_expf", lambda x: tl.exp(x)),
-        (libdevice, "fast_dividef", lambda x, y: x / y),
+        (libdevice, "fast_dividef", lambda x, y: x / tl.where(y > 2.0**126, float("inf"), y)),
         (libdevice, "tanh", _tanh),
         (libdevice, "erf", lambda x: tl.erf(x)),
         (libdevice, "isinf", lambda x: tl.abs(x) == float("inf")),

@@ -112,6 +112,18 @@ def test_a_gelu_is_right_over_the_whole_range(kernel_device, approximate):
     assert ((got - exact).abs() <= 3e-7 * x.abs() + 1e-37)[is_number].all()
 
 
+@ONE_CARD
+def test_a_ratio_of_exponentials_is_right_until_they_overflow(kernel_device):
+    a = torch.tensor([-20.0, 0, 87, 88, 88.5])[:, None].repeat(1, 2)
+
+    def function(a):
+        return ops.amax(a.exp() / (1 + a.exp()), ["rows", "columns"])
+
+    with mock.patch.object(fuse, "_pays", lambda *_: True):
+        got = fp8(function)(a.to(kernel_device))[0].cpu()
+    torch.testing.assert_close(got, a[:, :1].sigmoid(), rtol=2e-5, atol=0)
+
+
 @pytest.mark.parametrize(
     ("dim", "widths", "is_read_apart"),
     [(1, (128, 48, 16), True), (1, (5, 70), True), (0, (3, 130, 20), True), (1, (16,) * 4, False)],

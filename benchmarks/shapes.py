@@ -12,6 +12,8 @@ from benchmarks.layers import DEFAULT, FORCED, PLAIN
 # But for the ends of each range, `benchmarks.fit` has none of these.
 WIDTHS = (256, 384, 768, 1536, 2560, 3584, 5120, 8192)
 TOKENS = (1, 8, 48, 200, 768, 3072, 6144, 12288, 32768)
+# Change it once its shapes have informed a change to the choice.
+SEED = 4
 
 
 def ratios(timing: layers.Timing) -> dict[str, Any]:
@@ -31,7 +33,7 @@ def main() -> None:
     parser.add_argument("--cases", type=command.positive, default=64)
     parser.add_argument("--workers", type=command.positive, default=8, help="that compile at once")
     args = command.parse(parser, peer=None)
-    cases = layers.cases(args.cases, 3, WIDTHS, TOKENS)
+    cases = layers.cases(args.cases, SEED, WIDTHS, TOKENS)
     cases = [case for case in cases if command.recipe_runs(str(case), case.recipe)]
     found = list(map(ratios, layers.timings(cases, (PLAIN, DEFAULT, FORCED), args.workers)))
     print(f"{'':49}{'in FP8':>7}{'us':>10}{'over bf16':>11}{'over force':>12}")

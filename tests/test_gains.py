@@ -204,7 +204,8 @@ def test_the_fit_finds_another_cards_rates():
 
 def test_the_check_has_shapes_of_its_own():
     fitted = {x[1:4] for x in layers.cases(112, 0, fit.WIDTHS, fit.TOKENS)}
-    assert not fitted & {x[1:4] for x in layers.cases(64, 3, shapes.WIDTHS, shapes.TOKENS)}
+    checked = {x[1:4] for x in layers.cases(64, shapes.SEED, shapes.WIDTHS, shapes.TOKENS)}
+    assert not fitted & checked
 
 
 def test_a_case_shows_the_fit_its_linears(monkeypatch):

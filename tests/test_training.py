@@ -276,7 +276,7 @@ def test_what_wraps_a_linear_still_takes_effect(device, x, change):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_gives_the_same_gradients_and_saves_memory(device, x, reentrant):
+def test_checkpointing_gives_the_same_gradients_and_saves_memory(quick_device, reentrant):
     def blocks(run):
         def forward(m, x):
             for block in m.blocks:
@@ -288,7 +288,8 @@ def test_checkpointing_gives_the_same_gradients_and_saves_memory(device, x, reen
     layers = nn.ModuleList(
         nn.Sequential(nn.RMSNorm(256), nn.Linear(256, 512), nn.SiLU(), nn.Linear(512, 256))
         for _ in range(3)
-    ).to(device, torch.bfloat16)
+    ).to(quick_device, torch.bfloat16)
+    x = randn(64, 256, device=quick_device)
     plain = blocks(lambda block, x: block(x))
     checkpointed = blocks(lambda block, x: checkpoint(block, x, use_reentrant=reentrant))
     expected, got = results(plain, x), results(checkpointed, x)

@@ -116,8 +116,8 @@ def timings(chosen: Sequence[Case], contenders: Sequence[str], workers: int) -> 
     context, workers = multiprocessing.get_context("spawn"), min(workers, len(chosen))
     with context.Manager() as shared, ProcessPoolExecutor(workers, context) as pool:
         work = partial(_work, contenders, shared.Barrier(workers), shared.Lock())
-        shares = pool.map(work, (chosen[first::workers] for first in range(workers)))
-        return sorted((x for share in shares for x in share), key=lambda x: chosen.index(x.case))
+        shares = list(pool.map(work, (chosen[first::workers] for first in range(workers))))
+    return [shares[index % workers][index // workers] for index in range(len(chosen))]
 
 
 def _work(contenders: Sequence[str], compiled: Any, turn: Any, own: Sequence[Case]) -> list[Timing]:

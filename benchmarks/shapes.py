@@ -13,7 +13,7 @@ from benchmarks.layers import DEFAULT, FORCED, PLAIN
 WIDTHS = (256, 384, 768, 1536, 2560, 3584, 5120, 8192)
 TOKENS = (1, 8, 48, 200, 768, 3072, 6144, 12288, 32768)
 # Change it once its shapes have informed a change to the choice.
-SEED = 4
+SEED = 5
 
 
 def ratios(timing: layers.Timing) -> dict[str, Any]:

@@ -57,33 +57,33 @@ class Rates(NamedTuple):
     """What `passes/costs.py` reckons with. `python -m benchmarks.fit` finds them for a card."""
 
     # Multiplications in a microsecond: of 16-bit floats, and of FP8 in each kind of matmul.
-    plain: float = 3.70e8
-    fp8: float = 7.61e8
-    blocks: float = 5.70e8
-    few_tokens: float = 2.10e8
-    weight_only: float = 1.23e8
+    plain: float = 3.75e8
+    fp8: float = 8.53e8
+    blocks: float = 5.71e8
+    few_tokens: float = 2.09e8
+    weight_only: float = 1.28e8
     # A matmul with fewer results, or a weight with fewer rows, leaves a part of the card idle and
     # takes as long as with these.
-    plain_results: float = 3.28e5
-    fp8_results: float = 4.32e5
-    blocks_results: float = 8.78e5
-    few_token_rows: float = 1380
+    plain_results: float = 4.15e5
+    fp8_results: float = 8.89e5
+    blocks_results: float = 1.18e6
+    few_token_rows: float = 1690
     # Scaling and storing an FP8 result takes as long as so many more terms of its sum.
-    fp8_terms: float = 411
+    fp8_terms: float = 407
     # Bytes in a microsecond.
-    bytes: float = 2.56e6
+    bytes: float = 2.58e6
     # In passes over a tensor: what an amax apart costs, what a fused quantize spares, and what a
     # merged grad_input spares for each part.
-    again: float = 0.616
-    fused: float = 1.34
-    added: float = 3.36
+    again: float = 0.834
+    fused: float = 1.42
+    added: float = 3.38
     # Microseconds that cost the GPU whatever the work: a quantize kernel, each kind of matmul, and
     # keeping a graph's weights fresh.
-    launch: float = 1.1
-    plain_launch: float = 3.1
-    fp8_launch: float = 5.42
-    few_token_launch: float = 3.6
-    refresh: float = 4.98
+    launch: float = 0.777
+    plain_launch: float = 3.01
+    fp8_launch: float = 4.73
+    few_token_launch: float = 3.5
+    refresh: float = 5.08
     # And the host, in training: a step of one graph, each kind of matmul, a quantize kernel and
     # any other op.
     host_call: float = 418
@@ -113,6 +113,8 @@ class Device:
     mx_lines: int = 32
     # From which version of CUDA or ROCm, and until which, the vendor's matmul takes block scales.
     vendor_blocks: tuple[Version, Version] | None = None
+    # With row scales, the vendor's matmul runs so many square tiles at a time, of this side.
+    row_scale_wave: tuple[int, int] | None = None
     # Bytes that one program may use.
     shared_memory: int = 64 * 1024
     # For the work on one matrix, and for that on several.
@@ -187,6 +189,7 @@ _SM90 = Device(
     tma=True,
     wgmma=True,
     vendor_blocks=((12, 9), _ANY_LATER),
+    row_scale_wave=(132, 128),
     shared_memory=227 * 1024,
     fast_matmul_tile=MatmulTile(128, 256, 128, 8, 4),
     precise_matmul_tile=MatmulTile(128, 128, 128, 8, 4),
@@ -235,6 +238,7 @@ DEVICES = {
             _SM90,
             name="sm100",
             wgmma=False,
+            row_scale_wave=None,
             mx="swizzled",
             vendor_blocks=((12, 8), _ANY_LATER),
             mx_lines=128,

@@ -1,5 +1,6 @@
 """How long a linear is expected to take, in microseconds, with a recipe and without."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -54,6 +55,8 @@ class Work:
     fused: frozenset[str] = frozenset()
     # Where backward runs as one with its siblings', the outputs of them all.
     merged: int = 0
+    # Where its kept weight shares a buffer with theirs, the outputs of the matmul that it is in.
+    joined: int = 0
 
     def sides(self, role: str) -> tuple[int, int, int]:
         """The result's rows and columns, and the terms of each sum."""
@@ -132,19 +135,33 @@ def _matmul(work: Work, role: str, matmul: Matmul | None, facts: Device) -> Time
     is_weight_only = role == "output" and matmul.left is None
     memory = (m * k + n * k + m * n * work.size) / rates.bytes
     if (work.is_served or is_weight_only) and m <= facts.few_tokens(is_weight_only, n):
-        arithmetic = m * n * k / (rates.weight_only if is_weight_only else rates.few_tokens)
-        memory = max(memory, rates.few_token_rows * k / rates.bytes)
+        # A narrow weight leaves a part of the card idle, unless others are in its launch.
+        rows = max(n, rates.few_token_rows * n / (work.joined or n))
+        arithmetic = m * rows * k / (rates.weight_only if is_weight_only else rates.few_tokens)
+        memory = max(memory, rows * k / rates.bytes)
         return Time(rates.few_token_launch + _overlapped(arithmetic, memory), rates.host_kernel)
     if matmul.left is None or matmul.right is None:
         decoding = _launches(1, facts, (m if matmul.left else n) * k * (1 + work.size))
         return total([decoding, _plain_matmul(work, role, facts)])
+    columns = work.joined or n
     if block_of(matmul.right) and not is_mx(matmul.right):
-        rate, results, host = rates.blocks, rates.blocks_results, rates.host_blocks
+        rate, host = rates.blocks, rates.host_blocks
+        results = max(m * columns, rates.blocks_results)
     else:
         rate = rates.fp8 * (1 if k <= fast_terms(matmul, role) else _PRECISE)
-        results, host = rates.fp8_results, rates.host_fp8
-    arithmetic = max(m * n, results) * (k + rates.fp8_terms) / rate
+        host, results = rates.host_fp8, max(m * columns, rates.fp8_results)
+        # A shared buffer has a scale for each row, whatever the recipe.
+        by_rows = work.joined or "rowwise" in (matmul.left.granularity, matmul.right.granularity)
+        if by_rows and facts.row_scale_wave:
+            results = _in_whole_waves(m, columns, *facts.row_scale_wave)
+    arithmetic = n / columns * results * (k + rates.fp8_terms) / rate
     return Time(rates.fp8_launch + _overlapped(arithmetic, memory), host)
+
+
+def _in_whole_waves(rows: int, columns: int, tiles: int, side: int) -> int:
+    """How many results a matmul could have given in the same time."""
+    needed = math.ceil(rows / side) * math.ceil(columns / side)
+    return math.ceil(needed / tiles) * tiles * side**2
 
 
 def _copies(works: Sequence[Work], tensor: str, facts: Device) -> Time:

@@ -13,6 +13,7 @@ from fp8_compile.passes import costs, siblings
 from fp8_compile.passes.costs import Rest, Time, Work, total
 from fp8_compile.passes.nodes import is_derivative, is_view, matrix_key, operands, value
 from fp8_compile.passes.producers import Producers, is_pointwise
+from fp8_compile.passes.projections import MOST_MERGED, may_take_any_strides
 from fp8_compile.passes.select import Choice
 
 # Stand-ins for a size that depends on data, and for the fewest tokens of a server's later calls.
@@ -43,11 +44,13 @@ def review(choices: Sequence[Choice], options: Options) -> list[Choice]:
         for choice in run
     }
     for facts, readers in by_card.items():
-        works = {
-            index: _work(choices[index], producers, merged.get(id(choices[index]), 0), facts)
-            for group in readers.values()
-            for index in group
-        }
+        works = {}
+        for indices in readers.values():
+            joined = _joined([choices[index] for index in indices])
+            for index in indices:
+                key = id(choices[index])
+                together = merged.get(key, 0), joined.get(key, 0)
+                works[index] = _work(choices[index], producers, *together, facts)
         groups = [tuple(works[index] for index in group) for group in readers.values()]
         # A small served model is bound by the host in any precision, unless it is in a CUDA graph.
         is_captured = options.inductor.get(
@@ -157,7 +160,20 @@ def _elements(node: fx.Node) -> int:
     return sum(_torch.size_hint(x.numel()) or 0 for x in tensors)
 
 
-def _work(choice: Choice, producers: Producers, merged: int, facts: Device) -> Work:
+def _joined(group: Sequence[Choice]) -> dict[int, int]:
+    """`Work.joined` by a choice's `id`, as `hoist` will have it if all of these are rewritten."""
+    kept = [x for x in group if x.linear.is_served and x.linear.is_ready and not x.linear.stored]
+    found = {}
+    for start in range(0, len(kept) - 1, MOST_MERGED):
+        run = kept[start : start + MOST_MERGED]
+        widths = [_torch.size_hint(x.linear.out_features) or _LARGE for x in run]
+        is_one = all(may_take_any_strides(x.linear.sites[0].node) for x in run)
+        for choice, width in zip(run, widths, strict=True):
+            found[id(choice)] = sum(widths) if is_one else width
+    return found
+
+
+def _work(choice: Choice, producers: Producers, merged: int, joined: int, facts: Device) -> Work:
     linear, recipes = choice.linear, {site.role: matmul for site, matmul in choice.matmuls()}
     sizes = linear.tokens, linear.in_features, linear.out_features
     tokens, in_features, out_features = (_torch.size_hint(size) or _LARGE for size in sizes)
@@ -171,6 +187,7 @@ def _work(choice: Choice, producers: Producers, merged: int, facts: Device) -> W
         is_ready=linear.is_ready,
         fused=frozenset(_fused(choice, producers)),
         merged=merged,
+        joined=joined,
     )
     if isinstance(linear.tokens, int) or not (work.is_served and work.is_ready):
         return work

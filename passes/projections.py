@@ -72,6 +72,14 @@ def takes_any_strides(node: fx.Node) -> bool:
     return True
 
 
+def may_take_any_strides(node: fx.Node) -> bool:
+    """A forecast of `takes_any_strides`, which tries no view."""
+    return all(
+        not _depends_on_strides(user, node) and (not is_view(user) or may_take_any_strides(user))
+        for user in node.users
+    )
+
+
 def _depends_on_strides(user: fx.Node, node: fx.Node) -> bool:
     if getattr(user.target, "namespace", None) not in ("aten", "prims", "fp8"):
         return True  # The graph's output, or an op that we know nothing of.

@@ -114,13 +114,33 @@ def test_a_block_that_the_host_limits_stays_as_it_is():
 
 
 def test_a_gain_within_the_estimates_error_is_not_taken():
-    found = report(lambda: mlp(2048, 2048, bias=False), 5120, 2048, mode="reduce-overhead")
+    found = report(lambda: mlp(2048, 2048, bias=False), 4096, 2048, mode="reduce-overhead")
     assert 1 < speedups(found)[0] < 1.05 and "within the estimate's error" in reasons(found)["0"]
 
 
 def test_a_block_scaled_matmul_with_few_results_leaves_the_card_idle():
     few, many = (costs.own(work(32768, n, 384, "blockwise"), H100).gpu for n in (384, 768))
     assert few > 0.7 * many
+
+
+def test_a_few_tiles_past_a_wave_cost_a_whole_one():
+    def count(tokens):
+        return len(rewritten(report(lambda: mlp(5120, 3072), tokens, 5120, backward=False)))
+
+    # 264 tiles are two waves, and 288 three.
+    times = [costs.own(work(m, 5120, 1536, is_training=False), H100).gpu for m in (2816, 3072)]
+    assert times[1] > 1.4 * times[0]
+    assert [count(640), count(200)] == [1, 0]
+
+
+def test_served_projections_fill_a_wave_together_unless_they_are_outputs():
+    def count(finish):
+        def make():
+            return Model(lambda m, x: finish(m.parts(x)), parts=layers.Projections(3, 8192, 1536))
+
+        return len(rewritten(report(make, 200, 8192, backward=False)))
+
+    assert [count(sum), count(list)] == [3, 0]
 
 
 def test_few_tokens_pay_only_where_the_weight_is_kept():

@@ -142,6 +142,9 @@ def test_a_matrix_is_read_from_its_parts(kernel_device, programs, dim, widths, i
     assert [x.joined for x in programs] == [dim if is_read_apart else None] * 2
 
 
+GATE_RECIPES = ("rowwise", "tensorwise", "blockwise")
+
+
 def gated_mlp():
     layers = {"gate": nn.Linear(48, 144, False), "up": nn.Linear(48, 144, False)}
     return Model(
@@ -149,7 +152,15 @@ def gated_mlp():
     ).bfloat16()
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
+@pytest.mark.parametrize(
+    ("kernel_device", "recipe"),
+    [
+        *(("sm90", recipe) for recipe in GATE_RECIPES),
+        ("gfx942", "rowwise"),
+        *(pytest.param("cuda", recipe, marks=pytest.mark.gpu) for recipe in GATE_RECIPES),
+    ],
+    indirect=["kernel_device"],
+)
 def test_both_gradients_of_a_gate_come_from_one_kernel(
     kernel_device, programs, monkeypatch, recipe
 ):

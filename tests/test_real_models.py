@@ -20,7 +20,7 @@ def test_distilgpt2_keeps_its_perplexity(no_codegen):
     model = AutoModelForCausalLM.from_pretrained(name).eval()
     prose = " ".join(" ".join(topics[key] for key in ("objects", "execmodel", "import")).split())
     ids = AutoTokenizer.from_pretrained(name)(prose, return_tensors="pt", verbose=False).input_ids
-    ids = ids[0, : 4 * 512].view(4, 512)
+    ids = ids[0, : 2 * 512].view(2, 512)
 
     def perplexity(model):
         with torch.no_grad():

@@ -81,13 +81,13 @@ def compile_graph(
     _tell_of_eager_linears(missed.eager_linears(real, options), reports)
     if names.weights and not torch.is_grad_enabled():
         _torch.guard_on_autograd_function()
-    if names.lasting and (options.cache_weights is True or not torch.is_grad_enabled()):
+    if names.lasting and options.cache_weights is True:
         _torch.guard_on_sharding()
     lowerings.register()
     expose.spell_out(module)
 
     rounds = rounding.is_for_fp8(options)
-    compile_part = PartCompiler(reports, options.cache_weights is not False, rounds)
+    compile_part = PartCompiler(reports, options.cache_weights is True, rounds)
 
     settings = {rounding.SETTING: True} if rounds else {}
     settings.update(options.inductor, freezing=False)
@@ -159,8 +159,7 @@ class _JointPass(_torch.CustomGraphPass):
         names, options = self.names, self.options
         # A reentrant checkpoint runs forward without gradients, and is training all the same.
         serving = not (self.in_function or any(map(_torch.is_tangent, graph.nodes)))
-        keeps = serving if options.cache_weights == "auto" else options.cache_weights
-        cached = weights.cacheable_inputs(graph, names) if keeps else set()
+        cached = weights.cacheable_inputs(graph, names) if options.cache_weights is True else set()
         weights.share_dequantizes(graph)
         linears = match.find_linears(graph, names, cached, serving)
         choices = [select.choose(linear, options, names.is_stored) for linear in linears]

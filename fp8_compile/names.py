@@ -4,6 +4,7 @@ Torch's wrappers add nothing to a name, so that one set of options serves with a
 """
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -19,6 +20,7 @@ from fp8_compile.stored import QuantizedWeight
 
 _IN_STORED_MODEL = "_fp8_compile_in_stored_model"
 _PARAMETRIZATION = re.compile(r"(^|\.)parametrizations\.[^.]+$")
+_WILDCARD = re.compile(r"\*|\?|\[!?\]?[^]]*\]")
 
 VIEW_STEPS = ("ToCopyBackward", "TBackward", "TransposeBackward", "PermuteBackward")
 
@@ -183,6 +185,30 @@ def names_exactly(glob: str, fqn: str) -> bool:
 def covers(glob: str, fqn: str) -> bool:
     """Whether the glob names this module or one around it."""
     return any(names_exactly(glob, name) for name in _lineage(fqn))
+
+
+class Globs:
+    """Finds the globs that cover a name, without trying all of them on it.
+
+    A glob can match only a name that holds all of its literal text. So each is filed under the
+    piece of that text which the fewest other globs have, and is tried on names with that piece.
+    """
+
+    def __init__(self, globs: Sequence[str]) -> None:
+        self.globs = globs
+        pieces = [set(_WILDCARD.split(bare(glob))) - {""} for glob in globs]
+        uses = Counter(piece for own in pieces for piece in own)
+        self.by_piece: dict[str, list[int]] = defaultdict(list)
+        for index, own in enumerate(pieces):
+            self.by_piece[min(own, key=lambda x: (uses[x], -len(x)), default="")].append(index)
+        self.lengths = set(map(len, self.by_piece))
+
+    def covering(self, fqn: str) -> list[int]:
+        """The positions of the globs that cover this module, in order."""
+        name = bare(fqn)
+        pieces = {name[i : i + size] for size in self.lengths for i in range(len(name) - size + 1)}
+        candidates = (index for piece in pieces for index in self.by_piece.get(piece, ()))
+        return sorted(index for index in candidates if covers(self.globs[index], fqn))
 
 
 def _lineage(fqn: str) -> list[str]:

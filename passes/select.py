@@ -1,12 +1,15 @@
 """Choose a recipe for each linear, or say why it stays in high precision."""
 
-from collections.abc import Iterator
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 
 from fp8_compile import _torch, devices
-from fp8_compile.names import Names, covers, names_exactly
+from fp8_compile.names import Globs, Names, names_exactly
 from fp8_compile.options import Options
 from fp8_compile.passes.match import Linear, Site
 from fp8_compile.passes.nodes import is_always
@@ -15,6 +18,9 @@ from fp8_compile.report import Op
 from fp8_compile.schemes import Scheme
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+# A glob, or a glob with the recipe or the format that it gives.
+_Pattern = TypeVar("_Pattern", bound=str | tuple[str, Any])
 
 
 @dataclass(frozen=True)
@@ -83,8 +89,7 @@ def wanted(
     fqn: str, options: Options, reads_embedding: bool, is_router: bool
 ) -> tuple[Recipe | None, str | None]:
     """The recipe that the options give a linear, or the reason that they give it none."""
-    override = override_for(fqn, options)
-    recipe = options.recipe if override is None else dict(options.overrides)[override]
+    override, recipe = next(_covering(options.overrides, fqn), (None, options.recipe))
     reason = _not_selected(fqn, options) or _no_recipe(recipe, override)
     if not reason and _is_head(fqn, reads_embedding):
         reason = None if options.quantize_head else "it is the vocabulary head; see quantize_head"
@@ -95,7 +100,7 @@ def wanted(
 
 def wanted_format(fqn: str, options: Options) -> tuple[str | None, str | None]:
     """The format that the options give a table, or the reason that they give it none."""
-    glob, format = next((item for item in options.embedding if covers(item[0], fqn)), (None, None))
+    glob, format = next(_covering(options.embedding, fqn), (None, None))
     reason = _not_selected(fqn, options)
     if not reason and format is None:
         reason = f"the format for {glob!r} is None" if glob else "no pattern in embedding covers it"
@@ -112,14 +117,36 @@ def check_stored(fqn: str, scheme: Scheme, recipe: Recipe) -> None:
 
 
 def override_for(fqn: str, options: Options) -> str | None:
-    return next((glob for glob, _ in options.overrides if covers(glob, fqn)), None)
+    return next((glob for glob, _ in _covering(options.overrides, fqn)), None)
+
+
+class _ByIdentity:
+    """A cache's key for an option's patterns, since hashing them would read every one."""
+
+    def __init__(self, patterns: Sequence[Any]) -> None:
+        self.patterns = patterns
+
+    def __hash__(self) -> int:
+        return id(self.patterns)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.patterns is self.patterns
+
+
+@functools.lru_cache(maxsize=16)
+def _globs(key: _ByIdentity) -> Globs:
+    return Globs([x if isinstance(x, str) else x[0] for x in key.patterns])
+
+
+def _covering(patterns: Sequence[_Pattern], fqn: str) -> Iterator[_Pattern]:
+    """Those of an option's patterns that cover a module, in order."""
+    return (patterns[index] for index in _globs(_ByIdentity(patterns)).covering(fqn))
 
 
 def _not_selected(fqn: str, options: Options) -> str | None:
-    for glob in options.exclude:
-        if covers(glob, fqn):
-            return f"excluded by {glob!r}"
-    if options.include is not None and not any(covers(glob, fqn) for glob in options.include):
+    if (glob := next(_covering(options.exclude, fqn), None)) is not None:
+        return f"excluded by {glob!r}"
+    if options.include is not None and not list(_covering(options.include, fqn)):
         return "no pattern in include covers it"
     return None
 
@@ -157,7 +184,10 @@ def _not_worthwhile(linear: Linear, options: Options) -> str | None:
     if not device.native and linear.experts is not None:
         return f"there are no kernels for experts on {device.name}; force emulates them"
     if not device.native and not linear.is_ready:
-        return f"on {device.name} FP8 pays only for a weight that is kept; see cache_weights"
+        return (
+            f"{device.name} has no FP8 matmuls, so only a weight that is quantized ahead of the "
+            "call can gain; see quantize_, or cache_weights=True"
+        )
     return None
 
 
@@ -221,13 +251,19 @@ def idle_patterns(options: Options, names: Names) -> Iterator[str]:
         *(("overrides", glob) for glob, _ in options.overrides),
         *(("embedding", glob) for glob, _ in options.embedding if glob != "*"),
     ]
-    for key, glob in patterns:
-        if why := _why_idle(key, glob, options, names):
+    globs, covered = Globs([glob for _, glob in patterns]), defaultdict(list)
+    for fqn in names.holders:
+        for index in globs.covering(fqn):
+            covered[index].append(fqn)
+    for index, (key, glob) in enumerate(patterns):
+        if why := _why_idle(key, glob, covered[index], options, names):
             yield f"The {key} pattern {glob!r} has no effect: {why}"
 
 
-def _why_idle(key: str, glob: str, options: Options, names: Names) -> str | None:
-    covered = [fqn for fqn in names.holders if covers(glob, fqn)]
+def _why_idle(
+    key: str, glob: str, covered: Sequence[str], options: Options, names: Names
+) -> str | None:
+    """`covered` are the modules with a weight matrix that the glob covers."""
     if not covered:
         seen = " or ".join(names.roots) or "this function"
         return (

@@ -247,7 +247,8 @@ def test_weight_only_keeps_its_weights_on_a_card_without_fp8(always_pays, card):
             assert_close({"output": sqnr(model(x), compiled(x))}, ONE_OPERAND_DB)
             model[0].weight.data.normal_()
         assert (
-            "is kept" in reasons(explain(model, x, recipe="weight_only", cache_weights=False))["0"]
+            "quantize_"
+            in reasons(explain(model, x, recipe="weight_only", cache_weights=False))["0"]
         )
     assert {"fp8_refresh_weights", FEW, "fp8_dequantize"} <= set(gpu.names())
     assert_no_fp8_type(gpu)

@@ -171,6 +171,9 @@ def _for_device(data: Tensor, scale: Tensor, scheme: Scheme) -> tuple[Tensor, Te
 def _look_up(table: QuantizedWeight, indices: Tensor) -> Tensor:
     """Rows of a head's weight, for the embedding that it is tied to."""
     block, scale = table.scheme.block, table.scale
+    if indices.dtype == torch.int32:
+        # Inductor multiplies a row number in its own type, and a table may exceed 2^31 bytes.
+        indices = indices.long()
     data = F.embedding(indices, table.qdata.view(torch.uint8)).view(table.qdata.dtype)
     if scale.dim() == 2:
         scale = scale.index_select(0, (indices // block[0] if block else indices).flatten())

@@ -20,7 +20,9 @@ def embedding(
     layout, load, load_index = layout_of(format, dim), table.make_loader(), indices.make_loader()
 
     def value(index: Sequence[Any]) -> Any:
-        row = op.indirect_indexing(load_index(index[:-1]), table.get_size()[0], wrap_neg=False)
+        # Inductor multiplies a row number in its own type, and a table may exceed 2^31 bytes.
+        number = op.to_dtype(load_index(index[:-1]), torch.int64, src_dtype=indices.get_dtype())
+        row = op.indirect_indexing(number, table.get_size()[0], wrap_neg=False)
 
         def byte(at: Any) -> Any:
             return op.to_dtype(load([row, sympy.sympify(at)]), torch.int32, src_dtype=torch.uint8)

@@ -119,7 +119,7 @@ class PackedTable(StoredTensor):
         if op is aten.index_select.default and args[1] in (0, -2):
             return _look_up(table, args[2].flatten()) if args[2].dim() < 2 else None
         if op is aten.index.Tensor and len(args[1]) == 1 and args[1][0].dtype in _INDEX_DTYPES:
-            indices = args[1][0].to(table.device)
+            indices = args[1][0].to(table.device, torch.int64)
             return _look_up(table, torch.where(indices < 0, indices + table.size(0), indices))
         # A table's own gradient needs the results that only torch's kernel gives.
         is_trained = table.requires_grad and torch.is_grad_enabled()

@@ -207,6 +207,19 @@ def test_a_look_up_needs_weights():
     assert not module(*inputs).any()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"uvm_host_mapped": True},
+        {"cache_load_factor": 0.5, "cache_algorithm": "lfu", "cache_sets": 8},
+        {"enforce_hbm": True, "gather_uvm_cache_stats": True, "cache_reserved_memory": 1e6},
+    ],
+)
+def test_options_for_managed_memory_change_nothing_where_no_table_is_managed(options):
+    tables, inputs = [(4, 8, "int8")], random_bags([1, 2], 4)
+    assert torch.equal(tbe(tables, **options)(*inputs), tbe(tables)(*inputs))
+
+
 def spec(rows=4, dim=8, row_type="int8", location="host"):
     return {"embedding_specs": [("t", rows, dim, row_type, location)]}
 
@@ -223,9 +236,7 @@ def spec(rows=4, dim=8, row_type="int8", location="host"):
         ({"embedding_specs": []}, "at least one table"),
         ({"embedding_specs": [(4, 8)]}, r"embedding_specs\[0\] must be"),
         ({"device": "cuda"}, "location HOST"),
-        ({"cache_load_factor": 0.5}, "cache_load_factor=0.5 is not offered"),
-        ({"cache_algorithm": "lfu"}, "cache_algorithm='lfu' is not offered"),
-        ({"uvm_host_mapped": True}, "uvm_host_mapped=True is not offered"),
+        (spec(location="managed") | {"uvm_host_mapped": True}, "MANAGED of table 't' is not"),
         ({"reverse_qparam": True}, "reverse_qparam is not offered"),
         ({"scale_bias_size_in_bytes": 8}, "scale_bias_size_in_bytes is not offered"),
         ({"output_dtype": SparseType.INT8}, "output_dtype=.* is not offered"),

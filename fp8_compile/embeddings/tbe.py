@@ -30,6 +30,9 @@ class TableBatchedEmbedding(_torch.ModuleWithDerivedBuffers):
     same bytes. Each spec is `(name, rows, dim, SparseType, EmbeddingLocation)`, and each enum may
     be FBGEMM's, ours, or its name as a string. Unlike FBGEMM's, the `state_dict` holds the tables,
     and bad input is never written to.
+
+    The options for caches and managed memory, such as `uvm_host_mapped`, concern only tables in
+    managed locations, which are refused. As in FBGEMM, they have no effect on other tables.
     """
 
     weights: Tensor
@@ -71,17 +74,6 @@ class TableBatchedEmbedding(_torch.ModuleWithDerivedBuffers):
     ) -> None:
         super().__init__()
         specs = self.embedding_specs = tbe_arguments.table_specs(embedding_specs)
-        tbe_arguments.refuse_caches(
-            cache_algorithm=cache_algorithm,
-            cache_load_factor=cache_load_factor,
-            cache_sets=cache_sets,
-            cache_reserved_memory=cache_reserved_memory,
-            enforce_hbm=enforce_hbm,
-            record_cache_metrics=record_cache_metrics,
-            gather_uvm_cache_stats=gather_uvm_cache_stats,
-            cache_assoc=cache_assoc,
-            uvm_host_mapped=uvm_host_mapped,
-        )
         if reverse_qparam or scale_bias_size_in_bytes != 4:
             option = "reverse_qparam" if reverse_qparam else "scale_bias_size_in_bytes"
             raise ValueError(

@@ -63,19 +63,6 @@ class TableSpec(NamedTuple):
 
 _OUTPUT_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-# FBGEMM's options for tables in host memory, with the defaults that leave them off.
-_CACHE_DEFAULTS: dict[str, tuple[object, ...]] = {
-    "cache_algorithm": ("lru",),
-    "cache_load_factor": (0.2,),
-    "cache_sets": (0,),
-    "cache_reserved_memory": (0.0,),
-    "enforce_hbm": (False,),
-    "record_cache_metrics": (None, (False, False)),
-    "gather_uvm_cache_stats": (False, None),
-    "cache_assoc": (32, 64),
-    "uvm_host_mapped": (False,),
-}
-
 
 def member(enum: type[E], given: object, what: str) -> E:
     """Our member for one of ours, for FBGEMM's of the same name, or for that name."""
@@ -103,15 +90,6 @@ def integer(what: str, given: Any, least: int, most: int | None = None) -> int:
         bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{what} must be an integer {bounds}, not {given!r}.")
     return value
-
-
-def refuse_caches(**options: object) -> None:
-    for option, given in options.items():
-        if (_name(given) or given) not in _CACHE_DEFAULTS[option]:
-            raise ValueError(
-                f"{option}={given!r} is not offered: TableBatchedEmbedding has no host-memory "
-                "cache, and keeps every table on its device. Leave the option out."
-            )
 
 
 def table_specs(given: Sequence[Sequence[Any]]) -> list[TableSpec]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8_compile import _torch
+from fp8_compile.checkpoints import pretrained_guard
 
 aten = torch.ops.aten
 
@@ -43,7 +44,8 @@ class StoredTensor(Tensor):
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
     def __init__(self, *_: Any) -> None:
-        pass
+        # Here, because every way of giving a model a quantized weight makes one of these.
+        pretrained_guard.install(StoredTensor)
 
     def dequantize(self) -> Tensor:
         """Its values, as a plain tensor."""
@@ -94,7 +96,7 @@ class StoredTensor(Tensor):
         return self._parts()[0].is_shared()
 
     def storage(self) -> Any:
-        # What safetensors and `save_pretrained` ask for first.
+        # What safetensors asks for first.
         raise RuntimeError(
             f"A {self._WHAT} has no float storage. Save the model with "
             "fp8_compile.save_checkpoint, or take the values with weight.dequantize()."

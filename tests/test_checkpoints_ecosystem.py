@@ -177,12 +177,24 @@ def test_the_tie_that_init_empty_weights_breaks_is_mended(tmp_path):
     assert torch.equal(logits(empty), logits(model))
 
 
-def test_buffers_that_were_never_set_get_a_warning(tmp_path):
-    model = llama()
+def test_buffers_that_to_empty_left_unset_are_rebuilt(tmp_path):
+    model, other = llama(), llama().to_empty(device="cpu")
     model.save_pretrained(tmp_path)
-    model.model.rotary_emb.inv_freq.zero_()
+    for buffer in other.buffers():
+        buffer.fill_(7)
     with pytest.warns(UserWarning, match=r"rotary_emb\.inv_freq.*to_empty"):
-        load_checkpoint(model, tmp_path)
+        load_checkpoint(other, tmp_path)
+    assert torch.equal(logits(other), logits(model))
+
+
+@pytest.mark.filterwarnings("error:The buffers")
+def test_frequencies_that_the_model_has_rewritten_stay(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model = llama(rope_parameters=rope, max_position_embeddings=4)
+    expected = logits(model)
+    model.save_pretrained(tmp_path)
+    load_checkpoint(model, tmp_path)
+    assert torch.equal(logits(model), expected)
 
 
 def test_a_model_with_adapters_comes_back(tmp_path):

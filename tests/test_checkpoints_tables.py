@@ -143,11 +143,19 @@ def test_a_head_that_is_tied_to_a_packed_table_is_named(tmp_path):
     assert model.head(torch.ones(4)).tolist() == [22, 20]
 
 
-def test_rows_that_could_pass_for_values_and_views_are_named(tmp_path):
+def test_rows_with_as_many_bytes_as_values_cannot_pass_for_values(tmp_path):
+    model, other = nn.Embedding(4, 8), nn.Embedding(4, 8)
+    quantize_(model, {"embedding": "int4"})
+    save_checkpoint(model, tmp_path)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        other.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    load_checkpoint(other, tmp_path)
+    assert torch.equal(other.weight.packed, model.weight.packed)
+
+
+def test_a_view_of_a_table_is_named(tmp_path):
     model = nn.Embedding(4, 8)
     quantize_(model, {"embedding": "int4"})
-    with pytest.warns(UserWarning, match="as many bytes as values"):
-        save_checkpoint(model, tmp_path)
     model.weight = nn.Parameter(model.weight[:2], requires_grad=False)
     with pytest.raises(ValueError, match="'weight' is a view of a packed table"):
         save_checkpoint(model, tmp_path)

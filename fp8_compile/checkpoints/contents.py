@@ -7,7 +7,7 @@ import torch
 from fp8_compile.checkpoints.files import Entry, File, Folder
 from fp8_compile.checkpoints.layouts import Form, describe, read_layout
 from fp8_compile.checkpoints.model_state import join, owner, plain_name
-from fp8_compile.checkpoints.records import Record, TableRecord, read_records
+from fp8_compile.checkpoints.records import KEY, Record, TableRecord, read_dtypes, read_records
 from fp8_compile.checkpoints.tables import SavedTable
 from fp8_compile.checkpoints.weights import FLOATS, SavedWeight
 from fp8_compile.layers import Slot
@@ -22,7 +22,11 @@ class Contents:
         self.entries: dict[str, Entry] = {}
         self._records: dict[str, tuple[Record, File]] = {}
         self._tables: dict[str, TableRecord] = {}
-        for shard in folder.shards():
+        self._dtypes: dict[str, torch.dtype] = {}
+        shards = folder.shards()
+        # Whether `save_checkpoint` wrote it.
+        self.is_ours = all(KEY in shard.metadata for shard in shards)
+        for shard in shards:
             for key, entry in shard.entries.items():
                 if (first := self.entries.setdefault(plain_name(key), entry)) is not entry:
                     raise ValueError(
@@ -32,13 +36,14 @@ class Contents:
             records, tables = read_records(folder, shard)
             self._records |= records
             self._tables |= tables
+            self._dtypes |= read_dtypes(shard)
         if not self.entries:
             raise ValueError(f"The checkpoint in {self.path} has no tensors. Save it again.")
         # What no part of the model has asked for yet.
         self.unused = dict(self.entries)
         entries = self.entries.values()
         quantized = (x for x in entries if x.dtype not in FLOATS and len(x.shape) > 1)
-        self.layout = read_layout(folder, str(next(quantized, next(iter(entries)))))
+        self.layout = read_layout(folder, shards[0], str(next(quantized, next(iter(entries)))))
 
     def take(self, key: str) -> Entry:
         self.unused.pop(key, None)
@@ -47,6 +52,14 @@ class Contents:
     def is_fp8(self, key: str) -> bool:
         dtype = self.entries[key].dtype
         return isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize == 1
+
+    def float_dtype(self, key: str) -> torch.dtype | None:
+        """The dtype that a float tensor had in the model that was saved, if the file tells."""
+        if key in self._dtypes:
+            return self._dtypes[key]
+        # With no record, a quantized weight is taken to have had the dtype of its bias.
+        found = (self.entries.get(name) for name in (key, join(owner(key), "bias")))
+        return next((dtype for x in found if x for dtype in FLOATS if dtype == x.dtype), None)
 
     def take_weights(self, slots: Mapping[str, Slot]) -> dict[str, SavedWeight]:
         """The FP8 weights under these keys, which are for these slots, each one checked."""

@@ -1,7 +1,9 @@
 """Reading a checkpoint's folder: JSON and safetensors only, and nothing from outside it."""
 
 import json
-from contextlib import ExitStack
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,6 +16,8 @@ CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+# While a save moves files, the config is a notice that starts with this.
+NOTICE_START = "A save by fp8_compile was stopped, or is still running."
 # The same as safetensors' limit on a header.
 MAX_JSON_BYTES = 100_000_000
 
@@ -75,6 +79,31 @@ class Folder(ExitStack):
 
     def has(self, name: str) -> bool:
         return (self.path / name).exists() or (self.path / name).is_symlink()
+
+    def has_notice(self) -> bool:
+        """Whether a save has begun to move its files in, and has not finished."""
+        if not (self.path / CONFIG).is_file():
+            return False
+        with (self.path / CONFIG).open("rb") as file:
+            return file.read(len(NOTICE_START)) == NOTICE_START.encode()
+
+    @contextmanager
+    def one_save(self) -> Iterator[None]:
+        """Raise unless the files that are opened in this block all come from one whole save."""
+        # Every save replaces the config before it moves any other file.
+        before = self._config_identity()
+        if self.has_notice():
+            raise ValueError(
+                f"A save to {self.path} was stopped, or is still running, so its files may be of "
+                f"two checkpoints. Save again, or follow the notice in {self.path / CONFIG}."
+            )
+        yield
+        if self._config_identity() != before:
+            raise ValueError(f"A save changed {self.path} while it was being read. Load again.")
+
+    def _config_identity(self) -> tuple[int, int] | None:
+        status = (self.path / CONFIG).lstat() if self.has(CONFIG) else None
+        return status and (status.st_ino, status.st_mtime_ns)
 
     def json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, or an empty one where there is no such file."""
@@ -162,6 +191,17 @@ class Folder(ExitStack):
             if parent.name == "snapshots" and parent.parent.name.startswith("models--")
         ]
         return [folder, *(x / "blobs" for repo in repositories for x in (repo, repo.parent))]
+
+
+def folder_path(given: str | os.PathLike[str]) -> Path:
+    """The folder that a user means, where a leading `~` is the home folder."""
+    if not os.fspath(given):
+        raise ValueError("The folder's name is empty. Give a path, or '.' for the current folder.")
+    return Path(os.path.expanduser(given))
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def parse_object(text: str | bytes, where: str) -> dict[str, Any]:

@@ -7,9 +7,15 @@ from torch import nn
 
 from fp8_compile.checkpoints.model_state import is_hugging_face
 
+# The keys of a model that was saved inside DistributedDataParallel may all start with this.
+_PARALLEL = "module."
+
 
 def keys_for(model: nn.Module, names: Collection[str], keys: Collection[str]) -> dict[str, str]:
     """The key of each name, or the key that it would have where the checkpoint lacks it."""
+    if all(x.startswith(_PARALLEL) for x in keys) and not any(x in keys for x in names):
+        inner = keys_for(model, names, {key.removeprefix(_PARALLEL) for key in keys})
+        return {name: _PARALLEL + key for name, key in inner.items()}
     found = _match(model, names, {key: key for key in keys})
     if is_hugging_face(model) and not all(key in keys for key in found.values()):
         renamed = _match(model, names, _as_transformers_renames(model, keys))

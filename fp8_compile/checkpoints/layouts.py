@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fp8_compile.checkpoints.files import CONFIG, MODELOPT_CONFIG, Folder
+from fp8_compile.checkpoints.files import CONFIG, MODELOPT_CONFIG, File, Folder, parse_object
 from fp8_compile.checkpoints.model_state import plain_name
 from fp8_compile.layers import Slot
 from fp8_compile.recipes import RECIPES, Matmul, Operand, Recipe
@@ -17,6 +17,8 @@ from fp8_compile.schemes import Scheme
 
 MAX_BLOCK_SIDE = 4096
 REGEX_SECONDS = 10.0
+# In a shard's metadata: the `quantization_config`, where `config.json` cannot hold it.
+QUANTIZATION_KEY = "fp8_compile.quantization_config"
 
 
 class Form(NamedTuple):
@@ -56,9 +58,16 @@ class Unsupported(ValueError):
     """Its message is a clause, to which the caller adds the file and a tensor."""
 
 
-def read_layout(folder: Folder, example: str) -> Layout:
-    """`example` names a tensor that the config is needed for."""
+def read_layout(folder: Folder, shard: File, example: str) -> Layout:
+    """The layout that a shard's metadata gives, or else the folder's config.
+
+    `example` names a tensor that the layout is needed for.
+    """
     path, whole = folder.path / CONFIG, folder.json(CONFIG)
+    if QUANTIZATION_KEY in shard.metadata:
+        where = f"The {QUANTIZATION_KEY!r} metadata of {shard.path}"
+        own = parse_object(shard.metadata[QUANTIZATION_KEY], where)
+        path, whole = shard.path, {"quantization_config": own}
     notes: list[str] = []
     try:
         config = _object(whole, "quantization_config") or _object(whole, "compression_config")

@@ -3,25 +3,36 @@
 import os
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from fp8_compile.checkpoints import freezing
 from fp8_compile.checkpoints.batched_tables import SavedModule, is_batched, take_modules
+from fp8_compile.checkpoints.configs import read_configs
 from fp8_compile.checkpoints.contents import Contents, same
-from fp8_compile.checkpoints.files import Entry, Folder
+from fp8_compile.checkpoints.dtypes import dtypes_after_load
+from fp8_compile.checkpoints.files import Entry, Folder, folder_path
 from fp8_compile.checkpoints.keys import keys_for
 from fp8_compile.checkpoints.meta_buffers import rebuild_buffers
-from fp8_compile.checkpoints.model_state import Held, declared_ties, held_tensors, join, owner
+from fp8_compile.checkpoints.model_state import (
+    Held,
+    declared_ties,
+    held_tensors,
+    join,
+    owner,
+    plain_name,
+    without_wrappers,
+)
 from fp8_compile.checkpoints.tables import SavedTable
 from fp8_compile.checkpoints.weights import FLOATS, SavedWeight
 from fp8_compile.embeddings import tied_tables
 from fp8_compile.embeddings.stored_tables import PackedTable
-from fp8_compile.layers import Slot, unwrapped
+from fp8_compile.layers import Slot
 from fp8_compile.names import mark_if_stored
 from fp8_compile.stored import QuantizedWeight
 from fp8_compile.weight_cache import invalidate
+from fp8_compile.wrappers import StoredTensor
 
 Source = Entry | SavedWeight | SavedTable
 
@@ -40,28 +51,36 @@ def load_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     FP8 weights keep their bytes and scales, and a later compile follows their scheme. Packed tables
     stay packed. The whole checkpoint is checked before the model is changed.
     """
-    model = unwrapped(model, "load_checkpoint")
+    model = without_wrappers(model, "load_checkpoint")
     default = torch.get_default_device()
     home = torch.device("cpu") if default.type == "meta" else default
     with (
-        Folder(Path(folder)) as files,
+        Folder(folder_path(folder)) as files,
         torch.device("cpu"),
         torch.inference_mode(False),
         torch.no_grad(),
     ):
         state = held_tensors(model)
-        plan, modules, notes = _plan(model, [held for held in state if held.names], Contents(files))
+        with files.one_save():
+            contents = Contents(files)
+            plan, modules, notes = _plan(model, [held for held in state if held.names], contents)
+            has_fp8 = any(isinstance(source, SavedWeight) for _, source in plan)
+            apply_configs = read_configs(model, files, has_fp8, notes)
+        saved = [contents.float_dtype(_key(source)) for _, source in plan]
+        dtypes = dtypes_after_load(model, [held for held, _ in plan], saved, contents.is_ours)
         buffers = rebuild_buffers(model, [held for held in state if not is_batched(held)])
         # A warning may be set to raise, so these too come before the first change.
         for note in notes:
             warnings.warn(note, stacklevel=2)
-        for held, source in plan:
-            _load(held, source, home)
+        is_frozen = freezing.is_frozen(model)
+        for (held, source), dtype in zip(plan, dtypes, strict=True):
+            _load(held, source, dtype, home, is_frozen)
             tied_tables.mark(held.slots, isinstance(source, SavedWeight) and source.is_table)
         for module in modules:
             module.load(home)
         for held, values in buffers:
-            held.put(values.to(home))
+            held.put(values.to(home if held.get().is_meta else held.get().device))
+        apply_configs()
     mark_if_stored(model)
     invalidate(model)
 
@@ -267,20 +286,40 @@ def _some(names: Collection[str]) -> str:
     return f"{list(names)[:4]}" + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
-def _load(held: Held, source: Source, home: torch.device) -> None:
+def _key(source: Source) -> str:
+    """The key of the tensor that stands for it in the shards."""
+    if isinstance(source, SavedWeight):
+        # In the extras, a weight's data is under its key and ".data".
+        return plain_name(source.data.name.removesuffix(".data"))
+    return plain_name((source.rows if isinstance(source, SavedTable) else source).name)
+
+
+def _load(
+    held: Held, source: Source, dtype: torch.dtype, home: torch.device, is_frozen: bool
+) -> None:
+    """Give a tensor its values. `is_frozen` tells that the user has frozen the whole model."""
     old = held.get()
     device = home if old.is_meta else old.device
-    new = source.read() if isinstance(source, Entry) else source.read(device, old.dtype)
+    new = source.read() if isinstance(source, Entry) else source.read(device, dtype)
     is_expanded = any(n > 1 and not step for n, step in zip(old.shape, old.stride(), strict=True))
     if not (old.is_meta or is_expanded) and _storage_kind(old) == _storage_kind(new):
         # In place, since optimizers and captured CUDA graphs refer to the old tensor.
         with torch.inference_mode(old.is_inference()), torch.no_grad():
+            if old.dtype != dtype:
+                old.data, old.grad = old.to(dtype), None
             old.copy_(new)
         held.put(old)
         return
-    new = new.to(device, old.dtype)
+    new = new.to(device, dtype)
     if isinstance(old, nn.Parameter):
-        new = nn.Parameter(new, old.requires_grad and isinstance(source, Entry))
+        is_trained = old.requires_grad
+        if not isinstance(source, Entry):
+            freezing.remember(held.slots)
+            is_trained = False
+        elif isinstance(old, StoredTensor):
+            is_trained = not is_frozen and freezing.was_trainable(held.slots[0])
+            freezing.forget(held.slots)
+        new = nn.Parameter(new, is_trained)
     held.put(new)
 
 

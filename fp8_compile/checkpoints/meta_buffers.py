@@ -18,7 +18,10 @@ _WAY_OUT = (
 
 
 def rebuild_buffers(model: nn.Module, state: Sequence[Held]) -> list[tuple[Held, Tensor]]:
-    """Values for the non-persistent buffers that are on the meta device. The model is unchanged."""
+    """Values for the non-persistent buffers that have none. The model is unchanged.
+
+    Those are the ones on the meta device, and the ones that `to_empty` has left arbitrary.
+    """
     for fqn, module in model.named_modules():
         for name, value in vars(module).items():
             if isinstance(value, Tensor) and value.is_meta:
@@ -39,16 +42,27 @@ def rebuild_buffers(model: nn.Module, state: Sequence[Held]) -> list[tuple[Held,
             )
         if values is not None and present.is_meta:
             rebuilt.append((held, values))
-        elif values is not None and not torch.allclose(present.cpu(), values, 1e-2, 1e-7):
+        elif values is not None and not _has_values(slot, values):
+            rebuilt.append((held, values))
             unlike.append(name)
     if unlike:
         warnings.warn(
-            f"The buffers {unlike} are in no checkpoint, and differ from what the model's config "
-            "gives. If to_empty() left them unset, load into the model while it is on the meta "
-            "device instead.",
+            f"The buffers {unlike} differed from what the model's config gives, as they do after "
+            "to_empty(), and were rebuilt from it. Set any other values after the load.",
             stacklevel=3,
         )
     return rebuilt
+
+
+def _has_values(slot: Slot, values: Tensor) -> bool:
+    """Whether a buffer holds its initial `values`, or what its module has since made of them."""
+    present = slot.get()
+    rope_type = str(getattr(slot.module, "rope_type", ""))
+    original = getattr(slot.module, f"original_{slot.name}", None)
+    # These rotary embeddings rewrite their frequencies for a long input, and keep the first ones.
+    if ("dynamic" in rope_type or "longrope" in rope_type) and isinstance(original, Tensor):
+        present = present if original.is_meta else original
+    return torch.allclose(present.to(values), values, 1e-2, 1e-7)
 
 
 def _initial_values(model: nn.Module, slot: Slot) -> Tensor | None:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from fp8_compile import _torch
 from fp8_compile.embeddings.stored_tables import PackedTable
-from fp8_compile.layers import Slot
+from fp8_compile.layers import Slot, unwrapped
 from fp8_compile.stored import QuantizedWeight
 
 
@@ -68,9 +69,29 @@ def owner(name: str) -> str:
 
 
 def is_hugging_face(module: nn.Module) -> bool:
-    # No such model can exist unless transformers is imported already.
-    modeling: Any = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+    return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def is_diffusers(module: nn.Module) -> bool:
+    is_model = _is_instance(module, "diffusers.models.modeling_utils", "ModelMixin")
+    return is_model and _is_instance(module, "diffusers.configuration_utils", "ConfigMixin")
+
+
+def without_peft(model: Any) -> Any:
+    """The model that a PEFT model adapts, or else the model itself."""
+    return model.get_base_model() if _is_instance(model, "peft.peft_model", "PeftModel") else model
+
+
+def without_wrappers(model: object, caller: str) -> nn.Module:
+    """The module inside any nesting of `torch.compile` and data parallelism."""
+    module = unwrapped(model, caller)
+    is_parallel = isinstance(module, DistributedDataParallel | nn.DataParallel)
+    return without_wrappers(module.module, caller) if is_parallel else module
+
+
+def _is_instance(module: nn.Module, library: str, name: str) -> bool:
+    # No such model can exist unless its library is imported already.
+    return isinstance(module, getattr(sys.modules.get(library), name, ()))
 
 
 def declared_ties(model: nn.Module) -> dict[str, str]:

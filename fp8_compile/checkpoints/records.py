@@ -1,12 +1,14 @@
 """What `save_checkpoint` adds for `load_checkpoint` alone. docs/checkpoints.md gives the format.
 
-Every later release must read what is written here: add to it only under a new version.
+Every later release must read what is written here: change it only under a new version.
 """
 
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
+
+import torch
 
 from fp8_compile.checkpoints.files import File, Folder, parse_object
 from fp8_compile.checkpoints.layouts import Form, parse_block, parse_bound
@@ -17,6 +19,14 @@ from fp8_compile.schemes import Scheme
 
 KEY = "fp8_compile"
 VERSION = 1
+# A further key of a shard's metadata, which a file of this version may lack.
+DTYPES_KEY = "fp8_compile.dtypes"
+_FLOATS = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+    "float64": torch.float64,
+}
 _FLAGS = ("in_extras", "transposed", "fnuz")
 
 T = TypeVar("T")
@@ -42,7 +52,10 @@ class TableRecord:
 
 
 def to_metadata(
-    records: Mapping[str, Record], tables: Mapping[str, TableRecord], extras: str | None
+    records: Mapping[str, Record],
+    tables: Mapping[str, TableRecord],
+    dtypes: Mapping[str, torch.dtype],
+    extras: str | None,
 ) -> dict[str, str]:
     weights = {
         name: {
@@ -58,7 +71,15 @@ def to_metadata(
     ours = {"version": VERSION, "extras": extras, "weights": weights}
     if tables:
         ours["tables"] = {name: asdict(record) for name, record in tables.items()}
-    return {"format": "pt", KEY: json.dumps(ours)}
+    names = {key: str(dtype).removeprefix("torch.") for key, dtype in dtypes.items()}
+    return {"format": "pt", KEY: json.dumps(ours), DTYPES_KEY: json.dumps(names)}
+
+
+def read_dtypes(shard: File) -> dict[str, torch.dtype]:
+    """The float dtype that each quantized weight and packed table of a shard stood for."""
+    where = f"The {DTYPES_KEY!r} metadata of {shard.path}"
+    names = parse_object(shard.metadata.get(DTYPES_KEY, "{}"), where)
+    return _each(_FLOATS.__getitem__, names, where)
 
 
 def read_records(

@@ -16,10 +16,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from fp8_compile import reference
-from fp8_compile.checkpoints import staging
+from fp8_compile.checkpoints import configs, staging
 from fp8_compile.checkpoints.batched_tables import is_batched
-from fp8_compile.checkpoints.files import CONFIG, INDEX, SINGLE, Folder
-from fp8_compile.checkpoints.layouts import Form, quantization_config
+from fp8_compile.checkpoints.files import CONFIG, INDEX, SINGLE, folder_path, write_json
+from fp8_compile.checkpoints.layouts import QUANTIZATION_KEY, Form, quantization_config
 from fp8_compile.checkpoints.model_state import (
     Held,
     declared_ties,
@@ -27,20 +27,19 @@ from fp8_compile.checkpoints.model_state import (
     is_hugging_face,
     join,
     owner,
+    without_wrappers,
 )
 from fp8_compile.checkpoints.records import Record, TableRecord, to_metadata
-from fp8_compile.checkpoints.tables import fused_rows
+from fp8_compile.checkpoints.tables import fused_rows, rows_to_write
 from fp8_compile.checkpoints.weights import tensors_of
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.embeddings.tied_tables import is_saved_as_rows
-from fp8_compile.layers import unwrapped
 from fp8_compile.stored import QuantizedWeight
 from fp8_compile.wrappers import StoredTensor
 
 # One shard at a time is held in the CPU's memory.
 SHARD_BYTES = 4 * 10**9
 
-_GENERATION_CONFIG = "generation_config.json"
 _LAYOUT_NAMES = {"data": "weight", "scale": "weight_scale", "input_scale": "input_scale"}
 
 
@@ -50,29 +49,33 @@ class _Shard:
     extras: dict[str, Tensor] = field(default_factory=dict)
     records: dict[str, Record] = field(default_factory=dict)
     tables: dict[str, TableRecord] = field(default_factory=dict)
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
 
 
 def save_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Write `model` to `folder`, for `load_checkpoint`, transformers and vLLM to read.
 
     It replaces an earlier checkpoint there, which stays whole if the save fails. The folder's other
-    files are kept.
+    files are kept. If the process is killed, a reader gets the earlier model, the new one or an
+    error.
     """
-    model, path = unwrapped(model, "save_checkpoint"), Path(folder)
+    model, path = without_wrappers(model, "save_checkpoint"), folder_path(folder)
     with torch.device("cpu"), torch.no_grad():
         state = [held for held in held_tensors(model) if held.names]
         _check(state)
         taken = {name for held in state for name in held.names}
         in_layout = {name for held in state if _fits_layout(held, taken) for name in held.names}
+        quantization, metadata = _quantization_config(state, in_layout), {}
         with staging.stage(path) as stage:
-            configs = _configs(model, state, in_layout, path)
-            config_files = {name: _write_json(stage / name, x) for name, x in configs.items()}
-            files = _write_shards(_shards(model, state, in_layout), stage, path)
-            for file in files.values():
+            if not configs.can_describe_weights(model, path):
+                quantization, metadata = {}, {QUANTIZATION_KEY: json.dumps(quantization)}
+            configs.write_configs(model, quantization, path, stage)
+            _write_shards(_shards(model, state, in_layout), metadata, stage, path)
+            for file in stage.iterdir():
                 # safetensors makes files that only their owner can read, whatever the umask.
                 with suppress(OSError):
                     shutil.copymode(stage / CONFIG, file)
-            staging.commit(path, files | config_files)
+            staging.commit(path, stage)
 
 
 def _check(state: Sequence[Held]) -> None:
@@ -110,12 +113,6 @@ def _check_table(name: str, table: PackedTable) -> None:
             f"{name!r} is a view of a packed table, which a checkpoint cannot hold. Replace it "
             "with nn.Parameter(weight.dequantize()) and call quantize_."
         )
-    if table.packed.shape == table.shape:
-        warnings.warn(
-            f"The {table.format!r} rows of {name!r} have as many bytes as values, so another "
-            "reader may take the bytes for the values. Read them only with load_checkpoint.",
-            stacklevel=4,
-        )
 
 
 def _fits_layout(held: Held, taken: Collection[str]) -> bool:
@@ -142,34 +139,17 @@ def _form(weight: Any) -> Form:
     return Form(weight.scheme, weight.input_scale is not None)
 
 
-def _configs(
-    model: Any, state: Sequence[Held], in_layout: Collection[str], folder: Path
-) -> dict[str, dict[str, Any]]:
-    configs = {}
-    if is_hugging_face(model):
-        config = json.loads(model.config.to_json_string())
-        config["architectures"] = [type(model).__name__]
-        config["dtype"] = str(model.dtype).removeprefix("torch.")
-        if model.can_generate() and not Folder(folder).has(_GENERATION_CONFIG):
-            configs[_GENERATION_CONFIG] = json.loads(model.generation_config.to_json_string())
-    else:
-        config = Folder(folder).json(CONFIG)
-    # These describe the files that the model came from.
-    for part in (config, config.get("text_config")):
-        if isinstance(part, dict):
-            for key in ("quantization_config", "compression_config", "transformers_weights"):
-                part.pop(key, None)
+def _quantization_config(state: Sequence[Held], in_layout: Collection[str]) -> dict[str, Any]:
+    """What other readers need to know of the FP8 linears. It is empty if there are none."""
     slots = {name: slot for held in state for name, slot in held.names.items()}
     forms = {owner(name): _form(slot.get()) for name, slot in slots.items() if name in in_layout}
-    if forms:
-        # Not only each nn.Linear: a server may build a router or a Conv1D as a linear.
-        floats = {
-            owner(name)
-            for name, slot in slots.items()
-            if slot.get().dim() > 1 and not isinstance(slot.module, nn.Embedding)
-        }
-        config["quantization_config"] = quantization_config(forms, sorted(floats - forms.keys()))
-    return {CONFIG: config} | configs
+    # Not only each nn.Linear: a server may build a router or a Conv1D as a linear.
+    floats = {
+        owner(name)
+        for name, slot in slots.items()
+        if slot.get().dim() > 1 and not isinstance(slot.module, nn.Embedding)
+    }
+    return quantization_config(forms, sorted(floats - forms.keys())) if forms else {}
 
 
 def _shards(
@@ -189,6 +169,8 @@ def _shards(
             shard.extras |= part.extras
             shard.records |= part.records
             shard.tables |= part.tables
+            if isinstance(held.get(), StoredTensor):
+                shard.dtypes[name] = held.get().dtype
             size += added
     yield shard
 
@@ -207,7 +189,7 @@ def _contents(name: str, held: Held, is_in_layout: bool) -> _Shard:
     tensor = held.get()
     if isinstance(tensor, PackedTable):
         table = TableRecord(tensor.format, tensor.columns)
-        return _Shard({name: tensor.packed.to("cpu", copy=True)}, tables={name: table})
+        return _Shard({name: rows_to_write(tensor)}, tables={name: table})
     if not isinstance(tensor, QuantizedWeight):
         return _Shard({name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)})
     parts, is_table = tensors_of(tensor), is_saved_as_rows(held.slots)
@@ -231,28 +213,30 @@ def _contents(name: str, held: Held, is_in_layout: bool) -> _Shard:
     return _Shard(tensors, extras, {name: record}, tables)
 
 
-def _write_shards(shards: Iterator[_Shard], stage: Path, folder: Path) -> dict[str, Path]:
-    """The staged files by their final names. The one that readers open first comes last."""
-    files, written, size = {}, [], 0
+def _write_shards(
+    shards: Iterator[_Shard], metadata: dict[str, str], stage: Path, folder: Path
+) -> None:
+    """Write the shards in `stage`, under the names that they will have in `folder`."""
+    written, size = [], 0
     for number, shard in enumerate(shards, 1):
         extras = None
         if shard.extras:
             # vLLM reads every *.safetensors file, and fails on a name that it does not know.
             extras = staging.free_name(folder, f"fp8_compile-{number:05}", ".extras")
-            files[extras] = _write(stage / extras, shard.extras, {"format": "pt"})
-        metadata = to_metadata(shard.records, shard.tables, extras)
-        path = _write(stage / str(number), shard.tensors, metadata)
+            _write(stage / extras, shard.extras, {"format": "pt"})
+        own = to_metadata(shard.records, shard.tables, shard.dtypes, extras)
+        path = _write(stage / str(number), shard.tensors, own | metadata)
         written.append((path, list(shard.tensors)))
         size += sum(tensor.nbytes for tensor in shard.tensors.values())
     if len(written) == 1:
-        return files | {SINGLE: written[0][0]}
+        written[0][0].rename(stage / SINGLE)
+        return
     weight_map: dict[str, str] = {}
     for number, (path, keys) in enumerate(written, 1):
         name = staging.free_name(folder, f"model-{number:05}-of-{len(written):05}", ".safetensors")
-        files[name] = path
+        path.rename(stage / name)
         weight_map |= dict.fromkeys(keys, name)
-    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-    return files | {INDEX: _write_json(stage / INDEX, index)}
+    write_json(stage / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
 
 
 def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> Path:
@@ -263,9 +247,4 @@ def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> 
             f"Cannot write the checkpoint in {path.parent.parent} ({error}). The folder is as it "
             "was, and needs room for the new checkpoint beside an earlier one."
         ) from error
-    return path
-
-
-def _write_json(path: Path, value: dict[str, Any]) -> Path:
-    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", encoding="utf-8")
     return path

@@ -1,30 +1,62 @@
-"""Replacing the checkpoint in a folder, so that a failure leaves the earlier one whole."""
+"""Replacing the checkpoint in a folder, so that no reader ever sees a mix of old and new files.
 
+The new files are first written whole in a `.saving-*` folder inside it. Several files cannot be
+renamed at once, so `commit` then works in this order:
+
+1. A notice that is not JSON takes the place of `config.json`. Every reader now refuses the folder.
+2. The earlier files move to an `.earlier-*` folder, and the new ones move in.
+3. The new `config.json` takes the place of the notice.
+
+After an error the moves are undone. After a kill, the notice says how to finish them, and the next
+save does so.
+"""
+
+import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fp8_compile.checkpoints.files import INDEX, MODELOPT_CONFIG, SINGLE, Folder
+from fp8_compile.checkpoints.files import (
+    CONFIG,
+    INDEX,
+    MODELOPT_CONFIG,
+    NOTICE_START,
+    SINGLE,
+    Folder,
+)
+from fp8_compile.checkpoints.locking import locked
 
 _NUMBERED = re.compile(
     r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors|fp8_compile-\d{5}(-\d+)?\.extras", re.ASCII
+)
+# The names that `tempfile` gives the two folders.
+_TEMPORARY = re.compile(r"\.(saving|earlier)-[a-z0-9_]{8}")
+_NOTICE = (
+    NOTICE_START + " The new checkpoint is complete, but not yet in place. Save to this folder "
+    'again, or finish by hand: delete the files under "delete" below, where they exist, and then '
+    'move all the files in the folder under "from" to this one, replacing those here.\n'
 )
 
 
 @contextmanager
 def stage(folder: Path) -> Iterator[Path]:
-    """A temporary folder inside `folder`, from which a rename is atomic."""
+    """An empty folder inside `folder`, from which a rename is atomic. Other saves wait for it."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Give save_checkpoint a folder.")
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
-            yield Path(staging)
+        with locked(folder):
+            _finish_killed_save(folder)
+            _clean_up(folder)
+            try:
+                yield Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))
+            finally:
+                _clean_up(folder)
     except BaseException:
         with suppress(OSError):
             for path in made:
@@ -33,7 +65,7 @@ def stage(folder: Path) -> Iterator[Path]:
 
 
 def free_name(folder: Path, stem: str, suffix: str) -> str:
-    """A name that the earlier checkpoint does not use, so that no reader can mix the two."""
+    """A name that the earlier checkpoint does not use, for a reader that has opened its index."""
     name, count = stem + suffix, 1
     while os.path.lexists(folder / name):
         count += 1
@@ -41,69 +73,128 @@ def free_name(folder: Path, stem: str, suffix: str) -> str:
     return name
 
 
-def commit(folder: Path, files: Mapping[str, Path]) -> None:
-    """Move `files` to their names in `folder`, in order, and remove the earlier checkpoint."""
-    stale = [name for name in _checkpoint_files(folder) if name not in files]
-    for path in files.values():
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
-    # These would be read in place of the new files, so the save fails if they cannot go.
-    rivals = [name for name in stale if name in (SINGLE, MODELOPT_CONFIG)]
-    backups = Path(tempfile.mkdtemp(prefix=".earlier-", dir=folder))
-    touched: list[tuple[str, bool]] = []
+def commit(folder: Path, staged: Path) -> None:
+    """Put the files of `staged` in the place of the earlier checkpoint."""
+    names = os.listdir(staged)
+    stale = [name for name in _checkpoint_files(folder) if name not in names]
+    for name in names:
+        if (folder / name).is_dir():
+            raise IsADirectoryError(f"{folder / name} is a folder. Move it, or save elsewhere.")
+        _flush(staged / name)
+    notice = (_NOTICE + json.dumps({"delete": stale, "from": staged.name}) + "\n").encode()
+    earlier, config = Path(tempfile.mkdtemp(prefix=".earlier-", dir=folder)), folder / CONFIG
+    if os.path.lexists(config):
+        shutil.copy2(config, earlier / CONFIG, follow_symlinks=False)
+        if not config.is_symlink():
+            _flush(earlier / CONFIG)
+    moves = _moves(folder, staged, stale, earlier)
     try:
-        for name in (*files, *rivals):
-            target = folder / name
-            if target.is_dir():
-                raise IsADirectoryError(f"{target} is a folder. Move it, or save elsewhere.")
-            touched.append((name, os.path.lexists(target)))
-            if os.path.lexists(target):
-                _back_up(target, backups / name)
-            if name in files:
-                os.replace(files[name], target)
-            else:
-                target.unlink(missing_ok=True)
+        _put_config(folder, notice, earlier)
+        for source, target in moves:
+            os.replace(source, target)
+        _put_config(folder, (staged / CONFIG).read_bytes(), earlier)
     except BaseException:
-        _roll_back(folder, backups, touched)
-        raise
-    shutil.rmtree(backups, ignore_errors=True)
-    for name in stale:
-        with suppress(OSError):
-            (folder / name).unlink()
-
-
-def _back_up(path: Path, backup: Path) -> None:
-    try:
-        os.link(path, backup, follow_symlinks=False)
-    except (OSError, NotImplementedError):  # Not every file system has hard links.
-        os.replace(path, backup)
-
-
-def _roll_back(folder: Path, backups: Path, touched: Sequence[tuple[str, bool]]) -> None:
-    for name, existed in reversed(touched):
-        target, backup = folder / name, backups / name
         try:
-            if not existed:
-                target.unlink(missing_ok=True)
-            elif os.path.lexists(backup) and not _is_one_file(target, backup):
-                os.replace(backup, target)
+            _undo(folder, moves, notice, earlier)
         except OSError as error:
             raise OSError(
-                f"The save failed, and {target} could not be put back. Move the files in "
-                f"{backups} to {folder} to restore the earlier checkpoint."
+                f"The save failed, and the earlier checkpoint could not be put back ({error}). "
+                f"Save again, or follow the notice in {config}."
             ) from error
-    shutil.rmtree(backups, ignore_errors=True)
+        raise
 
 
-def _is_one_file(path: Path, backup: Path) -> bool:
-    return os.path.lexists(path) and os.path.samestat(path.lstat(), backup.lstat())
+def _moves(
+    folder: Path, staged: Path, stale: Sequence[str], earlier: Path
+) -> list[tuple[Path, Path]]:
+    """The source and target of each rename, for all files but the config.
+
+    A reader that was given a config starts at the single file or else at the index. So those two
+    leave first and arrive last.
+    """
+    new = sorted(set(os.listdir(staged)) - {CONFIG}, key=lambda name: name in (SINGLE, INDEX))
+    old = [name for name in os.listdir(folder) if name != CONFIG and name in (*stale, *new)]
+    old.sort(key=lambda name: (name != INDEX, name != SINGLE))
+    return [(folder / x, earlier / x) for x in old] + [(staged / x, folder / x) for x in new]
+
+
+def _undo(folder: Path, moves: Sequence[tuple[Path, Path]], notice: bytes, earlier: Path) -> None:
+    def was_moved(source: Path, target: Path) -> bool:
+        return os.path.lexists(target) and not os.path.lexists(source)
+
+    if not Folder(folder).has_notice():
+        if not was_moved(*moves[-1]):
+            return
+        # The interrupt came just after the new config was put in place.
+        _put_config(folder, notice, earlier)
+    for source, target in reversed(moves):
+        if was_moved(source, target):
+            os.replace(target, source)
+    if os.path.lexists(earlier / CONFIG):
+        os.replace(earlier / CONFIG, folder / CONFIG)
+    else:
+        (folder / CONFIG).unlink()
+
+
+def _put_config(folder: Path, contents: bytes, scratch: Path) -> None:
+    """Replace the config in one step, which a power cut cannot reorder with the other renames."""
+    path = scratch / ".next-config"
+    path.write_bytes(contents)
+    _flush(path)
+    _flush_names(folder)
+    os.replace(path, folder / CONFIG)
+    _flush_names(folder)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _flush_names(folder: Path) -> None:
+    # Not every system can flush a folder.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _finish_killed_save(folder: Path) -> None:
+    """Do what the folder's notice says, if it has one and the new files are still there."""
+    if not Folder(folder).has_notice():
+        return
+    try:
+        plan = json.loads((folder / CONFIG).read_bytes().splitlines()[-1])
+        staged, stale = folder / plan["from"], list(plan["delete"])
+    except (ValueError, LookupError, TypeError):
+        return
+    if staged in _temporary_folders(folder) and (staged / CONFIG).is_file():
+        earlier = Path(tempfile.mkdtemp(prefix=".earlier-", dir=folder))
+        for source, target in _moves(folder, staged, stale, earlier):
+            os.replace(source, target)
+        _put_config(folder, (staged / CONFIG).read_bytes(), earlier)
+
+
+def _clean_up(folder: Path) -> None:
+    """Remove what this save and killed ones have left, unless a notice still refers to it."""
+    if not Folder(folder).has_notice():
+        for path in _temporary_folders(folder):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _temporary_folders(folder: Path) -> list[Path]:
+    found = (path for path in folder.iterdir() if _TEMPORARY.fullmatch(path.name))
+    return [path for path in found if path.is_dir() and not path.is_symlink()]
 
 
 def _checkpoint_files(folder: Path) -> list[str]:
-    """The files in a folder that belong to its checkpoint, the config apart."""
+    """The files in a folder that belong to its checkpoint, the configs apart."""
     try:
         shards = {x for x in Folder(folder).weight_map().values() if x.endswith(".safetensors")}
     except (ValueError, OSError):
         shards = set()
     names = {SINGLE, INDEX, MODELOPT_CONFIG, *shards}
-    return [name for name in os.listdir(folder) if name in names or _NUMBERED.fullmatch(name)]
+    found = (name for name in os.listdir(folder) if name in names or _NUMBERED.fullmatch(name))
+    return sorted(name for name in found if not (folder / name).is_dir())

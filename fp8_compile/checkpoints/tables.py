@@ -28,7 +28,7 @@ class SavedTable:
         """Raise unless the tensor is what its record says."""
         format, dim = self.record.format, self.record.dim
         width = layout_of(format, dim).width
-        if self.rows.dtype != torch.uint8 or self.rows.shape[1:] != (width,):
+        if self.rows.dtype != torch.uint8 or self.rows.shape[1:] not in ((width,), (1, width)):
             raise ValueError(
                 f"{self.rows} is {self.rows.dtype} of shape {list(self.rows.shape)}, and the "
                 f"metadata says {format!r} rows of dimension {dim}, which are torch.uint8 of shape "
@@ -36,7 +36,8 @@ class SavedTable:
             )
 
     def read(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return PackedTable(self.rows.read().to(device), self.record.format, self.record.dim, dtype)
+        rows = self.rows.read().flatten(1).to(device)
+        return PackedTable(rows, self.record.format, self.record.dim, dtype)
 
     def data_and_scale(self, rowwise: bool) -> tuple[Entry, Entry]:
         """The parts that `fused_rows` joined."""
@@ -66,8 +67,14 @@ class _Field(Entry):
         assert isinstance(self.dtype, torch.dtype)
         values = torch.empty(self.shape, dtype=self.dtype)
         raw = values.view(torch.uint8)
-        raw.copy_(super().read()[: raw.size(0), self.at : self.at + raw.size(1)])
+        raw.copy_(super().read().flatten(1)[: raw.size(0), self.at : self.at + raw.size(1)])
         return values
+
+
+def rows_to_write(table: PackedTable) -> Tensor:
+    """A copy of its bytes on the CPU, in a shape that no other reader takes for its values."""
+    rows = table.packed.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return rows[:, None] if rows.shape == table.shape else rows
 
 
 def fused_rows(data: Tensor, scale: Tensor) -> Tensor:

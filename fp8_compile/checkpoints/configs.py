@@ -1,0 +1,161 @@
+"""The config files of a checkpoint: what a save writes, and what a load gives back to the model."""
+
+import importlib
+import inspect
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fp8_compile.checkpoints.files import CONFIG, Folder, write_json
+from fp8_compile.checkpoints.model_state import (
+    is_diffusers,
+    is_hugging_face,
+    plain_name,
+    without_peft,
+)
+
+GENERATION_CONFIG = "generation_config.json"
+
+_QUANTIZATION = "quantization_config"
+# These describe the files that a model came from, and not the model.
+_OF_THE_FILES = (_QUANTIZATION, "compression_config", "transformers_weights")
+# transformers looks for the weights under this name, and so fails with an error that shows it.
+_NOT_FOR_TRANSFORMERS = "use-fp8_compile.load_checkpoint-with-the-saved-wrapper.safetensors"
+
+
+def diffusers_files(folder: Path) -> list[str]:
+    """The weights that diffusers has saved in a folder. They share its config, and they stay."""
+    return sorted(path.name for path in folder.glob("diffusion_pytorch_model*"))
+
+
+def can_describe_weights(model: nn.Module, folder: Path) -> bool:
+    """Whether the config may have a `quantization_config`. diffusers refuses to read ours."""
+    return not (is_diffusers(without_peft(model)) or diffusers_files(folder))
+
+
+def write_configs(
+    model: nn.Module, quantization: dict[str, Any], folder: Path, staged: Path
+) -> None:
+    """Write the configs of `model` in `staged`, for a checkpoint that is to go in `folder`."""
+    files, base = Folder(folder), without_peft(model)
+    present = {} if files.has_notice() or _replaces_config(base, folder) else files.json(CONFIG)
+    if is_hugging_face(base):
+        config = _transformers_config(base, staged)
+        if base.can_generate():
+            write_json(staged / GENERATION_CONFIG, _generation_settings(base))
+    else:
+        config = json.loads(base.to_json_string()) if is_diffusers(base) else dict(present)
+    for part in (config, config.get("text_config")):
+        if isinstance(part, dict):
+            for key in _OF_THE_FILES:
+                part.pop(key, None)
+    if present and diffusers_files(folder):
+        config = _shared_config(base, config, present, folder)
+    if quantization:
+        config[_QUANTIZATION] = quantization
+    if "model_type" in config and _has_other_keys(model, config):
+        config["transformers_weights"] = _NOT_FOR_TRANSFORMERS
+    write_json(staged / CONFIG, config)
+
+
+def _replaces_config(model: nn.Module, folder: Path) -> bool:
+    return (is_hugging_face(model) or is_diffusers(model)) and not diffusers_files(folder)
+
+
+def _transformers_config(model: Any, staged: Path) -> dict[str, Any]:
+    config = json.loads(model.config.to_json_string())
+    config["architectures"] = [type(model).__name__]
+    config["dtype"] = str(model.dtype).removeprefix("torch.")
+    for part in (model.config, model):
+        # The config of a model that brings its own code names files that must lie beside it.
+        if getattr(part, "_auto_class", None) is not None:
+            code = importlib.import_module("transformers.dynamic_module_utils")
+            code.custom_object_save(part, staged, config=config)
+    return config
+
+
+def _generation_settings(model: Any) -> dict[str, Any]:
+    settings = json.loads(model.generation_config.to_json_string())
+    try:
+        _generation_config(model, settings)
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"The model's generation_config could not be read back ({error}). Correct it, and "
+            "save again."
+        ) from None
+    return _portable(settings)
+
+
+def _portable(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers cannot read a `compile_config`, and drops custom settings under the flag."""
+    return {k: x for k, x in settings.items() if k not in ("compile_config", "_from_model_config")}
+
+
+def _generation_config(model: Any, settings: dict[str, Any]) -> Any:
+    return type(model.generation_config).from_dict(_portable(settings))
+
+
+def _shared_config(
+    model: nn.Module, config: dict[str, Any], present: dict[str, Any], folder: Path
+) -> dict[str, Any]:
+    """The folder's config, which must describe both `model` and the diffusers weights there."""
+    parameters = inspect.signature(type(model).__init__).parameters
+    # A config that an older release of diffusers wrote lacks the newer arguments.
+    defaults = {
+        name: json.loads(json.dumps(x.default, default=str)) for name, x in parameters.items()
+    }
+    theirs = defaults | present
+    compared = (key for key in config if not key.startswith("_"))
+    if unlike := [key for key in compared if config[key] != theirs.get(key)]:
+        raise ValueError(
+            f"{folder} holds {diffusers_files(folder)[0]}, whose {CONFIG} differs from this "
+            f"model's in {unlike[:4]}. One config cannot describe both: save to another folder."
+        )
+    quantization = present.get(_QUANTIZATION)
+    if isinstance(quantization, dict) and quantization.get("quant_method") == "compressed-tensors":
+        # diffusers does not know this method, so it describes the checkpoint that is replaced.
+        return {key: x for key, x in present.items() if key != _QUANTIZATION}
+    return present
+
+
+def _has_other_keys(model: nn.Module, config: dict[str, Any]) -> bool:
+    """Whether a wrapper or adapters rename the tensors of the transformers model in `config`.
+
+    transformers would not find them, and would give the model random weights.
+    """
+    if any(fqn.endswith(".base_layer") for fqn, _ in model.named_modules()):
+        return True
+    fqn, inner = next(((n, x) for n, x in model.named_modules() if is_hugging_face(x)), ("", model))
+    # A module may hold a base model under the name that transformers' own heads use for it.
+    is_whole = type(inner).__name__ in (config.get("architectures") or ())
+    return bool(fqn) and (is_whole or plain_name(fqn) != inner.base_model_prefix)
+
+
+def read_configs(
+    model: nn.Module, files: Folder, has_fp8: bool, notes: list[str]
+) -> Callable[[], None]:
+    """Read what the folder's configs say of `model`. The result puts that into effect."""
+    base, generation = without_peft(model), None
+    if is_hugging_face(base) and base.can_generate() and files.has(GENERATION_CONFIG):
+        settings = files.json(GENERATION_CONFIG)
+        try:
+            generation = _generation_config(base, settings)
+        except (ValueError, TypeError) as error:
+            notes.append(
+                f"transformers refuses {files.path / GENERATION_CONFIG} ({error}), so the model "
+                "keeps its own generation settings. Correct the file, and load again."
+            )
+
+    def apply() -> None:
+        if generation is not None:
+            generation.compile_config = getattr(base.generation_config, "compile_config", None)
+            base.generation_config = generation
+        if is_hugging_face(base) and not has_fp8:
+            # Or `save_pretrained` would describe the float weights as quantized.
+            for config in (base.config, base.config.get_text_config()):
+                vars(config).pop(_QUANTIZATION, None)
+
+    return apply

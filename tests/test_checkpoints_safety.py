@@ -52,7 +52,9 @@ def hidden(folder):
     return [path.name for path in folder.iterdir() if path.name.startswith(".")]
 
 
-@pytest.mark.parametrize("sizes", [(ONE_FILE, ONE_FILE), (50_000, ONE_FILE), (ONE_FILE, 50_000)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(ONE_FILE, ONE_FILE), (50_000, ONE_FILE), (ONE_FILE, 50_000)], ids=str
+)
 def test_a_killed_save_leaves_the_old_model_or_the_new_or_an_error(tmp_path, monkeypatch, sizes):
     pytest.importorskip("compressed_tensors")
     folder, models = tmp_path / "model", []

@@ -124,7 +124,7 @@ def test_a_kept_copy_follows_its_weight(quick_device, recipe):
     with torch.no_grad():
         compiled(x)
         model.k.weight.data.normal_()
-        assert sqnr(fp8(model, recipe=recipe, cache_weights=False)(x), compiled(x)) > 50
+        assert sqnr(fp8(model, recipe=recipe, cache_weights=True)(x), compiled(x)) > 50
 
 
 @BOTH

@@ -123,7 +123,7 @@ def test_a_large_weight_is_read_once_in_each_pass():
 def test_in_inference_a_quantize_is_part_of_its_producer(producer):
     model = Model(lambda m, x: m.layer(producer(x)), layer=nn.Linear(256, 512))
     with torch.no_grad():
-        forward, _ = launches(model, randn(1024, 256))
+        forward, _ = launches(model, randn(1024, 256), cache_weights=True)
     assert forward == [*REFRESH, "reduction", "vendor"]
 
 
@@ -133,25 +133,29 @@ def test_a_block_decodes_with_four_matmuls_and_a_kernel_before_each(is_stored):
     if is_stored:
         quantize_(model)
     with torch.no_grad():
-        forward, _ = launches(model, randn(1, 1, 128))
+        forward, _ = launches(model, randn(1, 1, 128), cache_weights=True)
     assert forward == [*REFRESH * (not is_stored), *["reduction", FEW] * 4, "pointwise"]
 
 
 def test_projections_that_leave_the_graph_are_not_copied():
     with simulate("sm90", run=False) as gpu, torch.no_grad():
-        fp8(Projections(2, 256, 64).bfloat16())(randn(1024, 256))
+        fp8(Projections(2, 256, 64).bfloat16(), cache_weights=True)(randn(1024, 256))
     assert gpu.names() == [*REFRESH, "reduction", "vendor", "vendor"]
 
 
 def test_weight_only_writes_no_float_weight_for_few_tokens():
     with torch.no_grad():
-        forward, _ = launches(mlp(256, 512), randn(16, 256), recipe="weight_only")
+        forward, _ = launches(
+            mlp(256, 512), randn(16, 256), recipe="weight_only", cache_weights=True
+        )
     assert forward == [*REFRESH, FEW]
 
 
 def test_the_template_takes_scales_bias_and_an_activation_in_its_epilogue():
     with torch.no_grad():
-        forward, _ = launches(nn.Sequential(nn.Linear(256, 500), nn.ReLU()), randn(1024, 256))
+        forward, _ = launches(
+            nn.Sequential(nn.Linear(256, 500), nn.ReLU()), randn(1024, 256), cache_weights=True
+        )
     assert forward == [*REFRESH, "reduction", "template"]
 
 

@@ -99,12 +99,12 @@ def test_ddp_finds_plain_matmuls_and_a_tied_head_in_every_piece(mesh):
 @on_ranks()
 def test_ddp_serves_fresh_weights_between_steps(mesh):
     net = Net(512, 512, depth=1)
-    model, x = fp8(DistributedDataParallel(net, bucket_cap_mb=1)), own_batch(mesh, 512)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    ddp, x = DistributedDataParallel(net, bucket_cap_mb=1), own_batch(mesh, 512)
+    model, optimizer = fp8(ddp, cache_weights=True), torch.optim.SGD(ddp.parameters(), 1e-3)
     with torch.no_grad():
         before = model(x)
     assert weight_cache._buffers_of(net.parameters())
-    step(model, x)
+    step(fp8(ddp), x)
     assert not weight_cache._buffers_of(net.parameters())
     optimizer.step()
     with torch.no_grad():
@@ -259,7 +259,7 @@ def test_evaluating_under_fsdp_caches_no_weight(mesh):
         def forward(self, x):
             return linear(x, self.weight)
 
-    linear, x = fp8(lambda x, weight: F.linear(x, weight)), own_batch(mesh)
+    linear, x = fp8(lambda x, weight: F.linear(x, weight), cache_weights=True), own_batch(mesh)
     with torch.no_grad():
         # Its code, which keeps copies, is not to serve the sharded model.
         unsharded = Outer()

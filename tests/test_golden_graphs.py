@@ -43,7 +43,7 @@ def linear(n_in=32, n_out=48, bias=False):
 
 
 def test_inference_with_bias_and_padding():
-    report = explain(linear(20, bias=True), randn(7, 20))
+    report = explain(linear(20, bias=True), randn(7, 20), cache_weights=True)
     assert_expected_inline(
         summary(*report.graphs),
         """\
@@ -171,7 +171,7 @@ mm(bf16[7, 32], bf16[32, 48]) -> bf16[7, 48]""",
 def test_shared_input():
     model = Model(lambda m, x: (m.a(x) + 1, m.b(x) + 2), a=linear(), b=linear(n_out=16))
     assert_expected_inline(
-        summary(*explain(model, randn(2, 4, 32)).graphs),
+        summary(*explain(model, randn(2, 4, 32), cache_weights=True).graphs),
         """\
 amax(bf16[8, 32], rows) -> f32[8, 1]
 quantize(bf16[8, 32], f32[8, 1], e4m3, False, False) -> e4m3[8, 32], f32[8, 1]
@@ -184,7 +184,7 @@ add(bf16[2, 4, 16], 2) -> bf16[2, 4, 16]""",
 def test_batch_folded_into_tokens():
     model = Model(lambda m, x: torch.bmm(x, m.w.expand(2, -1, -1)), w=randn(32, 48))
     assert_expected_inline(
-        summary(*explain(model, randn(2, 4, 32)).graphs),
+        summary(*explain(model, randn(2, 4, 32), cache_weights=True).graphs),
         """\
 amax(bf16[8, 32], rows) -> f32[8, 1]
 quantize(bf16[8, 32], f32[8, 1], e4m3, False, False) -> e4m3[8, 32], f32[8, 1]

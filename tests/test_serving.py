@@ -82,10 +82,11 @@ def test_serving_mm(kernel_device, tokens, widths, k, inputs, granularity, dtype
         torch.testing.assert_close(got.cpu(), expected, **tolerance)
 
 
+@pytest.mark.parametrize("cached", ["auto", True])
 @pytest.mark.parametrize("recipe", ["rowwise", "weight_only"])
-def test_one_compile_serves_every_token_count(kernel_device, recipe):
+def test_one_compile_serves_every_token_count(kernel_device, recipe, cached):
     model = mlp(100, 96).to(kernel_device, torch.bfloat16)
-    compiled = fp8(model, dynamic=True, recipe=recipe)
+    compiled = fp8(model, dynamic=True, recipe=recipe, cache_weights=cached)
     with torch.no_grad(), fp8_compile.capture() as report:
         for tokens in (7, 40, 200):
             x = randn(tokens, 100, device=kernel_device)
@@ -153,8 +154,8 @@ def test_projections_of_one_input_run_as_one_matmul(quick_device, reader, recipe
     with torch.no_grad():
         model.k.weight.mul_(8)
         with fp8_compile.capture() as report:
-            merged = fp8(model, recipe=recipe)(x)
-        apart = fp8(model, recipe=recipe, cache_weights=False)(x)
+            merged = fp8(model, recipe=recipe, cache_weights=True)(x)
+        apart = fp8(model, recipe=recipe)(x)
     # Slices of one result would have to be copied for these readers.
     count = 3 if reader in ("returned", "as_strided") else 1
     assert len(nodes(report, torch.ops.fp8.scaled_mm)) == count and rewritten(report) == list("qkv")

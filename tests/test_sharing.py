@@ -50,7 +50,7 @@ def test_slices_of_one_tensor_are_not_mistaken_for_each_other():
     with torch.no_grad():
         for got, part in zip(fp8(model)(x), model(x), strict=True):
             torch.testing.assert_close(got, part, atol=0.15, rtol=0)
-    assert len(nodes(explain(model, x), fp8_ops.quantize)) == 5
+    assert len(nodes(explain(model, x, cache_weights=True), fp8_ops.quantize)) == 5
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

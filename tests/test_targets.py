@@ -241,7 +241,7 @@ def test_weight_only_keeps_its_weights_on_a_card_without_fp8(always_pays, card):
     model = mlp(100, 48).bfloat16()
     with simulate(card) as gpu, torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("error", "There (is|are) no")
-        compiled = served(model, recipe="weight_only")
+        compiled = served(model, recipe="weight_only", cache_weights=True)
         for tokens in (3, 200):
             x = randn(tokens, 100)
             assert_close({"output": sqnr(model(x), compiled(x))}, ONE_OPERAND_DB)
@@ -303,7 +303,7 @@ def test_force_emulates_a_recipe_without_fp8(no_codegen, recipe):
             23 < db < 30 for name, db in decibels(model, compiled, x).items() if "b" not in name
         )
         with torch.no_grad():
-            assert sqnr(fp8(model, recipe=recipe, cache_weights=False)(x), compiled(x)) > 60
+            assert sqnr(fp8(model, recipe=recipe, cache_weights=True)(x), compiled(x)) > 60
 
 
 def test_bytes_are_rounded_as_torch_rounds():
@@ -312,7 +312,9 @@ def test_bytes_are_rounded_as_torch_rounds():
     model = Model(lambda m, x: F.linear(x, m.weight), weight=x.float())
     expected = x.to(torch.float8_e4m3fn).float()
     with simulate("sm80"), torch.no_grad():
-        assert torch.equal(fp8(model, recipe="weight_only")(torch.eye(257)).T, expected)
+        assert torch.equal(
+            fp8(model, recipe="weight_only", cache_weights=True)(torch.eye(257)).T, expected
+        )
 
 
 def test_experts_stay_in_high_precision_without_fp8(pretend_to_be):

@@ -1,7 +1,7 @@
-"""Quantized copies of weights and tables, kept between calls and shared by all compiled graphs.
+"""The quantized copies of weights and tables that `cache_weights=True` keeps between calls.
 
-A copy belongs to its weight's storage and is freed with it. It is refreshed in place, so that CUDA
-graphs keep their addresses.
+All compiled graphs share a copy. It belongs to its weight's storage and is freed with it. It is
+refreshed in place, so that CUDA graphs keep their addresses.
 """
 
 import functools
@@ -35,6 +35,21 @@ class _Copy:
     version: int | None
 
 
+class _Binding:
+    """A weight, and the memory that it was bound to when a graph asked for its copy."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self.memory = weakref.ref(weight), self._memory(weight)
+
+    @staticmethod
+    def _memory(weight: Tensor) -> Hashable:
+        return weight.data_ptr(), weight.shape, weight.stride(), weight.dtype
+
+    def holds(self) -> bool:
+        weight = self.weight()
+        return weight is not None and self._memory(weight) == self.memory
+
+
 @dataclass(eq=False)
 class _Buffer:
     """The copies of projections that run as one matmul, or a single one."""
@@ -42,6 +57,8 @@ class _Buffer:
     data: Tensor
     scale: Tensor
     copies: list[_Copy]
+    # For each graph that has asked for some of the copies, the weights that it read them for.
+    readers: list[list[_Binding]] = field(default_factory=list)
     # What a user's CUDA graph has captured. It must stay until the weights themselves go.
     captured: list["_Plan"] = field(default_factory=list)
 
@@ -96,7 +113,7 @@ class CachedWeights:
             if is_capturing:
                 raise RuntimeError(
                     "The FP8 weights cannot be made inside a CUDA graph capture. Call the model "
-                    "once before the capture, or compile it with cache_weights=False."
+                    "once before the capture, or compile it without cache_weights=True."
                 )
             with torch.inference_mode(False), torch.no_grad():
                 plan = _plan(self.groups, inputs)
@@ -181,8 +198,8 @@ def temporary_copies() -> Iterator[None]:
 def invalidate(model: nn.Module) -> None:
     """Have the model's weights quantized again at its next call.
 
-    That happens by itself after nearly any change. This is for a write that reaches only a few
-    elements and goes around autograd, as through `.data` or NumPy.
+    Only `cache_weights=True` needs this, after a write that reaches only a few elements and goes
+    around autograd, as through `.data` or NumPy.
     """
     model = unwrapped(model, "invalidate")
     tensors = [*model.parameters(), *model.buffers()]
@@ -240,6 +257,21 @@ def _remove(buffers: set[_Buffer]) -> None:
         buffer.captured = []
 
 
+def _remove_abandoned(weights: Sequence[Tensor]) -> None:
+    """Free the copies that these weights, or others in their storages, have left behind.
+
+    A weight leaves its copy when it is replaced or its `.data` is set. The old values may live on,
+    as one slice of a larger tensor does, so the end of their storage would come too late.
+    """
+    ids, nearby, abandoned = set(map(id, weights)), _buffers_of(weights), set()
+    for buffer in _buffers_in(list(_storages)):
+        if buffer in nearby or any(id(x.weight()) in ids for own in buffer.readers for x in own):
+            buffer.readers = [own for own in buffer.readers if all(x.holds() for x in own)]
+            if not (buffer.readers or buffer.captured):
+                abandoned.add(buffer)
+    _remove(abandoned)
+
+
 def _forget(storage: int) -> None:
     with _lock:
         _remove(set(_storages.pop(storage)[1]))
@@ -265,9 +297,12 @@ def _matrix(inputs: Sequence[Any], part: Part) -> Tensor:
 
 def _plan(groups: Sequence[Sequence[Part]], inputs: Sequence[Any]) -> _Plan:
     _watch_optimizers()
+    _remove_abandoned([inputs[part.input] for group in groups for part in group])
     plan = _Plan()
     for group in groups:
         buffer, copies = _find_or_make(group, inputs)
+        positions = dict.fromkeys(part.input for part in group)
+        buffer.readers.append([_Binding(inputs[position]) for position in positions])
         rows = slice(copies[0].start, copies[-1].start + group[-1].size[0])
         has_one_scale = len(group) == 1 and not (group[0].rowwise or group[0].block)
         scale = (

@@ -1,13 +1,14 @@
-"""Without gradients a weight is quantized once, and its FP8 copy is never stale."""
+"""Under `cache_weights=True` a weight is quantized once, and again after each write to it."""
 
 import copy
 import gc
 import weakref
 
+import helpers
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ONE_CARD, Model, assert_close, fp8, mlp, nodes, randn, results, sqnr
+from helpers import ONE_CARD, Model, assert_close, mlp, nodes, randn, results, sqnr
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
@@ -16,6 +17,10 @@ from torch.utils.checkpoint import checkpoint
 import fp8_compile
 from fp8_compile import reference, weight_cache
 from fp8_compile.lowerings import refresh
+
+
+def fp8(model, dynamic=None, **options):
+    return helpers.fp8(model, dynamic, **{"cache_weights": True, **options})
 
 
 def buffers():
@@ -181,6 +186,36 @@ def test_a_replaced_weights_copy_is_freed(quantizations):
     assert len(quantizations) == 3 and cached_bytes() == 0
 
 
+REBINDS = {
+    "data": lambda layer, values: setattr(layer.weight, "data", values),
+    "parameter": lambda layer, values: setattr(layer, "weight", nn.Parameter(values)),
+}
+
+
+@pytest.mark.usefixtures("no_codegen")
+@pytest.mark.parametrize(
+    ("how", "share_storage"), [("data", True), ("data", False), ("parameter", True)]
+)
+def test_a_weight_that_is_bound_to_many_tensors_in_turn_has_one_copy(how, share_storage):
+    model, x = mlp(32, 32, bias=False), torch.randn(4, 32)
+    compiled, uncached = fp8(model), helpers.fp8(model)
+    all_values = [part if share_storage else part.clone() for part in torch.randn(100, 32, 32)]
+    with torch.no_grad():
+        for values in all_values:
+            REBINDS[how](model[0], values)
+            assert torch.equal(compiled(x), uncached(x))
+    assert cached_bytes() == 32 * 32
+    assert sum(len(graph.plans) for graph in weight_cache._graphs) == 1
+
+
+def test_weights_that_are_slices_of_one_tensor_each_keep_their_copy(quantizations):
+    blocks = [Model(lambda m, x: F.linear(x, m.w), w=part) for part in torch.randn(3, 32, 32)]
+    with torch.no_grad():
+        for block in blocks * 2:
+            fp8(block)(torch.ones(4, 32))
+    assert len(quantizations) == 3 and cached_bytes() == 3 * 32 * 32
+
+
 def test_weights_made_under_inference_mode(quantizations):
     with torch.inference_mode():
         model, x = mlp(32, 32, bias=False), torch.randn(4, 32)
@@ -206,22 +241,23 @@ def test_a_training_call_drops_its_own_copies_alone(quantizations):
     student, teacher, x = mlp(32, 32), mlp(32, 48), torch.ones(4, 32)
     with torch.no_grad():
         fp8(student)(x), fp8(teacher)(x)
-    fp8(student)(x).sum().backward()
+    helpers.fp8(student)(x).sum().backward()
     assert cached_bytes() == 48 * 32
 
 
-def test_nothing_is_kept_when_that_is_off_or_in_a_reentrant_checkpoint(quantizations):
+@pytest.mark.parametrize("setting", ["auto", False])
+def test_nothing_is_cached_unless_that_is_asked_for(quantizations, setting):
     model, x = mlp(32, 32), randn(4, 32, dtype=torch.float32)
     with torch.no_grad():
-        fp8(model, cache_weights=False)(x)
-    checkpoint(fp8(model), x, use_reentrant=True)
-    assert not quantizations
+        fp8(model, cache_weights=setting)(x)
+    checkpoint(fp8(model, cache_weights=setting), x, use_reentrant=True)
+    assert not quantizations and not buffers()
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
 def test_copies_kept_between_micro_batches(quick_device, recipe):
     model, x = mlp(64, 96).to(quick_device, torch.bfloat16), randn(32, 64, device=quick_device)
-    cached, plain = fp8(model, recipe=recipe, cache_weights=True), fp8(model, recipe=recipe)
+    cached, plain = fp8(model, recipe=recipe), helpers.fp8(model, recipe=recipe)
     for _ in range(2):
         expected = results(plain, x)
         got = results(cached, x)
@@ -305,7 +341,7 @@ def test_a_fused_step_on_a_few_rows_is_seen():
 
 def test_a_model_that_has_trained_is_freed_with_its_copies(quantizations):
     model = mlp(32, 32)
-    fp8(model, cache_weights=True)(torch.ones(4, 32)).sum().backward()
+    fp8(model)(torch.ones(4, 32)).sum().backward()
     reference = weakref.ref(model)
     del model
     gc.collect()
@@ -314,22 +350,23 @@ def test_a_model_that_has_trained_is_freed_with_its_copies(quantizations):
 
 def test_explain_keeps_no_copy(quantizations):
     model = mlp(32, 32)
-    fp8_compile.explain(model, (torch.ones(4, 32),))
+    fp8_compile.explain(model, (torch.ones(4, 32),), options={"cache_weights": True})
     assert quantizations and not buffers()
 
 
+@pytest.mark.usefixtures("no_codegen")
 @pytest.mark.parametrize("train_first", [False, True])
-def test_a_reentrant_checkpoint_and_an_evaluation_get_their_own_code(quantizations, train_first):
-    compiled, x = fp8(mlp(32, 32)), randn(4, 32, dtype=torch.float32)
+def test_a_reentrant_checkpoint_and_an_evaluation_get_their_own_code(train_first):
+    """Training's scales are powers of two, and those of an evaluation are exact."""
+    model, x = Model(lambda m, x: x @ m.w, w=0.7 * torch.eye(16)), 1.3 * torch.eye(16)
+    compiled = helpers.fp8(model)
     for is_training in (train_first, not train_first):
-        before = len(quantizations)
         if is_training:
-            weight_cache._remove(buffers())
-            checkpoint(compiled, x, use_reentrant=True).sum().backward()
+            got = checkpoint(compiled, x.requires_grad_(), use_reentrant=True)
         else:
             with torch.no_grad():
-                compiled(x)
-        assert len(quantizations) - before == (not is_training)
+                got = compiled(x)
+        assert (sqnr(model(x), got) < 50) == is_training
 
 
 def test_inductors_freezing_is_turned_off(quantizations):

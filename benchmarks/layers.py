@@ -133,13 +133,15 @@ def _work(contenders: Sequence[str], compiled: Any, turn: Any, own: Sequence[Cas
 
 def _compile(case: Case, contenders: Sequence[str]) -> tuple[list[gains.Group], costs.Rest, int]:
     rewritten, device = 0, _device()
-    with mock.patch.object(gains, "worthwhile", wraps=gains.worthwhile) as selection:
+    speedups = gains.Estimate.speedups
+    with mock.patch.object(gains.Estimate, "speedups", autospec=True, side_effect=speedups) as seen:
         for name, step in _steps(case, contenders, device, 1).items():
             with fp8_compile.capture() as report:
                 step()
             rewritten += sum(op.rewritten for op in report.ops if name == DEFAULT)
     torch.cuda.empty_cache()
-    return selection.call_args.args[0], selection.call_args.args[3], rewritten
+    estimate, sizes = seen.call_args.args
+    return estimate.groups(sizes), estimate.rest.at(sizes), rewritten
 
 
 def _time(case: Case, contenders: Sequence[str]) -> tuple[dict[str, float], ...]:
@@ -198,6 +200,7 @@ def _steps(
 
     def compiled(name: str) -> list[Any]:
         options = {"recipe": case.recipe, "force": name == FORCED}
+        options["cache_weights"] = not case.is_training
         ours: dict[str, Any] = {} if name == PLAIN else {"backend": "fp8", "options": options}
         return [torch.compile(own, dynamic=False, **ours) for own in models]
 

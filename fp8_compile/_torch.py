@@ -459,6 +459,49 @@ def size_hint(size: int | torch.SymInt) -> int | None:
     return None if hint is None or isinstance(hint, torch.SymInt) else int(hint)
 
 
+def size_symbols(size: int | torch.SymInt) -> set[Any]:
+    """The dynamic sizes that a size is computed from. Empty too where it depends on data."""
+    is_dynamic = isinstance(size, torch.SymInt) and size_hint(size) is not None
+    return set(size.node.expr.free_symbols) if is_dynamic else set()  # type: ignore[union-attr]
+
+
+def size_at(size: Any, values: dict[Any, int]) -> int | None:
+    """A size where its symbols have these values, and any other is 2. No guard is added."""
+    if not (symbols := size_symbols(size)):
+        return size_hint(size)
+    try:
+        return max(1, int(size.node.expr.xreplace({x: values.get(x, 2) for x in symbols})))
+    except ZeroDivisionError:  # The values are too small for the model, as for its patches.
+        return 1
+
+
+def promised_range(size: Any) -> tuple[float, float] | None:
+    """The least and the most that a dynamic size can be, if no guard may narrow that.
+
+    That is so after `mark_dynamic` with bounds, and for code that is compiled ahead of time.
+    """
+    from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
+
+    shapes = size.node.shape_env
+    bounded = {
+        symbol
+        for x in shapes.tracked_fakes or ()
+        for dim, limit in enumerate(getattr(x.symbolic_context, "constraint_sizes", None) or ())
+        if isinstance(limit, StrictMinMaxConstraint)
+        for symbol in size_symbols(x.fake.size(dim))
+    }
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    if bounded & size_symbols(size) or "aot_compile_fullgraph" in callers:
+        bounds = shapes.bound_sympy(size.node.expr)
+        return float(bounds.lower), float(bounds.upper)
+    return None
+
+
+def is_split_by_ddp() -> bool:
+    """Whether the graph that is being compiled is a piece that DDP has cut out of a frame's."""
+    return getattr(torch._guards.TracingContext.try_get(), "ddp_optimizer_ctx", None) is not None
+
+
 def size_key(size: int | torch.SymInt) -> Hashable:
     """Equal for sizes that are the same expression, with no guard added."""
     return str(size.node.expr if isinstance(size, torch.SymInt) else size)

@@ -1,23 +1,29 @@
 """Keep only the rewrites that are expected to pay on the card, and say what each should gain."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from torch import Tensor, fx
+from torch import SymInt, Tensor, fx
 
 from fp8_compile import _torch, devices
 from fp8_compile.devices import Device
 from fp8_compile.options import Options
-from fp8_compile.passes import costs, siblings
+from fp8_compile.passes import costs, select_experts, siblings, token_counts
 from fp8_compile.passes.costs import Rest, Time, Work, total
 from fp8_compile.passes.nodes import is_derivative, is_view, matrix_key, operands, value
 from fp8_compile.passes.producers import Producers, is_pointwise
 from fp8_compile.passes.projections import MOST_MERGED, may_take_any_strides
 from fp8_compile.passes.select import Choice
+from fp8_compile.passes.token_counts import MANY, Sizes, Verdict
 
-# Stand-ins for a size that depends on data, and for the fewest tokens of a server's later calls.
-_LARGE, _FEW = 8192, 16
+# Ends the reason of each op that stays in high precision only because `cache_weights="auto"` would
+# quantize its weight or its table in every call.
+QUANTIZE_FIRST = (
+    "It would gain if its weight were quantized ahead of the call, by fp8_compile.quantize_ or "
+    "under cache_weights=True."
+)
+
 # The rates are fitted to no weight with a shorter side.
 _NARROWEST = 256
 # Of the rewritten linears' time. A smaller gain is within the estimate's usual error.
@@ -32,38 +38,153 @@ Group = tuple[Work, ...]
 
 def review(choices: Sequence[Choice], options: Options) -> list[Choice]:
     result = list(choices)
-    producers = Producers({site.node for x in choices for site, _ in x.matmuls()})
-    by_card: dict[Device, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
+    dense: dict[Device, dict[int, Choice]] = defaultdict(dict)
+    experts = {}
     for index, choice in enumerate(choices):
         facts = devices.facts(choice.linear.device)
         if choice.recipe and not choice.linear.experts and facts.runs_triton:
-            by_card[facts][matrix_key(_operand(choice, "output"))].append(index)
-    merged = {
-        id(choice): sum(int(x.linear.out_features) for x in run)
-        for run in (siblings.find(choices) if by_card else ())
-        for choice in run
-    }
-    for facts, readers in by_card.items():
-        works = {}
-        for indices in readers.values():
+            dense[facts][index] = choice
+        elif choice.recipe and choice.linear.experts and facts.native and not options.force:
+            experts[index] = choice
+    reviewed = _review_experts(experts, options)
+    for facts, own in dense.items():
+        reviewed |= _review_dense(own, facts, options)
+    for index, choice in reviewed.items():
+        result[index] = choice
+    return result
+
+
+def _review_dense(
+    choices: Mapping[int, Choice], facts: Device, options: Options
+) -> dict[int, Choice]:
+    estimate = Estimate(choices, facts, options)
+    speedups = estimate.speedups(_torch.size_hint)
+    result = {index: replace(choice, speedup=speedups[index]) for index, choice in choices.items()}
+    if options.force:
+        return result
+    linears = [choice.linear for choice in choices.values()]
+    verdict = token_counts.decide(linears, estimate.choose, estimate.may_switch, keeps_short=True)
+    works, speedups = estimate.works(verdict.sizes), estimate.speedups(verdict.sizes)
+    left = [index for index in choices if index not in verdict.chosen]
+    gain_if_ready: Collection[int] = ()
+    if any(_is_quantized_in_each_call(choices[index], options) for index in left):
+        ready = {index: _as_ready(choice) for index, choice in choices.items()}
+        gain_if_ready = Estimate(ready, facts, options).choose(_torch.size_hint)
+    for index in left:
+        reason = _below_threshold(index, verdict) or _reason(works[index], speedups[index])
+        if index in gain_if_ready and _is_quantized_in_each_call(choices[index], options):
+            reason = f"{reason}. {QUANTIZE_FIRST}"
+        result[index] = replace(result[index], recipe=None, reason=reason)
+    return result
+
+
+def _review_experts(choices: Mapping[int, Choice], options: Options) -> dict[int, Choice]:
+    """Gives those that stay in high precision."""
+    why_not = select_experts.not_worthwhile
+
+    def choose(sizes: Sizes) -> frozenset[int]:
+        return frozenset(index for index, choice in choices.items() if not why_not(choice, sizes))
+
+    linears = [choice.linear for choice in choices.values()]
+    verdict = token_counts.decide(
+        linears, choose, lambda sizes, _, long: choose(sizes) == long, keeps_short=False
+    )
+    result = {}
+    for index in choices.keys() - verdict.chosen:
+        choice = choices[index]
+        reason = why_not(choice, verdict.sizes) or _below_threshold(index, verdict)
+        would_gain = not why_not(_as_ready(choice), _torch.size_hint)
+        if would_gain and _is_quantized_in_each_call(choice, options):
+            reason = f"{reason}. {QUANTIZE_FIRST} Experts need the latter: quantize_ skips them."
+        result[index] = replace(choice, recipe=None, reason=reason)
+    return result
+
+
+def _is_quantized_in_each_call(choice: Choice, options: Options) -> bool:
+    """Whether it is served from a float weight that the default gives no cached FP8 copy."""
+    linear = choice.linear
+    return options.cache_weights == "auto" and linear.is_served and linear.could_be_ready
+
+
+def _as_ready(choice: Choice) -> Choice:
+    linear = choice.linear
+    return replace(
+        choice, linear=replace(linear, is_ready=linear.is_ready or linear.could_be_ready)
+    )
+
+
+def _below_threshold(index: int, verdict: Verdict) -> str | None:
+    if index not in verdict.elsewhere:
+        return None
+    return f"it is rewritten for batches of {verdict.threshold} tokens or more; see force"
+
+
+class Estimate:
+    """The times of a graph's linears on one card, for a batch of any size."""
+
+    def __init__(self, choices: Mapping[int, Choice], facts: Device, options: Options) -> None:
+        self.linears, self.facts = {i: choice.linear for i, choice in choices.items()}, facts
+        readers: dict[Hashable, list[int]] = defaultdict(list)
+        for index, choice in choices.items():
+            readers[matrix_key(_operand(choice, "output"))].append(index)
+        self.readers = list(readers.values())
+        producers = Producers({site.node for x in choices.values() for site, _ in x.matmuls()})
+        merged = {
+            id(choice): sum(int(x.linear.out_features) for x in run)
+            for run in siblings.find(list(choices.values()))
+            for choice in run
+        }
+        self.first_seen = {}
+        for indices in self.readers:
             joined = _joined([choices[index] for index in indices])
             for index in indices:
                 key = id(choices[index])
                 together = merged.get(key, 0), joined.get(key, 0)
-                works[index] = _work(choices[index], producers, *together, facts)
-        groups = [tuple(works[index] for index in group) for group in readers.values()]
+                self.first_seen[index] = _work(choices[index], producers, *together)
+        self.rest = _OtherOps(list(choices.values()))
         # A small served model is bound by the host in any precision, unless it is in a CUDA graph.
-        is_captured = options.inductor.get(
+        self.is_captured = options.inductor.get(
             "triton.cudagraphs", _torch.inductor_config.triton.cudagraphs
-        ) or all(work.is_served for work in works.values())
-        chosen = worthwhile(groups, facts, is_captured, _rest([choices[index] for index in works]))
-        for indices, group in zip(readers.values(), groups, strict=True):
-            for index, work in zip(indices, group, strict=True):
-                choice = replace(choices[index], speedup=_speedup(work, group, facts))
-                if not (options.force or choice.linear.stored or work in chosen.get(group, ())):
-                    choice = replace(choice, recipe=None, reason=_reason(work, choice.speedup))
-                result[index] = choice
-    return result
+        ) or all(linear.is_served for linear in self.linears.values())
+
+    def works(self, sizes: Sizes) -> dict[int, Work]:
+        return {
+            index: replace(work, tokens=sizes(self.linears[index].tokens) or MANY)
+            for index, work in self.first_seen.items()
+        }
+
+    def groups(self, sizes: Sizes) -> list[Group]:
+        works = self.works(sizes)
+        return [tuple(works[index] for index in indices) for indices in self.readers]
+
+    def speedups(self, sizes: Sizes) -> dict[int, float]:
+        return {
+            index: _speedup(work, group, self.facts)
+            for indices, group in zip(self.readers, self.groups(sizes), strict=True)
+            for index, work in zip(indices, group, strict=True)
+        }
+
+    def choose(self, sizes: Sizes) -> frozenset[int]:
+        groups = self.groups(sizes)
+        chosen = worthwhile(groups, self.facts, self.is_captured, self.rest.at(sizes))
+        return frozenset(
+            index
+            for indices, group in zip(self.readers, groups, strict=True)
+            for index, work in zip(indices, group, strict=True)
+            if self.linears[index].stored or work in chosen.get(group, ())
+        )
+
+    def may_switch(self, sizes: Sizes, short: frozenset[int], long: frozenset[int]) -> bool:
+        works, rest = self.works(sizes), costs.beside(self.rest.at(sizes), self.facts)
+        plain = total([rest, *(costs.plain(work, self.facts) for work in works.values())])
+
+        def length(chosen: frozenset[int]) -> float:
+            groups = [tuple(works[i] for i in indices if i in chosen) for indices in self.readers]
+            overhead = costs.overhead([works[index] for index in chosen], self.facts)
+            time = total([plain, overhead, *(_change(x, self.facts) for x in groups if x)])
+            return time.gpu if self.is_captured else max(time)
+
+        return length(long) <= length(short)
 
 
 def worthwhile(
@@ -138,26 +259,43 @@ def _reason(work: Work, speedup: float | None) -> str:
     return f"more launches would cost what FP8 saves on {shape}; see {way}"
 
 
-def _rest(choices: Sequence[Choice]) -> Rest:
-    """Pointwise ops are taken to be a part of some other op's kernel."""
-    matmuls = {site.node for choice in choices for site in choice.linear.sites}
-    kernels = moved = products = 0
-    for node in choices[0].linear.sites[0].node.graph.nodes:
-        is_op = isinstance(node.target, _torch.OpOverload) and node not in matmuls
-        if is_op and not is_view(node) and not is_pointwise(node) and _elements(node):
-            kernels += 1
-            # Of 16-bit floats: a reduction's float32 input is seldom written.
-            moved += 2 * sum(map(_elements, (node, *node.all_input_nodes)))
-            if str(node.target).startswith("aten._scaled_dot_product"):
-                given = _torch.named_arguments(node)
-                keys = _torch.size_hint(value(given["key"]).size(-2)) or 0
-                products += _elements(given["query"]) * keys * (5 if is_derivative(node) else 2)
-    return Rest(kernels, moved, products)
+class _OtherOps:
+    """A graph's ops beside the linears. Pointwise ones are taken to be a part of another kernel."""
+
+    def __init__(self, choices: Sequence[Choice]) -> None:
+        matmuls = {site.node for choice in choices for site in choice.linear.sites}
+        self.kernels = 0
+        # Sums of sizes, as how many times each size counts. `sizes` has the size for each key.
+        self.moved, self.products = Counter[Hashable](), Counter[Hashable]()
+        self.sizes: dict[Hashable, int | SymInt] = {}
+        for node in choices[0].linear.sites[0].node.graph.nodes:
+            is_op = isinstance(node.target, _torch.OpOverload) and node not in matmuls
+            if is_op and not is_view(node) and not is_pointwise(node) and _elements(node):
+                self.kernels += 1
+                # Of 16-bit floats: a reduction's float32 input is seldom written.
+                for size in (size for x in (node, *node.all_input_nodes) for size in _elements(x)):
+                    self.moved[self._key(size)] += 2
+                if str(node.target).startswith("aten._scaled_dot_product"):
+                    given = _torch.named_arguments(node)
+                    size = value(given["query"]).numel() * value(given["key"]).size(-2)
+                    self.products[self._key(size)] += 5 if is_derivative(node) else 2
+
+    def _key(self, size: int | SymInt) -> Hashable:
+        self.sizes[key := _torch.size_key(size)] = size
+        return key
+
+    def at(self, sizes: Sizes) -> Rest:
+        moved, products = (
+            sum(count * (sizes(self.sizes[key]) or 0) for key, count in terms.items())
+            for terms in (self.moved, self.products)
+        )
+        return Rest(self.kernels, moved, products)
 
 
-def _elements(node: fx.Node) -> int:
+def _elements(node: fx.Node) -> list[int | SymInt]:
+    """Of each of a node's results, but for those that are empty or whose size depends on data."""
     tensors = (x for x in _torch.tree_leaves(node.meta.get("val")) if isinstance(x, Tensor))
-    return sum(_torch.size_hint(x.numel()) or 0 for x in tensors)
+    return [size for x in tensors if _torch.size_hint(size := x.numel())]
 
 
 def _joined(group: Sequence[Choice]) -> dict[int, int]:
@@ -166,18 +304,18 @@ def _joined(group: Sequence[Choice]) -> dict[int, int]:
     found = {}
     for start in range(0, len(kept) - 1, MOST_MERGED):
         run = kept[start : start + MOST_MERGED]
-        widths = [_torch.size_hint(x.linear.out_features) or _LARGE for x in run]
+        widths = [_torch.size_hint(x.linear.out_features) or MANY for x in run]
         is_one = all(may_take_any_strides(x.linear.sites[0].node) for x in run)
         for choice, width in zip(run, widths, strict=True):
             found[id(choice)] = sum(widths) if is_one else width
     return found
 
 
-def _work(choice: Choice, producers: Producers, merged: int, joined: int, facts: Device) -> Work:
+def _work(choice: Choice, producers: Producers, merged: int, joined: int) -> Work:
     linear, recipes = choice.linear, {site.role: matmul for site, matmul in choice.matmuls()}
     sizes = linear.tokens, linear.in_features, linear.out_features
-    tokens, in_features, out_features = (_torch.size_hint(size) or _LARGE for size in sizes)
-    work = Work(
+    tokens, in_features, out_features = (_torch.size_hint(size) or MANY for size in sizes)
+    return Work(
         tokens=tokens,
         in_features=in_features,
         out_features=out_features,
@@ -189,10 +327,6 @@ def _work(choice: Choice, producers: Producers, merged: int, joined: int, facts:
         merged=merged,
         joined=joined,
     )
-    if isinstance(linear.tokens, int) or not (work.is_served and work.is_ready):
-        return work
-    # The graph that a prompt compiles also serves the steps after it.
-    return max(work, replace(work, tokens=_FEW), key=lambda x: _speedup(x, (x,), facts))
 
 
 def _fused(choice: Choice, producers: Producers) -> Collection[str]:

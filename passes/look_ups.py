@@ -3,6 +3,10 @@
     embedding(weight, ...)       -> fp8.embedding(pack_table(weight), ...)
     _embedding_bag(weight, ...)  -> fp8.embedding_bags([pack_table(weight)], ...)
 
+Only under `cache_weights=True` does the packed table last. Otherwise it would cost far more than
+the look-up, so a GPU leaves the look-up alone. With `force` and on the CPU, which both show the
+format's accuracy, `pack_looked_up` packs just the rows that the call reads.
+
 A table that `quantize_` has packed is traced as those ops already, and is only reported. So is
 one that is the FP8 weight of a head.
 """
@@ -18,7 +22,8 @@ from fp8_compile import _torch, devices, ops
 from fp8_compile.embeddings import embedding_ops, graph_ops
 from fp8_compile.names import Names
 from fp8_compile.options import Options
-from fp8_compile.passes import select
+from fp8_compile.passes import looked_up_rows, select
+from fp8_compile.passes.gains import QUANTIZE_FIRST
 from fp8_compile.passes.nodes import (
     argument,
     emit,
@@ -26,6 +31,7 @@ from fp8_compile.passes.nodes import (
     never_save,
     origin,
     results,
+    unpack,
     value,
 )
 from fp8_compile.passes.operands import follow_checkpoint
@@ -118,7 +124,9 @@ class _Rewriter:
             reason = (
                 "each call dequantizes its table, an FP8 head's weight or a view of packed rows"
             )
-        elif format is not None and (reason := self.obstacle(node, format)) is None:
+        elif format is not None and not (
+            reason := self.obstacle(node, format) or self.no_gain(node)
+        ):
             with node.graph.inserting_before(node):
                 self.replace(node, format)
         return _entry(fqn, indices, value(table).shape, None if reason else format, reason)
@@ -154,29 +162,45 @@ class _Rewriter:
             return "its per-sample weights need a gradient, or more than its first result is read"
         return None
 
+    def no_gain(self, node: fx.Node) -> str | None:
+        options, facts = self.options, devices.facts(value(argument(node, 0)).device)
+        if options.cache_weights is True or options.force or not facts.runs_triton:
+            return None
+        reason = "packing its rows in each call is slower than reading the float ones; see force"
+        return f"{reason}. {QUANTIZE_FIRST}" if options.cache_weights == "auto" else reason
+
     def replace(self, node: fx.Node, format: str) -> None:
         def op(*args: Any) -> fx.Node:
             return follow_checkpoint(emit(node, *args), node)
 
         table, view = value(argument(node, 0)), as_view(argument(node, 0))
-        if (view, format) not in self.packed:
-            self.packed[view, format] = emit(node, graph_ops.pack_table, *view, format)  # type: ignore[misc]
-            never_save(self.packed[view, format])
-        packed, dim = self.packed[view, format], table.size(1)
-        if node.target is aten.embedding.default:
-            found = op(graph_ops.embedding, packed, node.args[1], format, dim, table.dtype)
-            node.replace_all_uses_with(found)
+        assert view is not None
+        is_bag, given = node.target is not aten.embedding.default, _torch.named_arguments(node)
+        indices, dim = given["indices"], table.size(1)
+        padding = given["padding_idx"] if is_bag else -1
+        if self.options.cache_weights is True:
+            if (view, format) not in self.packed:
+                self.packed[view, format] = emit(node, graph_ops.pack_table, *view, format)
+                never_save(self.packed[view, format])
+            packed = self.packed[view, format]
+        else:
+            rows = op(looked_up_rows.pack_looked_up, *view, indices, format, padding)
+            packed, indices = (follow_checkpoint(x, node) for x in unpack(rows))
+            padding = looked_up_rows.PADDING if padding >= 0 else -1
+        if not is_bag:
+            node.replace_all_uses_with(
+                op(graph_ops.embedding, packed, indices, format, dim, table.dtype)
+            )
             return
-        given = _torch.named_arguments(node)
         bag = graph_ops.Bag(
             table=packed,
-            indices=given["indices"],
+            indices=indices,
             offsets=given["offsets"],
             weights=given["per_sample_weights"],
             format=format,
             dim=dim,
             mode=given["mode"],
-            padding_index=given["padding_idx"],
+            padding_index=padding,
             include_last_offset=given["include_last_offset"],
         )
         pooled = op(graph_ops.embedding_bags, *graph_ops.as_arguments([bag]), [1], table.dtype)

@@ -32,7 +32,8 @@ from fp8_compile.passes.stacks import (
     is_one_row_each,
     sum_by_expert,
 )
-from fp8_compile.passes.weights import Stored, as_view, find_stored
+from fp8_compile.passes.weights import Stored, as_view, cacheable_inputs, find_stored
+from fp8_compile.recipes import Recipe
 
 aten = torch.ops.aten
 
@@ -73,6 +74,12 @@ class Linear:
     is_served: bool = False
     # Whether its weight is quantized ahead of the call.
     is_ready: bool = False
+    # Whether it could be: its weight is a view of a tensor that lasts from call to call.
+    could_be_ready: bool = False
+    # Whether its weight is read from a parameter that holds the matrices of several experts.
+    reads_stack: bool = False
+    # For such a linear, the recipe of the graph's quantized weights, if they all have the same.
+    recipe_beside: Recipe | None = None
     # Why the whole op cannot be rewritten, whatever the options.
     obstacle: str | None = None
     # Backward matmuls that fit no formula.
@@ -106,6 +113,8 @@ def find_linears(
             is_buffer = index is not None and index not in names.activations
             kinds[node] = _Kind.CONSTANT if is_buffer else _Kind.ACTIVATION
     linears = _Matcher(graph, names, kinds, weights).linears()
+    lasting = cacheable_inputs(graph, names)
+    recipes = {x.scheme.recipe for x in names.weights.values() if x.scheme}
     for linear in linears:
         if not linear.obstacle:
             site = linear.sites[0]
@@ -117,6 +126,11 @@ def find_linears(
             view = as_view(weight)
             linear.is_served = serving
             linear.is_ready = bool(linear.stored or (view and view.base in cached))
+            linear.could_be_ready = view is not None and view.base in lasting
+            base = origin(weight)
+            linear.reads_stack = bool(linear.experts or (base in weights and value(base).dim() > 2))
+            if linear.reads_stack and len(recipes) == 1:
+                (linear.recipe_beside,) = recipes
             if linear.stored and linear.stored.rows is None:
                 linear.obstacle = "its weight is stored in FP8, and is not read by whole rows"
     return linears

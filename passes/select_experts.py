@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from fp8_compile import _torch, devices
 from fp8_compile.options import Options
+from fp8_compile.passes import select
 from fp8_compile.passes.match import Linear
 from fp8_compile.passes.select import Choice
+from fp8_compile.passes.token_counts import Sizes
 from fp8_compile.recipes import Matmul, block_of
 
 # Below these, FP8 saves less than its launches cost.
@@ -20,19 +22,23 @@ COPY_BYTES = 3
 MIN_PICKS = 4
 
 
-def rows_each(linear: Linear) -> float | None:
+def rows_each(linear: Linear, sizes: Sizes = _torch.size_hint) -> float | None:
     """The mean number of rows that an expert gets, where that is known."""
     assert linear.experts is not None
-    rows, count = _torch.size_hint(linear.tokens), _torch.size_hint(linear.experts.count)
+    rows, count = sizes(linear.tokens), _torch.size_hint(linear.experts.count)
     return None if rows is None or not count else rows / count
 
 
 def review(choice: Choice, options: Options) -> Choice:
-    if choice.linear.experts is None or choice.recipe is None:
+    linear = choice.linear
+    if linear.reads_stack and choice.recipe is None:
+        # `quantize_` cannot take a stack, so one that is still float was not left out on purpose.
+        if linear.recipe_beside and not options.has_recipe:
+            options = replace(options, recipe=linear.recipe_beside)
+        choice = select.choose(linear, options, False)
+    if linear.experts is None or choice.recipe is None:
         return choice
     reason = next(filter(None, (_no_kernel(s.role, m) for s, m in choice.matmuls())), None)
-    if not options.force and devices.facts(choice.linear.device).native:
-        reason = reason or _not_worthwhile(choice)
     return replace(choice, recipe=None, reason=reason) if reason else choice
 
 
@@ -44,11 +50,12 @@ def _no_kernel(role: str, matmul: Matmul) -> str | None:
     return None
 
 
-def _not_worthwhile(choice: Choice) -> str | None:
+def not_worthwhile(choice: Choice, sizes: Sizes) -> str | None:
+    """Why these experts would gain nothing in a batch of these sizes, on a card with FP8."""
     linear, matmuls = choice.linear, [matmul for _, matmul in choice.matmuls()]
-    rows, facts = rows_each(linear), devices.facts(linear.device)
+    rows, facts = rows_each(linear, sizes), devices.facts(linear.device)
     n, k = _torch.size_hint(linear.out_features), _torch.size_hint(linear.in_features)
-    tokens, is_kept = _torch.size_hint(linear.tokens), linear.is_served and linear.is_ready
+    tokens, is_kept = sizes(linear.tokens), linear.is_served and linear.is_ready
     if n and k and (min(n, k) < MIN_FEATURES or n * k < MIN_WEIGHT_ELEMENTS):
         return f"a {n} x {k} weight is too small for FP8 to be faster; see force"
     if tokens is not None and tokens < MIN_TOKENS and not is_kept:

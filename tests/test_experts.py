@@ -185,7 +185,7 @@ def test_a_loop_whose_token_counts_depend_on_data(no_codegen):
 )
 def test_served_weights_are_kept_and_stay_fresh(spelling, by_columns, recipe, db, quick_device):
     model, x = experts(spelling, by_columns=by_columns, device=quick_device)
-    compiled = fp8(model, recipe=recipe)
+    compiled = fp8(model, recipe=recipe, cache_weights=True)
     with torch.no_grad(), fp8_compile.capture() as report:
         for _ in range(2):
             pieces = (y.split(model.sizes) for y in (as_loop(model)(x), compiled(x)))
@@ -235,6 +235,22 @@ def test_hugging_face_experts(way, dtype, no_codegen):
     assert_close(decibels(results(model, x), got), expected=23.5, within=2)
 
 
+@pytest.mark.parametrize("recipe", ["rowwise", "weight_only"])
+@pytest.mark.parametrize(("spelling", "count"), [("F.grouped_mm", 1), ("picked", 1), ("loop", 2)])
+def test_experts_follow_the_recipe_of_a_quantized_model(spelling, count, recipe, no_codegen):
+    inner, x = experts(spelling.replace("loop", "bmm"), (20, 30))
+    model = Model(
+        lambda m, x: m.spare(m.inner(m.first(x))),
+        first=torch.nn.Linear(K, K),
+        inner=as_loop(inner) if spelling == "loop" else inner,
+        spare=torch.nn.Linear(N, N),
+    ).bfloat16()
+    fp8_compile.quantize_(model, {"recipe": recipe, "exclude": "spare"})
+    found = [(op.fqn, op.recipe) for op in explain(model, x).ops]
+    assert found[1:] == [*[("inner", RECIPES[recipe])] * count, ("spare", None)]
+    assert [op.rewritten for op in explain(model, x, exclude="inner").ops].count(True) == 1
+
+
 def test_excluded_float32_experts_keep_their_values(no_codegen):
     model, x = mixtral("grouped_mm", torch.float32)
     torch.testing.assert_close(results(fp8(model, exclude="inner"), x), results(model, x))
@@ -275,6 +291,6 @@ def test_without_force_experts_must_repay_their_quantizing(
         torch.set_grad_enabled(backward),
         pytest.raises(Exception, match="far enough"),
     ):
-        fp8(model, recipe=recipe, force=False)(x.requires_grad_())
+        fp8(model, recipe=recipe, force=False, cache_weights=not backward)(x.requires_grad_())
     (op,) = report.ops
     assert op.rewritten if reason is None else reason in op.reason

@@ -125,7 +125,11 @@ def test_a_block_scaled_matmul_with_few_results_leaves_the_card_idle():
 
 def test_a_few_tiles_past_a_wave_cost_a_whole_one():
     def count(tokens):
-        return len(rewritten(report(lambda: mlp(5120, 3072), tokens, 5120, backward=False)))
+        return len(
+            rewritten(
+                report(lambda: mlp(5120, 3072), tokens, 5120, backward=False, cache_weights=True)
+            )
+        )
 
     # 264 tiles are two waves, and 288 three.
     times = [costs.own(work(m, 5120, 1536, is_training=False), H100).gpu for m in (2816, 3072)]
@@ -138,30 +142,63 @@ def test_served_projections_fill_a_wave_together_unless_they_are_outputs():
         def make():
             return Model(lambda m, x: finish(m.parts(x)), parts=layers.Projections(3, 8192, 1536))
 
-        return len(rewritten(report(make, 200, 8192, backward=False)))
+        return len(rewritten(report(make, 200, 8192, backward=False, cache_weights=True)))
 
     assert [count(sum), count(list)] == [3, 0]
 
 
-def test_few_tokens_pay_only_where_the_weight_is_kept():
-    served = partial(report, lambda: mlp(4096, 8192), 1, 4096, backward=False)
-    assert rewritten(served()) and not rewritten(served(cache_weights=False))
+def asks_to_quantize(found):
+    return [op.fqn for op in found.ops if gains.QUANTIZE_FIRST in (op.reason or "")]
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "weight_only"])
+def test_few_tokens_pay_only_where_the_weight_is_quantized_ahead(recipe):
+    served = partial(report, lambda: mlp(4096, 8192), 1, 4096, backward=False, recipe=recipe)
+    assert rewritten(served(cache_weights=True)) == ["0"]
+    for setting, asks in (("auto", ["0"]), (False, [])):
+        found = served(cache_weights=setting)
+        assert not rewritten(found) and asks_to_quantize(found) == asks
+
+
+def test_quantizing_ahead_is_suggested_only_where_it_would_help():
+    def computed():
+        return Model(lambda m, x: nn.functional.linear(x, 2 * m.w), w=torch.empty(8192, 4096))
+
+    for found in (
+        report(lambda: mlp(64, 64), 1, 64, backward=False),
+        report(lambda: mlp(4096, 8192), 1, 4096, backward=True),
+        report(computed, 1, 4096, backward=False),
+    ):
+        assert len(reasons(found)) == 1 and not asks_to_quantize(found)
+
+
+@pytest.mark.parametrize(("width", "asks"), [(2048, [""]), (64, [])])
+def test_experts_that_would_gain_from_cached_copies_say_so(width, asks):
+    def make():
+        return Model(lambda m, x: x @ m.w.mT, w=torch.empty(8, width, width))
+
+    found = report(make, 8, 2, width, backward=False)
+    assert not rewritten(found) and asks_to_quantize(found) == asks
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_a_table_pays_only_where_it_is_packed_ahead(kind):
+    model, ids = Model(lambda m, ids: m.table(ids), table=kind(8, 8)), torch.zeros(2, 3).long()
+    for setting, asks in (("auto", ["table"]), (False, [])):
+        found = explain(model, ids, embedding="int8", cache_weights=setting)
+        assert not rewritten(found) and asks_to_quantize(found) == asks
+
+
+def test_a_long_prompt_repays_quantizing_the_weights_in_each_call():
+    found = report(lambda: Block(SIZES["llama3-8b"]), 4, 2048, 4096, backward=False)
+    assert len(rewritten(found)) == 7
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_prompts_graph_is_judged_for_the_steps_that_reuse_it(dynamic):
-    found = report(
-        lambda: mlp(4096, 8192), 512, 4096, backward=False, recipe="weight_only", dynamic=dynamic
-    )
+    options = {"recipe": "weight_only", "dynamic": dynamic, "cache_weights": True}
+    found = report(lambda: mlp(4096, 8192), 512, 4096, backward=False, **options)
     assert bool(rewritten(found)) == dynamic
-
-
-def test_a_dynamic_token_count_is_judged_as_first_seen():
-    compiled = fp8(mlp(2048, 2048), dynamic=True, force=False, cache_weights=False)
-    with torch.no_grad(), fp8_compile.capture() as found:
-        for tokens in (2000, 5):
-            compiled(torch.ones(tokens, 2048))
-    assert [(op.rewritten, op.input_shape) for op in found.ops] == [(True, (2000, 2048))]
 
 
 def test_a_users_op_is_not_taken_for_attention_by_its_name():

@@ -4,11 +4,12 @@ import copy
 import subprocess
 import sys
 
+import helpers
 import pytest
 import torch
 import torch.nn.functional as F
 from conftest import GPU
-from helpers import Model, explain, fp8, nodes, reasons, rewritten, sqnr
+from helpers import Model, explain, nodes, reasons, rewritten, sqnr
 from torch import nn
 
 import fp8_compile
@@ -16,6 +17,14 @@ from fp8_compile import devices, pack_rows, unpack_rows, weight_cache
 
 FORMATS = ("fp8", "int8", "int4", "int2")
 fp8_ops = torch.ops.fp8
+
+
+# For a test that also holds where each call packs just the rows that it reads.
+CACHED_OR_NOT = pytest.mark.parametrize("cached", [True, "auto"])
+
+
+def fp8(model, dynamic=None, **options):
+    return helpers.fp8(model, dynamic, **{"cache_weights": True, **options})
 
 
 @pytest.fixture(params=["cpu", "sm90", GPU])
@@ -52,12 +61,13 @@ def ragged(lengths, rows, dtype=torch.int64, device="cpu"):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_look_up_gives_the_unpacked_rows(where, format):
+@CACHED_OR_NOT
+def test_a_look_up_gives_the_unpacked_rows(where, format, cached):
     table = torch.randn(9, 20) * torch.logspace(-6, 2, 9)[:, None]
     table[2], table[3, :10] = 0, table[3, :10] * 1e-5
     model = Model(lambda m, ids: m.table(ids), table=nn.Embedding.from_pretrained(table)).to(where)
     ids = torch.arange(18, dtype=torch.int32, device=where).view(2, 9) % 9
-    got = fp8(model, embedding=format)(ids)
+    got = fp8(model, cache_weights=cached, embedding=format)(ids)
     assert torch.equal(got, rounded(model, {"table": format})(ids))
     assert torch.equal(got[0].cpu(), unpack_rows(pack_rows(table, format), format))
 
@@ -73,7 +83,8 @@ def test_the_device_packs_the_bytes_of_pack_rows(kernel_device, format, dim):
     assert torch.equal(buffer.data.cpu(), pack_rows(table, format))
 
 
-def test_every_kind_of_bag_in_one_launch(where):
+@CACHED_OR_NOT
+def test_every_kind_of_bag_in_one_launch(where, cached):
     long = devices.BagTile().long + 3
     bags = {
         "a": nn.EmbeddingBag(5, 16, mode="sum", padding_idx=2),
@@ -99,7 +110,7 @@ def test_every_kind_of_bag_in_one_launch(where):
     b[0][-2:], c[0][0] = 0, 5  # Bags of nothing but padding.
     inputs = a, b, c, torch.randint(9, (3, 4), device=where), torch.randn(long + 4, device=where)
     with fp8_compile.capture() as report:
-        got = fp8(model, embedding=formats)(*inputs)
+        got = fp8(model, cache_weights=cached, embedding=formats)(*inputs)
     torch.testing.assert_close(got, rounded(model, formats)(*inputs), atol=1e-5, rtol=1e-5)
     assert [op.format for op in report.ops] == [*FORMATS, "fp8"]
     assert len(nodes(report, fp8_ops.embedding_bags)) == 1
@@ -122,9 +133,10 @@ def batch(size, count=3, device="cpu"):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_bags_that_are_joined_share_a_result_at_any_batch_size(where, dtype):
+@CACHED_OR_NOT
+def test_bags_that_are_joined_share_a_result_at_any_batch_size(where, dtype, cached):
     model = recommender().to(where, dtype)
-    compiled = fp8(model, dynamic=True, recipe=None, embedding="int8")
+    compiled = fp8(model, dynamic=True, recipe=None, cache_weights=cached, embedding="int8")
     with torch.no_grad(), fp8_compile.capture() as report:
         for size in (5, 19):
             dense, *bags = batch(size, device=where)
@@ -149,13 +161,14 @@ def test_bags_of_one_shape_share_their_offsets(dynamic):
 
 
 @pytest.mark.usefixtures("no_codegen")
-def test_jagged_indices():
+@CACHED_OR_NOT
+def test_jagged_indices(cached):
     def forward(m, ids):
         return m.a(ids), m.b(ids).values()
 
     model = Model(forward, a=nn.EmbeddingBag(9, 8), b=nn.Embedding(9, 8)).requires_grad_(False)
     ids = torch.nested.nested_tensor_from_jagged(*ragged([2, 0, 5], 9))
-    got = fp8(model, embedding="int8")(ids)
+    got = fp8(model, cache_weights=cached, embedding="int8")(ids)
     torch.testing.assert_close(got, rounded(model, dict.fromkeys("ab", "int8"))(ids))
 
 
@@ -174,7 +187,8 @@ def test_stored_tables_compile_to_the_same_launch(where):
 
 
 @pytest.mark.usefixtures("no_codegen")
-def test_a_bag_that_waits_for_another_comes_after_it():
+@CACHED_OR_NOT
+def test_a_bag_that_waits_for_another_comes_after_it(cached):
     def forward(m, ids):
         first = m.a(ids) * 2
         picked = first.argsort(1)[:, :3]
@@ -183,7 +197,7 @@ def test_a_bag_that_waits_for_another_comes_after_it():
     model = Model(forward, **{name: nn.EmbeddingBag(8, 8) for name in "abc"}).requires_grad_(False)
     ids = torch.randint(8, (4, 3))
     with fp8_compile.capture() as report:
-        got = fp8(model, embedding="fp8")(ids)
+        got = fp8(model, cache_weights=cached, embedding="fp8")(ids)
     torch.testing.assert_close(got, rounded(model, dict.fromkeys("abc", "fp8"))(ids))
     assert [len(node.args[0]) for node in nodes(report, fp8_ops.embedding_bags)] == [2, 1]
 
@@ -226,11 +240,12 @@ def test_frozen_tables_are_rewritten_in_training_and_trained_ones_are_reported()
         "being trained" in reasons(report)["tables.0"] and "excluded" in reasons(report)["tables.2"]
     )
     assert model.tables[0].weight.grad.any()
-    kept = weight_cache._buffers_of(model.parameters())
+    kept = weight_cache._buffers_of(model.tables.parameters())
+    compiled = fp8(model, recipe=None, embedding="fp8", exclude="tables.2")
     with torch.no_grad():
         compiled(*inputs)
     compiled(*inputs)
-    assert len(kept) == 1 and weight_cache._buffers_of(model.parameters()) == kept
+    assert len(kept) == 1 and weight_cache._buffers_of(model.tables.parameters()) == kept
 
 
 @pytest.mark.usefixtures("no_codegen")
@@ -304,21 +319,23 @@ BAD_INPUTS = {
 
 @pytest.mark.parametrize("case", BAD_INPUTS)
 @pytest.mark.parametrize("where", ["cpu", "sm90"], indirect=True)
-def test_bad_input_is_an_error(where, case):
+@CACHED_OR_NOT
+def test_bad_input_is_an_error(where, case, cached):
     model = Model(lambda m, *x: m.table(*x), table=nn.EmbeddingBag(8, 8)).requires_grad_(False)
     inputs = list(map(torch.tensor, BAD_INPUTS[case]))
     with pytest.raises((RuntimeError, IndexError)):
         model(*inputs)
     with pytest.raises(Exception, match=r"index is outside|offsets"):
-        fp8(model, embedding="int8")(*inputs)
+        fp8(model, cache_weights=cached, embedding="int8")(*inputs)
 
 
 @pytest.mark.parametrize("index", [-1, 8])
 @pytest.mark.parametrize("where", ["cpu", "sm90"], indirect=True)
-def test_a_bad_index_into_a_plain_table_is_an_error(where, index):
+@CACHED_OR_NOT
+def test_a_bad_index_into_a_plain_table_is_an_error(where, index, cached):
     model = Model(lambda m, ids: m.table(ids), table=nn.Embedding(8, 8)).requires_grad_(False)
     with pytest.raises(Exception, match=r"index out of (range|bounds)"):
-        fp8(model, embedding="int8")(torch.tensor([0, index]))
+        fp8(model, cache_weights=cached, embedding="int8")(torch.tensor([0, index]))
 
 
 @pytest.mark.gpu
@@ -327,7 +344,8 @@ def test_a_bad_index_fails_an_assertion_on_the_gpu():
     program = """
 import torch, fp8_compile
 table = torch.nn.EmbeddingBag(8, 8).cuda().requires_grad_(False)
-compiled = torch.compile(table, backend="fp8", options={"embedding": "int8"})
+options = {"embedding": "int8", "cache_weights": True}
+compiled = torch.compile(table, backend="fp8", options=options)
 print(compiled(torch.tensor([[0, 8]], device="cuda")))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
@@ -335,11 +353,14 @@ print(compiled(torch.tensor([[0, 8]], device="cuda")))
 
 
 @pytest.mark.gpu
-def test_under_cuda_graphs():
+@CACHED_OR_NOT
+def test_under_cuda_graphs(cached):
     model = recommender().cuda()
-    graphed = fp8(model, embedding="fp8", mode="reduce-overhead")
+    graphed = fp8(model, cache_weights=cached, embedding="fp8", mode="reduce-overhead")
     with torch.no_grad():
         for _ in range(4):
             inputs = batch(64, device="cuda")
             model.tables[0].weight.data.mul_(2)
-            assert torch.equal(graphed(*inputs).clone(), fp8(model, embedding="fp8")(*inputs))
+            assert torch.equal(
+                graphed(*inputs).clone(), fp8(model, cache_weights=cached, embedding="fp8")(*inputs)
+            )

@@ -502,6 +502,12 @@ def is_split_by_ddp() -> bool:
     return getattr(torch._guards.TracingContext.try_get(), "ddp_optimizer_ctx", None) is not None
 
 
+def with_static_sizes(kind: Any) -> Any:
+    """Decorates a tensor subclass, whose sizes and offset Dynamo is then never to make dynamic."""
+    kind._dynamo_static_indices = set(range(8))
+    return kind
+
+
 def size_key(size: int | torch.SymInt) -> Hashable:
     """Equal for sizes that are the same expression, with no guard added."""
     return str(size.node.expr if isinstance(size, torch.SymInt) else size)

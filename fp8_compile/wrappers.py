@@ -21,6 +21,8 @@ def geometry(x: Tensor, transposed: bool = False) -> Geometry:
     return tuple(x.shape)[::step], x.stride()[::step], x.storage_offset()
 
 
+# As a parameter's are. Torch cannot trace a view of a subclass whose offset is dynamic.
+@_torch.with_static_sizes
 class StoredTensor(Tensor):
     """A view of a matrix that is held in fewer bits, and acts as a read-only float tensor.
 

@@ -96,6 +96,15 @@ def test_a_weight_is_an_argument_of_dynamic_size_or_a_result(no_codegen):
     assert torch.equal(turned.dequantize(), weight.dequantize().T)
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+@torch.no_grad()
+def test_slices_of_a_weight_are_arguments_in_turn(no_codegen, dynamic):
+    weight, x = quantized(mlp(32, 64))[0].weight, torch.randn(5, 32)
+    compiled = fp8(lambda x, w: F.linear(x, w), dynamic=dynamic)
+    for rows in (weight[16:48], weight[32:], weight[8:48], weight[:16]):
+        assert 25 < sqnr(F.linear(x, rows), compiled(x, rows)) < 40
+
+
 def test_each_float_weight_is_freed_before_the_next_is_read(monkeypatch):
     model, alive, original = mlp(512, 512, 512, 512, bias=False).bfloat16(), [], reference.amax
     old = [weakref.ref(p.untyped_storage()) for p in model.parameters()]

@@ -11,8 +11,8 @@ from benchmarks.figures import DOCS, figure
 PANELS = {
     "Training, Llama-3-8B\n8192 tokens": ("Llama-3-8B, 8192 tokens", "Speed"),
     "Training, Llama-3.2-1B\n16384 tokens": ("Llama-3.2-1B, 16384 tokens", "Speed"),
-    "Serving, Llama-3-8B\n16 tokens": ("Llama-3-8B", "16 tokens"),
-    "Serving, Llama-3-8B\n8192 tokens": ("Llama-3-8B", "8192 tokens"),
+    "Serving, Llama-3-8B\n16 tokens, cached": ("Llama-3-8B", "16 tokens"),
+    "Serving, Llama-3-8B\n8192 tokens, cached": ("Llama-3-8B", "8192 tokens"),
 }
 ROWS = ("torchao rowwise", "rowwise", "torchao tensorwise", "tensorwise")
 COLORS = ("#c4c4c4", *("#858585", "#1565c0") * 2)

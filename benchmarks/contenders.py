@@ -1,5 +1,6 @@
 """The ways to serve a model that the benchmarks compare."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from benchmarks import command
 
 BASELINE = "bf16 Inductor"
 RECIPES = ("rowwise", "tensorwise", "weight_only")
+# "fp8" is the one-line call, "cached" adds cache_weights=True, and "quantize_" converts first.
+WAYS = ("torchao", "fp8", "cached", "quantize_")
 
 
-def names(recipes: list[str], ways: tuple[str, ...]) -> list[str]:
-    """`ways` are among "torchao", "fp8" for the one-line call, and "quantize_"."""
+def names(recipes: list[str], ways: Sequence[str]) -> list[str]:
     offered = [way for way in ways if way != "torchao" or command.HAS_TORCHAO]
     return [BASELINE, *(f"{way} {recipe}" for recipe in recipes for way in offered)]
 
@@ -51,9 +53,11 @@ def prepare(name: str, model: nn.Module, mode: str | None = None) -> dict[str, A
     """Convert `model` in place if this contender does, and give its arguments to torch.compile."""
     way, recipe = name.split()
     if way == "fp8":
+        return {"backend": "fp8", "options": {"recipe": recipe, "mode": mode}}
+    if way == "cached":
         # Many tokens would otherwise be left in bf16, which is no slower than weight-only.
         options = {"recipe": recipe, "mode": mode, "force": recipe == "weight_only"}
-        return {"backend": "fp8", "options": options}
+        return {"backend": "fp8", "options": {**options, "cache_weights": True}}
     if way == "quantize_":
         fp8_compile.quantize_(model, {"recipe": recipe})
         return {"backend": "fp8", "mode": mode}

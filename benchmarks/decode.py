@@ -24,7 +24,7 @@ from benchmarks.models import SIZES
 PROMPT_TOKENS = 128
 NEW_TOKENS = 128
 ROUNDS = 5
-DEFAULT = ("torchao rowwise", "torchao tensorwise", "fp8 rowwise", "quantize_ weight_only")
+DEFAULT = ("torchao rowwise", "torchao tensorwise", "cached rowwise", "quantize_ weight_only")
 
 
 @dataclass
@@ -128,7 +128,7 @@ def compare(names: list[str], layers: int, profile: bool) -> list[Result]:
 
 
 def main() -> None:
-    offered = contenders.names(list(contenders.RECIPES), ("torchao", "fp8", "quantize_"))[1:]
+    offered = contenders.names(list(contenders.RECIPES), contenders.WAYS)[1:]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     default = [name for name in DEFAULT if name in offered]
     parser.add_argument("--contenders", nargs="+", choices=offered, default=default)

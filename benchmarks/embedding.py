@@ -131,7 +131,8 @@ def time_compiled_bags() -> list[dict[str, Any]]:
     offsets = [torch.arange(0, count, MEAN_LENGTH, device="cuda") for _ in range(TABLES)]
     compiled = {"bf16": torch.compile(model)}
     for format in ("fp8", "int8"):
-        compiled[format] = torch.compile(model, backend="fp8", options={"embedding": format})
+        options = {"embedding": format, "cache_weights": True}
+        compiled[format] = torch.compile(model, backend="fp8", options=options)
     steps = {name: partial(run, indices, offsets) for name, run in compiled.items()}
     ms = measure.interleaved_ms({name: measure.graphed(step) for name, step in steps.items()})
     return [

@@ -89,7 +89,7 @@ def compare(name: str, recipes: Sequence[str], profile: bool, device: str = "cud
     exact = samples(step(model))
     compiled = {BASELINE: torch.compile(model, dynamic=False)}
     for recipe in recipes:
-        options = {"recipe": recipe, "force": True}
+        options = {"recipe": recipe, "force": True, "cache_weights": not case.trains}
         compiled[recipe] = torch.compile(model, backend="fp8", dynamic=False, options=options)
     steps = {key: partial(step, module) for key, module in compiled.items()}
     db = {key: list(map(measure.sqnr, exact, samples(run()))) for key, run in steps.items()}

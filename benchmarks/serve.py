@@ -1,6 +1,6 @@
 """Forward through two Llama-3-8B blocks under CUDA graphs: bf16 Inductor, torchao and fp8.
 
-python -m benchmarks.serve [--tokens ...] [--recipes ...] [--json FILE]
+python -m benchmarks.serve [--tokens ...] [--recipes ...] [--ways ...] [--json FILE]
 """
 
 import argparse
@@ -74,6 +74,13 @@ def main() -> None:
     parser.add_argument(
         "--recipes", nargs="+", choices=contenders.RECIPES, default=contenders.RECIPES
     )
+    parser.add_argument(
+        "--ways",
+        nargs="+",
+        choices=contenders.WAYS,
+        default=contenders.WAYS,
+        help="fp8 has the default options, and cached adds cache_weights=True",
+    )
     parser.add_argument("--profile", action="store_true", help="also print each kernel's time")
     args = command.parse(parser)
     if any(n <= 0 or (n > SEQUENCE_LENGTH and n % SEQUENCE_LENGTH) for n in args.tokens):
@@ -81,7 +88,7 @@ def main() -> None:
 
     # Every contender is a version of the same function.
     torch._dynamo.config.recompile_limit = 64
-    names = contenders.names(args.recipes, ("torchao", "fp8", "quantize_"))
+    names = contenders.names(args.recipes, args.ways)
     names = list(filter(contenders.runs, names))
     results = []
     for tokens in args.tokens:

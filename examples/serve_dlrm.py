@@ -94,7 +94,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     original.bfloat16()
     options = {"embedding": args.embedding, "exclude": ["bottom", "score"]}
     small = copy.deepcopy(original)
-    # The compile alone gives the speed. This also frees the float weights.
+    # This packs the tables and quantizes the weights once, and frees the float ones.
     fp8_compile.quantize_(small, options)
 
     mode = "reduce-overhead" if device == "cuda" else None

@@ -137,6 +137,12 @@ def test_a_block_decodes_with_four_matmuls_and_a_kernel_before_each(is_stored):
     assert forward == [*REFRESH * (not is_stored), *["reduction", FEW] * 4, "pointwise"]
 
 
+def test_by_default_a_served_weight_takes_one_more_kernel():
+    with torch.no_grad():
+        forward, _ = launches(mlp(4096, 1024, bias=False), randn(1024, 4096))
+    assert forward == ["reduction", "reduction", "vendor"]
+
+
 def test_projections_that_leave_the_graph_are_not_copied():
     with simulate("sm90", run=False) as gpu, torch.no_grad():
         fp8(Projections(2, 256, 64).bfloat16(), cache_weights=True)(randn(1024, 256))

@@ -24,6 +24,11 @@ def test_a_peer_that_works_stays(capsys):
     assert contenders.trains_with_torchao("tensorwise", "cpu"), capsys.readouterr().out
 
 
+def test_the_default_is_timed_apart_from_cached_copies():
+    default, cached = (contenders.prepare(f"{way} rowwise", None) for way in ("fp8", "cached"))
+    assert "cache_weights" not in default["options"] and cached["options"]["cache_weights"] is True
+
+
 @pytest.mark.parametrize(("card", "recipes"), [("gfx90a", 1), ("gfx942", 3), ("gfx950", 3)])
 def test_a_recipe_that_the_card_lacks_is_left_out(pretend_to_be, capsys, card, recipes):
     pretend_to_be(card)

@@ -246,10 +246,6 @@ def test_weight_only_keeps_its_weights_on_a_card_without_fp8(always_pays, card):
             x = randn(tokens, 100)
             assert_close({"output": sqnr(model(x), compiled(x))}, ONE_OPERAND_DB)
             model[0].weight.data.normal_()
-        assert (
-            "quantize_"
-            in reasons(explain(model, x, recipe="weight_only", cache_weights=False))["0"]
-        )
     assert {"fp8_refresh_weights", FEW, "fp8_dequantize"} <= set(gpu.names())
     assert_no_fp8_type(gpu)
 
@@ -315,6 +311,13 @@ def test_bytes_are_rounded_as_torch_rounds():
         assert torch.equal(
             fp8(model, recipe="weight_only", cache_weights=True)(torch.eye(257)).T, expected
         )
+
+
+@pytest.mark.parametrize("card", WITHOUT_FP8)
+def test_a_card_without_fp8_needs_its_weights_quantized_ahead(pretend_to_be, card):
+    pretend_to_be(card)
+    report = explain(mlp(2048, 2048).bfloat16(), randn(3, 2048), recipe="weight_only")
+    assert "quantize_" in reasons(report)["0"]
 
 
 def test_experts_stay_in_high_precision_without_fp8(pretend_to_be):

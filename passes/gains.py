@@ -1,7 +1,7 @@
 """Keep only the rewrites that are expected to pay on the card, and say what each should gain."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from torch import SymInt, Tensor, fx
@@ -40,7 +40,7 @@ def review(choices: Sequence[Choice], options: Options) -> list[Choice]:
     result = list(choices)
     dense: dict[Device, dict[int, Choice]] = defaultdict(dict)
     experts = {}
-    for index, choice in enumerate(choices):
+    for index, choice in enumerate(_with_known_tokens(choices)):
         facts = devices.facts(choice.linear.device)
         if choice.recipe and not choice.linear.experts and facts.runs_triton:
             dense[facts][index] = choice
@@ -50,8 +50,24 @@ def review(choices: Sequence[Choice], options: Options) -> list[Choice]:
     for facts, own in dense.items():
         reviewed |= _review_dense(own, facts, options)
     for index, choice in reviewed.items():
-        result[index] = choice
+        result[index] = replace(choice, linear=choices[index].linear)
     return result
+
+
+def _with_known_tokens(choices: Sequence[Choice]) -> Iterator[Choice]:
+    """A served linear whose token count depends on data takes that of the linear before it.
+
+    That one is usually its router. Judged as a long batch, an expert would have its weight
+    quantized in every step of decoding.
+    """
+    known = None
+    for choice in choices:
+        linear = choice.linear
+        if _torch.size_hint(linear.tokens) is not None:
+            known = linear.tokens
+        elif known is not None and linear.is_served and not linear.is_ready:
+            choice = replace(choice, linear=replace(linear, tokens=known))
+        yield choice
 
 
 def _review_dense(

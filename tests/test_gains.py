@@ -189,6 +189,19 @@ def test_a_table_pays_only_where_it_is_packed_ahead(kind):
         assert not rewritten(found) and asks_to_quantize(found) == asks
 
 
+@pytest.mark.parametrize(("tokens", "expected"), [(4, []), (8192, ["expert"])])
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_served_expert_has_no_more_tokens_than_its_router(tokens, expected):
+    def make():
+        return Model(
+            lambda m, x: m.expert(x[m.router(x).argmax(1) == 0]),
+            router=nn.Linear(4096, 8),
+            expert=nn.Linear(4096, 8192),
+        )
+
+    assert rewritten(report(make, tokens, 4096, backward=False)) == expected
+
+
 def test_a_long_prompt_repays_quantizing_the_weights_in_each_call():
     found = report(lambda: Block(SIZES["llama3-8b"]), 4, 2048, 4096, backward=False)
     assert len(rewritten(found)) == 7

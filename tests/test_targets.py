@@ -316,8 +316,9 @@ def test_bytes_are_rounded_as_torch_rounds():
 @pytest.mark.parametrize("card", WITHOUT_FP8)
 def test_a_card_without_fp8_needs_its_weights_quantized_ahead(pretend_to_be, card):
     pretend_to_be(card)
-    report = explain(mlp(2048, 2048).bfloat16(), randn(3, 2048), recipe="weight_only")
-    assert "quantize_" in reasons(report)["0"]
+    model = Model(lambda m, x: F.linear(x, m.w), w=torch.zeros(8192, 4096, dtype=torch.bfloat16))
+    report = explain(model, randn(1, 4096), recipe="weight_only")
+    assert "quantize_" in reasons(report)[""]
 
 
 def test_experts_stay_in_high_precision_without_fp8(pretend_to_be):

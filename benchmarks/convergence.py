@@ -135,7 +135,7 @@ def train(
     with fp8_compile.capture() as report:
         loss_of(batches[0]).backward()
     optimizer.zero_grad()
-    if run.recipe != BF16 and not (report.ops and all(op.rewritten for op in report.ops)):
+    if run.recipe != BF16 and sum(op.rewritten for op in report.ops) != 7 * size.layers:
         raise RuntimeError(f"{run} does not run all of a block's linears in FP8:\n{report}")
 
     losses, held_out_losses = [], {}
@@ -160,7 +160,7 @@ def train(
         **run._asdict(),
         "parameters": sum(p.numel() for p in parameters),
         "size": size._asdict(),
-        "fp8_matmuls_per_block": sum(len(op.matmuls) for op in report.ops),
+        "fp8_matmuls_per_block": sum(len(op.matmuls) for op in report.ops) // size.layers,
         "seconds": round(seconds, 1),
         "held_out_steps": list(held_out_losses),
         "held_out_losses": [round(loss.item(), 5) for loss in held_out_losses.values()],

@@ -27,8 +27,8 @@ def parallelize(model: Any, mesh: DeviceMesh, recipe: str) -> None:
     if recipe in GATHERED_IN_FP8:
         fp8_compile.enable_fp8_all_gather_(model, options)
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    fp8_compile.enable(model, options)
     for block in model.model.layers:
-        block.compile(backend="fp8", options=options, fullgraph=True)
         fully_shard(block, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh, mp_policy=policy)
 
@@ -71,7 +71,7 @@ def train(mesh: DeviceMesh, recipe: str, steps: int, folder: Path | None) -> Non
     if folder:
         dcp.save(job_state(model, optimizer, start + steps), checkpoint_id=folder)
     if rank == 0:
-        print(f"\nEach of the {size.layers} blocks:\n{report}")
+        print(f"\n{report}")
 
 
 def main() -> None:

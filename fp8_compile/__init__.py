@@ -2,6 +2,7 @@
 
 from fp8_compile import backend as _backend
 from fp8_compile.all_gather import enable_fp8_all_gather_
+from fp8_compile.capturing import capture
 from fp8_compile.checkpoints.loading import load_checkpoint
 from fp8_compile.checkpoints.saving import save_checkpoint
 from fp8_compile.embeddings.packing import pack_rows, unpack_rows
@@ -12,10 +13,10 @@ from fp8_compile.embeddings.tbe_arguments import (
     PoolingMode,
     SparseType,
 )
+from fp8_compile.enabling import enable
 from fp8_compile.explaining import explain
 from fp8_compile.quantizing import quantize_
 from fp8_compile.recipes import Matmul, Operand, Recipe
-from fp8_compile.report import capture
 from fp8_compile.weight_cache import invalidate
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "SparseType",
     "TableBatchedEmbedding",
     "capture",
+    "enable",
     "enable_fp8_all_gather_",
     "explain",
     "invalidate",

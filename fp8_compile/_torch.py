@@ -1,6 +1,5 @@
 """Every private torch API that the package uses, and the differences between torch versions."""
 
-import copy
 import functools
 import re
 import sys
@@ -14,18 +13,24 @@ from unittest import mock
 import torch
 from torch import Tensor, fx, nn
 from torch._dynamo import config as dynamo_config
-from torch._dynamo import convert_frame, eval_frame, register_backend, reset_code
+from torch._dynamo import (
+    convert_frame,
+    eval_frame,
+    mark_static_address,
+    register_backend,
+    reset_code,
+)
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchSubclassWrapper
 from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
-from torch._guards import detect_fake_mode
+from torch._guards import TracingContext, detect_fake_mode
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import config as inductor_config
 from torch._inductor import ir, list_mode_options
-from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codecache import PyCodeCache, write_atomic
 from torch._inductor.codegen.wrapper import AllocateLine, PythonWrapperCodegen
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -34,6 +39,7 @@ from torch._inductor.dependencies import Dep, ReadWrites, StarDep
 from torch._inductor.ir import Pointwise, TensorBox
 from torch._inductor.kernel.mm import aten__fp8_mm as vendor_scaled_mm
 from torch._inductor.lowering import empty_strided, fallback_handler, lowerings, register_lowering
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.select_algorithm import (
     SymbolicGridFn,
     TritonTemplate,
@@ -61,12 +67,14 @@ __all__ = [
     "TensorBox",
     "TorchDispatchMode",
     "TritonTemplate",
+    "cache_dir",
     "compile_fx",
     "detect_fake_mode",
     "fallback_handler",
     "inductor_config",
     "list_mode_options",
     "lowerings",
+    "mark_static_address",
     "register_backend",
     "register_lowering",
     "return_and_correct_aliasing",
@@ -77,6 +85,7 @@ __all__ = [
     "tree_map_only",
     "untraced",
     "vendor_scaled_mm",
+    "write_atomic",
 ]
 
 FUSED_ATTENTION = torch._native_multi_head_attention
@@ -143,9 +152,13 @@ WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 def in_sharded_module() -> bool:
     """Whether the call of any module on the stack has had FSDP gather its weights."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    calls = (frame for frame in frames if frame.f_code is nn.Module._call_impl.__code__)
-    return any(is_sharded(frame.f_locals["self"]) for frame in calls)
+    return any(map(is_sharded, called_modules()))
+
+
+def called_modules() -> Iterator[nn.Module]:
+    """The modules whose calls are running, innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return (x.f_locals["self"] for x in frames if x.f_code is nn.Module._call_impl.__code__)
 
 
 def gathered_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
@@ -159,8 +172,22 @@ def gathered_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]
                 yield x._module_info.module, x._module_info.param_name, x._unsharded_param
 
 
-def has_own_compile(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None
+def modules_on_stack() -> Iterator[nn.Module]:
+    """The module of each method that is running, innermost first."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        owner: Any = frame.f_code.co_varnames[:1] == ("self",) and frame.f_locals.get("self")
+        if issubclass(type(owner), nn.Module):
+            yield owner
+
+
+def viewed(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def refuse_replicas(module: nn.Module, refuse: Callable[[], None]) -> None:
+    """Have `nn.DataParallel` call `refuse` where it would copy this module to another GPU."""
+    vars(module)["_replicate_for_data_parallel"] = refuse
 
 
 def drop_own_compile(module: Any) -> None:
@@ -210,11 +237,11 @@ def frame_modules() -> list[nn.Module]:
 
 
 def _frame_modules() -> list[tuple[nn.Module, Any]]:
-    frame = InstructionTranslator.current_tx().output
-    scope = {"G": frame.root_tx.f_globals, "L": frame.root_tx.f_locals}
+    frame = _traced_frame()
+    scope = {"G": frame.global_scope, "L": frame.local_scope}
     values: Any = {}
     found = {}
-    for source in frame.input_source_to_var:
+    for source in getattr(frame, "input_source_to_var", frame.input_source_to_sizes_strides):
         path: list[Any] = [source]
         while hasattr(path[-1], "base"):
             path.append(path[-1].base)
@@ -228,6 +255,27 @@ def _frame_modules() -> list[tuple[nn.Module, Any]]:
                 found[id(module)] = module, step
                 break
     return list(found.values())
+
+
+def _traced_frame() -> Any:
+    """What Dynamo knows of the frame whose graph is being compiled."""
+    if ahead := _ahead_of_time():
+        return ahead["graph_capture_output"].output_graph
+    return InstructionTranslator.current_tx().output
+
+
+def _ahead_of_time() -> dict[str, Any]:
+    """The variables of `aot_compile`, if that is the caller. It ends the trace before compiling."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return next((x.f_locals for x in frames if x.f_code.co_name == "aot_compile_fullgraph"), {})
+
+
+def guard_on_attribute(owner: str, name: str) -> None:
+    """Have the frame compiled again for a module with another `module.<owner>.<name>`."""
+    for module, source in _frame_modules():
+        if owner in vars(module):
+            attribute = AttrSource(AttrSource(source, owner), name)
+            install_guard(attribute.make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
 def guard_on_sharding() -> None:
@@ -254,6 +302,8 @@ def real_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
 
 def guard_on_autograd_function() -> None:
     """Have the frame compiled again where `in_autograd_function` gives another answer."""
+    if _ahead_of_time():
+        return
     module = InstructionTranslator.current_tx().import_source(__name__)
     answer = CallFunctionNoArgsSource(AttrSource(module, in_autograd_function.__name__))
     install_guard(answer.make_guard(GuardBuilder.CONSTANT_MATCH))
@@ -265,9 +315,24 @@ def running_modules() -> list[nn.Module]:
     return [frame.f_locals["self"] for frame in calls]
 
 
-def runs_eagerly(code: CodeType) -> bool:
-    """Whether this call is inside `code` itself, and not what Dynamo has made of it."""
-    return any(frame.f_code is code for frame in _frames_of_call())
+def backend_of_running_call() -> Any:
+    """The backend of the innermost `torch.compile` call on the stack, or None."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    for frame in frames:
+        if (frame.f_code.co_name, frame.f_code.co_filename) == _COMPILE_CALL:
+            call = eval_frame.innermost_backend(frame.f_locals["callback"])
+            return getattr(call, "compiler_fn", call)
+    return None
+
+
+def is_compiling() -> bool:
+    """Whether this thread is inside a compile, which runs matmuls of its own."""
+    return TracingContext.try_get() is not None
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Have Dynamo start no graph at this function. It still traces through it."""
+    eval_frame.skip_code(function.__code__)
 
 
 def compiled_call_arguments() -> list[Any]:
@@ -294,26 +359,9 @@ def compile_call_state() -> dict[str, Any]:
 
 
 def _backend_of_call() -> Any:
-    backend = InstructionTranslator.current_tx().output.compiler_fn
+    backend = _ahead_of_time().get("backend") or _traced_frame().compiler_fn
     # Under DDP it is a method of an object that splits the graph, made anew for each frame.
     return getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)
-
-
-def detach_options(options: object) -> None:
-    """Give this `torch.compile` call its own copy of the user's `options`.
-
-    Dynamo reuses compiled code where two calls' options are equal, and holds them by reference. A
-    dict that is edited and passed again would always equal itself, and get the old recipe's code.
-    """
-    arguments = getattr(_backend_of_call(), "kwargs", {})
-    if isinstance(options, dict) and arguments.get("options") is options:
-        arguments["options"] = _copy_containers(options)
-
-
-def _copy_containers(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _copy_containers(item) for key, item in value.items()}
-    return copy.copy(value) if isinstance(value, list | set) else value
 
 
 @contextmanager

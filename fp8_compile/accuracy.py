@@ -3,8 +3,7 @@
 import itertools
 import math
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from fp8_compile import ops
 from fp8_compile.reference import PIECE_ELEMENTS
-from fp8_compile.report import Op, Report
+from fp8_compile.report import Op
 
 # Sizes, strides and an offset.
 View = tuple[Sequence[int], Sequence[int], int]
@@ -43,16 +42,13 @@ def watch(op: Op, role: str, views: Sequence[View | None]) -> int:
     return key
 
 
-@contextmanager
-def measured(report: Report) -> Iterator[None]:
-    """After the block, give each op of `report` the figures of its worst call."""
-    try:
-        yield
-    finally:
-        places = {id(op): index for index, op in enumerate(report.ops)}
-        with _lock:
-            own = [_watched.pop(key) for key, x in list(_watched.items()) if id(x.op) in places]
-    for index, op in enumerate(report.ops):
+def with_figures(ops: Sequence[Op]) -> list[Op]:
+    """The entries that were given to `watch`, each with the figures of its worst call."""
+    wanted = set(map(id, ops))
+    with _lock:
+        own = [_watched.pop(key) for key, x in list(_watched.items()) if id(x.op) in wanted]
+    measured = []
+    for op in ops:
         readings = [x for x in own if x.op is op and x.sqnr]
         sqnr, flushed = {}, {}
         for role in op.matmuls or ("output",):
@@ -60,7 +56,8 @@ def measured(report: Report) -> Iterator[None]:
                 numbers = [db for x in calls for db in x.sqnr if not math.isnan(db)]
                 sqnr[role] = min(numbers, default=math.nan)
                 flushed[role] = max(share for x in calls for share in x.flushed)
-        report.ops[index] = replace(op, sqnr=sqnr, flushed=flushed)
+        measured.append(replace(op, sqnr=sqnr, flushed=flushed))
+    return measured
 
 
 def _compare(

@@ -13,6 +13,7 @@ from fp8_compile.options import Options, parse_options
 from fp8_compile.passes import select
 from fp8_compile.quantizing import recipe_of
 from fp8_compile.recipes import Recipe
+from fp8_compile.roles import find_roles
 from fp8_compile.schemes import Scheme
 from fp8_compile.shards import ShardedWeight
 
@@ -31,7 +32,8 @@ def enable_fp8_all_gather_(model: nn.Module, options: Mapping[str, Any] | None =
     model, parsed = unwrapped(model, "enable_fp8_all_gather_"), parse_options(options)
     # Every refusal comes before the first change, and so do warnings, which may be set to raise.
     notes = list(select.idle_patterns(parsed, Names([model], [], [])))
-    plan = [(slots, _scheme(model, slots, parsed, notes)) for slots in slots_by_parameter(model)]
+    roles = find_roles(model)
+    plan = [(slots, _scheme(roles, slots, parsed, notes)) for slots in slots_by_parameter(model)]
     if not any(scheme for _, scheme in plan):
         notes.append(
             "enable_fp8_all_gather_ changed nothing: the options select no weight of an nn.Linear, "
@@ -45,10 +47,10 @@ def enable_fp8_all_gather_(model: nn.Module, options: Mapping[str, Any] | None =
 
 
 def _scheme(
-    model: nn.Module, slots: Sequence[Slot], options: Options, notes: list[str]
+    roles: Mapping[int, str], slots: Sequence[Slot], options: Options, notes: list[str]
 ) -> Scheme | None:
     is_table = any(slot.is_table() for slot in slots)
-    recipes = [recipe_of(model, x, is_table, options) if x.is_linear() else None for x in slots]
+    recipes = [recipe_of(roles, x, is_table, options) if x.is_linear() else None for x in slots]
     selected = [(slot, recipe) for slot, recipe in zip(slots, recipes, strict=True) if recipe]
     if not selected or not slots[0].get().numel():
         return None

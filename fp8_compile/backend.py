@@ -11,7 +11,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp8_compile import _torch, devices, lowerings, missed, weight_cache
+from fp8_compile import (
+    _torch,
+    capturing,
+    devices,
+    graph_entries,
+    lowerings,
+    missed,
+    patches,
+    weight_cache,
+)
+from fp8_compile.graph_entries import GraphOp
 from fp8_compile.names import Names
 from fp8_compile.options import Options, parse_options
 from fp8_compile.parts import PartCompiler
@@ -30,11 +40,10 @@ from fp8_compile.passes import (
     siblings,
     weights,
 )
-from fp8_compile.report import Op, Report, open_reports
 from fp8_compile.wrappers import StoredTensor
 
 
-class Backend:
+class Backend(patches.TracedBackend):
     """What Dynamo calls with each graph that it captures."""
 
     __name__ = "fp8"
@@ -47,8 +56,7 @@ class Backend:
         options: Mapping[str, Any] | None = None,
         mode: str | None = None,
     ) -> Callable[..., Any]:
-        _torch.detach_options(options)
-        return compile_graph(module, inputs, parse_options(options, mode), open_reports())
+        return compile_graph(module, inputs, parse_options(options, mode))
 
     def reset(self) -> None:
         if torch.cuda.is_initialized():
@@ -59,26 +67,44 @@ backend = Backend()
 
 
 def register() -> None:
-    """Make the name known where the package is imported without being installed."""
+    """Make the name known to Accelerate, and to torch where the package is not installed."""
+    patches.patch_dynamo()
+    patches.patch_accelerate()
     if "fp8" not in torch.compiler.list_backends(exclude_tags=()):
         _torch.register_backend(backend, name="fp8")  # type: ignore[arg-type]
+
+
+# Is shown the rewritten joint graph, and the report's entries for it.
+Inspect = Callable[[fx.Graph, Sequence[GraphOp]], None]
 
 
 def compile_graph(
     module: fx.GraphModule,
     inputs: Sequence[Any],
     options: Options,
-    reports: Sequence[Report],
-    inspect: Callable[[fx.Graph], None] | None = None,
+    *,
+    in_region: bool = False,
+    warned: set[str] | None = None,
+    inspect: Inspect | None = None,
     compares: bool = False,
 ) -> Callable[..., Any]:
-    """`inspect` is shown the joint graph before it is rewritten. `compares` is for accuracy."""
+    """Compile one of Dynamo's graphs.
+
+    `in_region` says that `enable` has named its modules. `warned` holds the warnings that were
+    already given, and is by default shared by one `torch.compile` call. `compares` is for accuracy.
+    """
     real = _torch.real_inputs(module, inputs)
-    names = Names(_torch.frame_modules(), _torch.running_modules(), real)
-    if names.is_in_ddp:
+    names = Names(_torch.frame_modules(), _torch.running_modules(), real, in_region)
+    if names.is_in_ddp and not in_region:
         options = options.relative_to("module")
-    _warn_once(_caveats(inputs, options, names))
-    _tell_of_eager_linears(missed.eager_linears(real, options), reports)
+    if warned is None:
+        warned = _torch.compile_call_state().setdefault("warnings", set())
+    _warn_once(_caveats(inputs, options, names), warned)
+    if not in_region:
+        # `enable` has checked the patterns against the whole model, and leaves no linear eager.
+        _warn_once(_idle_patterns(inputs, options, names), warned)
+        _warn_of_eager_linears(missed.eager_linears(real, options))
+    reports = capturing.open_reports()
     if names.weights and not torch.is_grad_enabled():
         _torch.guard_on_autograd_function()
     if names.lasting and options.cache_weights is True:
@@ -100,19 +126,33 @@ def compile_graph(
         theirs = list(_torch.custom_passes(_torch.inductor_config.joint_custom_pre_pass))
         decompositions = expose.keep_matmuls(_torch.select_decomp_table())
     key = _cache_key(module, inputs, options, names, rounds)
-    ours = _JointPass(options, names, reports, theirs, key, inspect, compares, rounds)
-    with (
-        # A hit in the cache of whole compiles would skip the pass that writes the report.
-        _torch.rerun_joint_passes() if reports else nullcontext(),
-        _torch.quick_unwrapping(StoredTensor),
-    ):
-        compiled: Any = _torch.compile_fx(
-            module,
-            inputs,
-            inner_compile=compile_part,
-            config_patches={**settings, "joint_custom_pre_pass": ours},
-            decompositions=decompositions,
-        )
+    ours = _JointPass(options, names, theirs, key, inspect, compares, rounds)
+
+    def compile_with_passes(always: bool) -> Any:
+        """A hit in the cache of whole compiles skips the passes, unless `always` is set."""
+        with (
+            _torch.rerun_joint_passes() if always else nullcontext(),
+            _torch.quick_unwrapping(StoredTensor),
+        ):
+            return _torch.compile_fx(
+                module,
+                inputs,
+                inner_compile=compile_part,
+                config_patches={**settings, "joint_custom_pre_pass": ours},
+                decompositions=decompositions,
+            )
+
+    entries_file = graph_entries.file_for(module, inputs, (ours.uuid(), sorted(settings.items())))
+    # An open report gets the rewritten graphs, which only the passes make.
+    compiled = compile_with_passes(always=bool(reports))
+    entries = graph_entries.load(entries_file) if ours.entries is None else None
+    if entries is None:
+        if ours.entries is None:
+            compiled = compile_with_passes(always=True)
+        entries = ours.entries or []
+        graph_entries.save(entries_file, entries)
+    _warn_once(_advice(entries), warned)
+    compiled = capturing.reported(compiled, entries)
     has_gradients = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in inputs)
     if has_gradients and names.lasting and not compile_part.reads_cache:
         return _dropping_copies(compiled, sorted(names.lasting))
@@ -137,35 +177,36 @@ class _JointPass(_torch.CustomGraphPass):
         self,
         options: Options,
         names: Names,
-        reports: Sequence[Report],
         theirs: Sequence[Any],
         key: str,
-        inspect: Callable[[fx.Graph], None] | None,
+        inspect: Inspect | None,
         compares: bool,
         rounds: bool,
     ) -> None:
-        self.options, self.names, self.reports = options, names, reports
+        self.options, self.names = options, names
         self.theirs, self.key, self.inspect, self.compares = theirs, key, inspect, compares
         self.in_function = _torch.in_autograd_function()
         self.rounds = rounds
+        # None until the pass has run.
+        self.entries: list[GraphOp] | None = None
 
     def __call__(self, graph: fx.Graph) -> None:
         for their_pass in self.theirs:
             their_pass(graph)
         if _torch.is_subgraph(graph):
             return
-        if self.inspect:
-            self.inspect(graph)
         names, options = self.names, self.options
         # A reentrant checkpoint runs forward without gradients, and is training all the same.
         serving = not (self.in_function or any(map(_torch.is_tangent, graph.nodes)))
         cached = weights.cacheable_inputs(graph, names) if options.cache_weights is True else set()
         weights.share_dequantizes(graph)
         linears = match.find_linears(graph, names, cached, serving)
-        choices = [select.choose(linear, options, names.is_stored) for linear in linears]
+        choices = [
+            select.choose(x, options, names.is_stored, names.roles.get(x.fqn)) for x in linears
+        ]
         choices = [select_experts.review(choice, options) for choice in choices]
         choices = gains.review(choices, options)
-        entries = [choice.entry() for choice in choices]
+        entries = graph_entries.of_linears(choices, names)
         comparisons = compare.Comparisons(graph, choices) if self.compares else None
         if not comparisons:
             choices = siblings.merge(choices)
@@ -174,12 +215,13 @@ class _JointPass(_torch.CustomGraphPass):
         experts.rewrite_experts(graph, [x for x in choices if x.linear.experts], cached)
         tables = look_ups.rewrite_look_ups(graph, names, options, serving)
         if comparisons:
-            comparisons.insert(entries, tables)
+            comparisons.insert([x.op for x in entries], tables)
         reuse.reuse_stored_bytes(graph)
         if self.rounds:
             rounding.drop_if_idle(graph)
-        for report in self.reports:
-            report.ops.extend([*tables.values(), *entries])
+        self.entries = [*graph_entries.of_tables(tables.values(), names), *entries]
+        if self.inspect:
+            self.inspect(graph, self.entries)
 
     def uuid(self) -> Any:
         """None turns the caches off, as a pass of the user's with no uuid would by itself."""
@@ -197,7 +239,11 @@ def _cache_key(
     """All that decides the generated code and that torch's own cache keys leave out."""
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     callers = [names.caller(_torch.module_ids(node)) for graph in graphs for node in graph.nodes]
-    sizes_first_seen = [_torch.size_hint(size) for size in inputs if isinstance(size, torch.SymInt)]
+    ranges = [
+        _torch.promised_range(size)
+        for size in inputs
+        if isinstance(size, torch.SymInt) and _torch.size_symbols(size)
+    ]
     facts = (
         _source_hash(),
         options,
@@ -209,11 +255,12 @@ def _cache_key(
         sorted(names.lasting),
         sorted(names.trained),
         names.is_stored,
+        names.roles,
         _torch.in_autograd_function(),
         _devices(inputs),
         # torch 2.11 hashes whether autocast is on, but not its dtype.
         [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")],
-        None if options.force else sizes_first_seen,
+        None if options.force else (ranges, _torch.is_split_by_ddp()),
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
@@ -245,23 +292,33 @@ def _caveats(inputs: Sequence[Any], options: Options, names: Names) -> Iterator[
             yield caveat
     if options.quantizes():
         yield from expose.hidden_experts([*_torch.frame_modules(), *_torch.running_modules()[:1]])
+
+
+def _idle_patterns(inputs: Sequence[Any], options: Options, names: Names) -> Iterator[str]:
+    matrices = [inputs[index] for index in names.weights]
     if names.holders or (not names.roots and _devices(matrices)):
         yield from select.idle_patterns(options, names)
 
 
-def _warn_once(messages: Iterator[str]) -> None:
-    given = _torch.compile_call_state().setdefault("warnings", set())
+def _advice(entries: Sequence[GraphOp]) -> Iterator[str]:
+    if any(gains.QUANTIZE_FIRST in (entry.op.reason or "") for entry in entries):
+        yield (
+            "Some linears or tables stay in high precision, since quantizing their weights in "
+            "every call would cost more than FP8 saves. To serve them in FP8, call "
+            "fp8_compile.quantize_(model) first, which also frees the float weights."
+        )
+
+
+def _warn_once(messages: Iterator[str], given: set[str]) -> None:
     for message in messages:
         if message not in given:
             given.add(message)
             warnings.warn(message, stacklevel=1)
 
 
-def _tell_of_eager_linears(ops: Sequence[Op], reports: Sequence[Report]) -> None:
+def _warn_of_eager_linears(names: Sequence[str]) -> None:
     """Each of a call's later graphs finds the same ones again."""
-    for report in reports:
-        report.ops.extend([op for op in ops if op not in report.ops])
     known = _torch.compile_call_state().setdefault("eager", set())
-    if new := [op for op in ops if op not in known]:
+    if new := [name for name in dict.fromkeys(names) if name not in known]:
         known.update(new)
         warnings.warn(missed.message(new), stacklevel=1)

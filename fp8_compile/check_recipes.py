@@ -82,7 +82,7 @@ def _steps(name: str, phase: str, device: torch.device) -> list[Callable[[], lis
         gradients = torch.autograd.grad(output, leaves, grad_output) if x.requires_grad else ()
         return [output.detach(), *gradients]
 
-    options: dict[str, Any] = {"recipe": name, "force": True}
+    options: dict[str, Any] = {"recipe": name, "force": True, "cache_weights": phase == "decoding"}
     compiled = torch.compile(model, backend="fp8", dynamic=False, options=options)
     return [lambda: step(model), lambda: step(compiled)]
 

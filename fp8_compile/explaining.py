@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fp8_compile import _torch, weight_cache
-from fp8_compile.accuracy import measured
-from fp8_compile.backend import compile_graph
-from fp8_compile.options import parse_options
-from fp8_compile.report import Report, mending_patterns, open_reports
+from fp8_compile import _torch, regions, weight_cache
+from fp8_compile.accuracy import with_figures
+from fp8_compile.backend import Backend, compile_graph
+from fp8_compile.capturing import recording
+from fp8_compile.graph_entries import GraphOp
+from fp8_compile.options import Options, parse_options
+from fp8_compile.report import Report, mending_patterns
 
 
 def explain(
@@ -31,7 +33,7 @@ def explain(
     arguments and the random generators are left as they were. With `accuracy`, each rewritten op is
     measured against the op that it replaced, and `report.exclude` names the inaccurate ones.
     """
-    parsed = parse_options(options)
+    parsed = _enabled_options(model) if options is None else parse_options(options)
     if accuracy:
         # A comparison reads its result on the host, which no CUDA graph can.
         parsed = replace(parsed, inductor={**parsed.inductor, "triton.cudagraphs": False})
@@ -42,44 +44,70 @@ def explain(
             f"args must be a tuple of the model's arguments, not a {type(args).__name__}. "
             "Keyword arguments go in kwargs."
         )
-    report, undo = Report(), ExitStack()
     owner = getattr(model, "__self__", model)
     modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
     parameters = {p for module in modules for p in module.parameters(recurse=False)}
-    known = set(modules)
+    known, undo = set(modules), ExitStack()
+    compiled_ops: list[GraphOp] = []
 
-    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        def keep_written(joint: fx.Graph) -> None:
-            written.extend(map(_torch.input_index, _torch.written_inputs(joint)))
+    class Explaining(Backend):
+        def __call__(self, module: fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
+            def inspect(joint: fx.Graph, found: Sequence[GraphOp]) -> None:
+                written.extend(map(_torch.input_index, _torch.written_inputs(joint)))
+                compiled_ops.extend(found)
 
-        written: list[Any] = []
-        # A function, such as one that adds a loss, shows its modules only now.
-        reached = {part for root in _torch.frame_modules() for part in root.modules()} - known
-        known.update(reached)
-        undo.enter_context(_state_kept(list(reached)))
-        reports = [report, *open_reports()]
-        compiled = compile_graph(module, inputs, parsed, reports, keep_written, accuracy)
-        parameters.update(x for x in inputs if isinstance(x, nn.Parameter))
-        undo.enter_context(_values_kept([inputs[i] for i in written if inputs[i] in parameters]))
-        return compiled
+            written: list[Any] = []
+            # A function, such as one that adds a loss, shows its modules only now.
+            roots = _torch.frame_modules()
+            reached = {part for root in roots for part in root.modules()} - known
+            known.update(reached)
+            recorder.know(roots)
+            undo.enter_context(_state_kept(list(reached)))
+            compiled = compile_graph(module, inputs, parsed, inspect=inspect, compares=accuracy)
+            parameters.update(x for x in inputs if isinstance(x, nn.Parameter))
+            changed = [inputs[index] for index in written if inputs[index] in parameters]
+            undo.enter_context(_values_kept(changed))
+            return compiled
 
     def run(*args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)
 
-    with _torch.throwaway_compiles(), _state_kept(modules), undo, torch.set_grad_enabled(backward):
+    with (
+        _torch.throwaway_compiles(),
+        _state_kept(modules),
+        undo,
+        torch.set_grad_enabled(backward),
+        recording() as recorder,
+    ):
+        recorder.know(modules[:1])
         undo.enter_context(weight_cache.temporary_copies())
         # After a graph break, as at each of FSDP's blocks, a block would go to its own backend.
         for module in modules:
             _torch.drop_own_compile(module)
-        if accuracy:
-            undo.enter_context(measured(report))
+            vars(module).pop(regions.ATTRIBUTE, None)
         args, kwargs = _copies((args, dict(kwargs or {})), shared=[*modules, *parameters])
-        outputs = torch.compile(run, backend=backend, dynamic=False)(*args, **kwargs)
-        if backward:
-            _run_backward(outputs, parameters, accuracy)
+        try:
+            outputs = torch.compile(run, backend=Explaining(), dynamic=False)(*args, **kwargs)
+            if backward:
+                _run_backward(outputs, parameters, accuracy)
+        finally:
+            measured = with_figures([x.op for x in compiled_ops])
+        for compiled_op, op in zip(compiled_ops, measured, strict=True):
+            compiled_op.op = op
     if accuracy:
-        report.exclude = [*parsed.exclude, *mending_patterns(report.ops)]
-    return report
+        # Patterns match the names that a compile sees, which may be relative to a block.
+        recorder.report.exclude = [*parsed.exclude, *mending_patterns(measured)]
+    return recorder.report
+
+
+def _enabled_options(model: object) -> Options:
+    """Those that `enable` was given, with names as they are inside `model`. Else the defaults."""
+    owner = getattr(model, "__self__", model)
+    region = regions.region_of(owner) if isinstance(owner, nn.Module) else None
+    if region is None:
+        return parse_options()
+    options: Options = region.compiler.options
+    return options.relative_to(region.name) if region.name else options
 
 
 def _copies(arguments: Any, shared: Sequence[object]) -> Any:

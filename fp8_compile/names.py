@@ -5,7 +5,7 @@ Torch's wrappers add nothing to a name, so that one set of options serves with a
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -15,10 +15,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fp8_compile import _torch
 from fp8_compile.layers import TABLES
+from fp8_compile.regions import region_of
+from fp8_compile.roles import find_roles
 from fp8_compile.schemes import Scheme
 from fp8_compile.stored import QuantizedWeight
 
 _IN_STORED_MODEL = "_fp8_compile_in_stored_model"
+# On a module that the options of `quantize_` gave no recipe.
+LEFT_OUT = "_fp8_compile_left_out"
 _PARAMETRIZATION = re.compile(r"(^|\.)parametrizations\.[^.]+$")
 _WILDCARD = re.compile(r"\*|\?|\[!?\]?[^]]*\]")
 
@@ -33,16 +37,22 @@ class Weight:
     is_embedding: bool
     # How it is stored, if in FP8.
     scheme: Scheme | None = None
+    is_left_out: bool = False
 
 
 class Names:
     """Names under the outermost of `modules`, the ones that a frame can see.
 
-    `running` are the modules around the frame, outermost first.
+    `running` are the modules around the frame, outermost first. With `in_region`, modules have the
+    names that they had in the model that was given to `enable`.
     """
 
     def __init__(
-        self, modules: Sequence[nn.Module], running: Sequence[nn.Module], inputs: Sequence[object]
+        self,
+        modules: Sequence[nn.Module],
+        running: Sequence[nn.Module],
+        inputs: Sequence[object],
+        in_region: bool = False,
     ) -> None:
         widest = (without_ddp(_widest(module, running)) for module in modules)
         # Whether a pattern that starts with "module" can only mean DDP's attribute.
@@ -60,19 +70,25 @@ class Names:
         self.holders: list[str] = []
         self.tables: set[str] = set()
         owners: dict[int, list[str]] = {}
-        embeddings = set()
+        embeddings, left_out = set(), set()
         sharded: set[int] = set()
         # Whether the model has weights that are stored in FP8.
         self.is_stored = False
+        # The heads and routers, and the modules inside them.
+        self.roles: dict[str, str] = {}
+        roles = _roles(roots, in_region)
         for root in roots:
-            for path, module in root.named_modules():
-                fqn = bare(path)
+            for fqn, module in named_modules(root, in_region):
                 self.modules.setdefault(id(module), fqn)
-                owner = _PARAMETRIZATION.sub("", fqn)
+                if id(module) in roles:
+                    self.roles[fqn] = roles[id(module)]
+                owner = owner_name(fqn)
                 for parameter in module.parameters(recurse=False):
                     owners.setdefault(id(parameter), []).append(owner)
                     if isinstance(module, TABLES):
                         embeddings.add(id(parameter))
+                    if vars(module).get(LEFT_OUT):
+                        left_out.add(id(parameter))
                 tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
                 self.is_stored |= _IN_STORED_MODEL in vars(module)
                 self.is_stored |= any(map(_scheme, tensors))
@@ -83,7 +99,12 @@ class Names:
                 if any(tensor.dim() >= 2 for tensor in tensors):
                     self.holders.append(owner)
         self.weights = {
-            index: Weight(tuple(owners.get(id(value), ())), id(value) in embeddings, _scheme(given))
+            index: Weight(
+                tuple(owners.get(id(value), ())),
+                id(value) in embeddings,
+                _scheme(given),
+                id(value) in left_out,
+            )
             for index, given in enumerate(inputs)
             for value in [_before_break(given)]
             if isinstance(value, nn.Parameter | QuantizedWeight) or id(value) in owners
@@ -124,6 +145,40 @@ class Names:
         owners = {owner for weight in weights for owner in weight.owners}
         inside = [owner for owner in owners if caller in _lineage(owner)]
         return inside[0] if len(inside) == 1 else caller
+
+
+def named_modules(root: nn.Module, in_region: bool) -> Iterator[tuple[str, nn.Module]]:
+    """As torch's method, less the attributes of its wrappers.
+
+    With `in_region`, a module that `enable` has named keeps that name, and passes it on.
+    """
+    names = {"": ""}
+    for path, module in root.named_modules():
+        parent, _, last = path.rpartition(".")
+        region = region_of(module) if in_region else None
+        names[path] = region.name if region else bare(f"{names[parent]}.{last}").strip(".")
+        yield names[path], module
+
+
+def owner_name(fqn: str) -> str:
+    """The name of a weight's layer, given that of the module which holds the parameter."""
+    return _PARAMETRIZATION.sub("", fqn)
+
+
+def _roles(roots: Sequence[nn.Module], in_region: bool) -> dict[int, str]:
+    """A head that is compiled alone shows what it is only in the model that is calling it."""
+    if not in_region:
+        models = [*roots, *list(_torch.modules_on_stack())[-1:]]
+        return {key: role for model in models for key, role in find_roles(model).items()}
+    regions = ((module, region_of(module)) for root in roots for module in root.modules())
+    return {
+        id(x): own.role for module, own in regions if own and own.role for x in module.modules()
+    }
+
+
+def stored_marks(module: nn.Module) -> tuple[bool, bool]:
+    """Whether `quantize_` has changed this module's model, and whether it left this one out."""
+    return _IN_STORED_MODEL in vars(module), bool(vars(module).get(LEFT_OUT))
 
 
 def mark_if_stored(model: nn.Module) -> None:

@@ -1,6 +1,6 @@
 """The `options` of `torch.compile`, checked and split into ours and Inductor's."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -86,6 +86,7 @@ def _embedding(given: object) -> tuple[tuple[str, str | None], ...]:
             f"embedding takes one of {list(FORMATS)}, or a dict from glob to one as in "
             f"{{'tables.*': 'int4'}}, not {given!r}."
         )
+    _check_not_blank("embedding", by_glob)
     for format in by_glob.values():
         if format is not None and not (isinstance(format, str) and format.lower() in FORMATS):
             raise unknown("embedding format", format, FORMATS)
@@ -113,7 +114,16 @@ def _globs(key: str, given: object) -> tuple[str, ...] | None:
             f"{key} takes a glob or a list of globs over module names, each a string such as "
             f"'layers.0' or '*.mlp', not {given!r}."
         )
+    _check_not_blank(key, globs)
     return tuple(sorted(globs))
+
+
+def _check_not_blank(key: str, globs: Iterable[str]) -> None:
+    """An unset variable gives such a glob, and it would cover the whole model."""
+    if any(not glob.strip() for glob in globs):
+        raise ValueError(
+            f"{key} has an empty pattern. Leave it out to name no module, or use '*' for all."
+        )
 
 
 def _overrides(given: object) -> tuple[tuple[str, Recipe | None], ...]:
@@ -124,6 +134,7 @@ def _overrides(given: object) -> tuple[tuple[str, Recipe | None], ...]:
             f"overrides takes a dict from glob to recipe, as in {{'*.mlp': 'tensorwise'}}, "
             f"not {given!r}."
         )
+    _check_not_blank("overrides", given)
     return tuple((glob, parse_recipe(recipe)) for glob, recipe in given.items())
 
 

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from fp8_compile import _torch
+from fp8_compile.checkpoints import freezing
 from fp8_compile.embeddings import tied_tables
 from fp8_compile.embeddings.graph_ops import layout_of
 from fp8_compile.embeddings.packing import check_rows_fit
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.layers import TABLES, Slot, slots_by_parameter, unwrapped
-from fp8_compile.names import Names, bare, mark_if_stored
+from fp8_compile.names import LEFT_OUT, Names, bare, mark_if_stored
 from fp8_compile.options import Options, parse_options
 from fp8_compile.passes import select
 from fp8_compile.recipes import Recipe
+from fp8_compile.roles import HEAD, find_roles
 from fp8_compile.schemes import Scheme
 from fp8_compile.stored import QuantizedWeight
 
@@ -32,7 +34,8 @@ def quantize_(model: nn.Module, options: Mapping[str, Any] | None = None) -> Non
         warnings.warn(message, stacklevel=2)
     # Every refusal comes before the first change, and so do warnings, which may be set to raise.
     notes = list(_computed_tables(model, parsed))
-    plan = [(slots, _form(model, slots, parsed, notes)) for slots in slots_by_parameter(model)]
+    roles = find_roles(model)
+    plan = [(x, _form(roles, x, parsed, notes)) for x in slots_by_parameter(model)]
     for note in notes:
         warnings.warn(note, stacklevel=2)
     for slots, form in plan:
@@ -42,6 +45,10 @@ def quantize_(model: nn.Module, options: Mapping[str, Any] | None = None) -> Non
         if isinstance(slots[0].get(), QuantizedWeight) and (form or is_asked):
             tied_tables.mark(slots, is_asked)
     mark_if_stored(model)
+    for fqn, module in model.named_modules():
+        # Stacked experts stay float, and a compile rewrites them unless these options say no.
+        if any(weight.dim() > 2 for weight in module.parameters(recurse=False)):
+            vars(module)[LEFT_OUT] = select.wanted(bare(fqn), parsed, None)[0] is None
     if not any(isinstance(weight, QuantizedWeight | PackedTable) for weight in model.parameters()):
         warnings.warn(
             "quantize_ changed nothing: the options select no weight of an nn.Linear, a Conv1D or "
@@ -51,6 +58,7 @@ def quantize_(model: nn.Module, options: Mapping[str, Any] | None = None) -> Non
 
 
 def _store(slots: Sequence[Slot], form: Scheme | str) -> None:
+    freezing.remember(slots)
     first = next((slot for slot in slots if slot.is_linear()), slots[0])
     weight: Tensor
     with torch.inference_mode(False), torch.no_grad():
@@ -66,10 +74,10 @@ def _store(slots: Sequence[Slot], form: Scheme | str) -> None:
 
 
 def _form(
-    model: nn.Module, slots: Sequence[Slot], options: Options, notes: list[str]
+    roles: Mapping[int, str], slots: Sequence[Slot], options: Options, notes: list[str]
 ) -> Scheme | str | None:
     """A parameter's scheme as an FP8 weight, or its format as a packed table."""
-    scheme, weight = _scheme(model, slots, options), slots[0].get()
+    scheme, weight = _scheme(roles, slots, options), slots[0].get()
     tables = {slot.fqn: _wanted_format(slot.fqn, options) for slot in slots if slot.is_table()}
     formats = {fqn: format for fqn, format in tables.items() if format is not None}
     if isinstance(weight, PackedTable):
@@ -153,11 +161,11 @@ def _check_table(fqn: str, table: Tensor, format: str) -> None:
         raise ValueError(f"{what} cannot be stored. {error}") from None
 
 
-def _scheme(model: nn.Module, slots: Sequence[Slot], options: Options) -> Scheme | None:
+def _scheme(roles: Mapping[int, str], slots: Sequence[Slot], options: Options) -> Scheme | None:
     """What to store a parameter as. A tied one is stored only if all its linears are selected."""
     linears = [slot for slot in slots if slot.is_linear()]
     is_table = any(slot.is_table() for slot in slots)
-    recipes = {recipe_of(model, slot, is_table, options) for slot in linears}
+    recipes = {recipe_of(roles, slot, is_table, options) for slot in linears}
     if not recipes or None in recipes:
         return None
     recipe, fqn, weight = recipes.pop(), linears[0].fqn or "the model", linears[0].get()
@@ -202,13 +210,9 @@ def _is_adapter(fqn: str) -> bool:
     return any(part.startswith(("lora_", "modules_to_save")) for part in fqn.split("."))
 
 
-def recipe_of(model: nn.Module, slot: Slot, is_table: bool, options: Options) -> Recipe | None:
-    if _is_adapter(slot.fqn):
-        return None
-    *path, name = slot.fqn.split(".")
-    parents = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1))
-    is_router = any(
-        part in ("gate", "router") and hasattr(parent, "experts")
-        for parent, part in zip(parents, (*path, name), strict=True)
-    )
-    return select.wanted(bare(slot.fqn), options, is_table, is_router)[0]
+def recipe_of(
+    roles: Mapping[int, str], slot: Slot, is_table: bool, options: Options
+) -> Recipe | None:
+    """`roles` are those of `find_roles` for the whole model."""
+    role = HEAD if is_table else roles.get(id(slot.module))
+    return None if _is_adapter(slot.fqn) else select.wanted(bare(slot.fqn), options, role)[0]

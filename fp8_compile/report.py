@@ -1,9 +1,9 @@
-"""What the backend did: one entry per matched op, and the rewritten graphs."""
+"""What ran: one entry for each linear or look-up, and the rewritten graphs."""
 
 import glob
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -19,20 +19,17 @@ LEAST_DB_OF_FORMAT = {"int4": 14.0, "int2": 2.0}
 MOST_FLUSHED = 0.1
 WORST_SHOWN = 10
 
-SIDE_EFFECTS = (
-    "Inside a checkpoint a write to outside state is a break too, as in transformers 5.27, unless "
-    "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint is True."
-)
+SOME_CALLS = "some calls stay in high precision"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Op:
-    """One matched op.
+    """One linear or look-up, over all of its calls.
 
     `input_shape` is (tokens, in_features) and `weight_shape` (out_features, in_features), however
     the model lays them out. A dynamic size is the one first seen, or None if it depends on data.
     `matmuls` names those of "output", "grad_input" and "grad_weight" that were rewritten. `reason`
-    says why the op, or a part of it that the recipe covers, stays in high precision.
+    says why the op, some of its calls or a part that the recipe covers stays in high precision.
 
     `expected_speedup` is its GPU time in high precision over that with its recipe, by estimate.
 
@@ -57,35 +54,64 @@ class Op:
     flushed: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Report:
-    ops: list[Op] = field(default_factory=list)
-    graphs: list[fx.GraphModule] = field(default_factory=list, repr=False)
+    # Entries are named only when they are read, since a later call may show a wider model.
+    list_ops: Callable[[], list[Op]] = list
+    graphs: list[fx.GraphModule] = field(default_factory=list)
     # From `explain(accuracy=True)`: the `exclude` that it was given, then the inaccurate ops.
     exclude: list[str] | None = None
 
-    def __str__(self) -> str:
-        if not self.ops:
-            if self.graphs:
-                return "No linear was found in the compiled graphs."
-            return (
-                "Nothing was compiled. A model compiles at its first call, and not again. One of "
-                "torch's own classes, such as nn.Sequential, needs torch.compile(model): Dynamo "
-                "skips it under model.compile(). It also skips a checkpointed block with a graph "
-                f"break, which fullgraph=True shows. {SIDE_EFFECTS}"
-            )
-        rows = [("name", "kind", "input", "weight", "result"), *map(_row, self.ops)]
-        if any(op.expected_speedup for op in self.ops):
-            speedups = (op.expected_speedup for op in self.ops)
+    @property
+    def ops(self) -> list[Op]:
+        return self.list_ops()
+
+    def __repr__(self) -> str:
+        ops = self.ops
+        if not ops:
+            return "No linear ran."
+        rows = [("name", "kind", "input", "weight", "result"), *map(_row, ops)]
+        if any(op.expected_speedup for op in ops):
+            speedups = (op.expected_speedup for op in ops)
             rows = _widened(rows, [("expected",), *((f"{x:.2f}x" if x else "",) for x in speedups)])
         if self.exclude is not None:
-            rows = _widened(rows, [("SQNR", "flushed"), *map(_worst_figures, self.ops)])
-        rewritten = sum(op.rewritten for op in self.ops)
-        how = "are quantized" if any(op.format for op in self.ops) else "run in FP8"
-        lines = [*_table(rows), f"{rewritten} of {len(self.ops)} ops {how}."]
+            rows = _widened(rows, [("SQNR", "flushed"), *map(_worst_figures, ops)])
+        rewritten = sum(op.rewritten for op in ops)
+        how = "are quantized" if any(op.format for op in ops) else "run in FP8"
+        partly = sum(op.rewritten and SOME_CALLS in (op.reason or "") for op in ops)
+        how += f", {partly} of them only in some calls" if partly else ""
+        lines = [*_table([rows[0], *_folded(rows[1:])]), f"{rewritten} of {len(ops)} ops {how}."]
         if self.exclude is not None:
-            lines += ["", *_findings(self.ops, self.exclude)]
+            lines += ["", *_findings(ops, self.exclude)]
         return "\n".join(lines)
+
+
+def _folded(rows: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """The rows, with those that differ only in the number of their block on one line."""
+    names = [row[0].split(".") for row in rows]
+    folded = [(tuple(name), row[1:]) for name, row in zip(names, rows, strict=True)]
+    # Inner numbers come first, such as those of a block's experts. A last one is no block's.
+    for place in reversed(range(max(map(len, names)) - 1)):
+        numbers: dict[tuple[tuple[str, ...], tuple[str, ...], int], list[int]] = defaultdict(list)
+        for index, (name, rest) in enumerate(folded):
+            if place < len(name) - 1 and name[place].isdecimal():
+                numbers[(*name[:place], "", *name[place + 1 :]), rest, -1].append(int(name[place]))
+            else:
+                numbers[name, rest, index] = []
+        folded = [
+            ((*name[:place], _ranges(found), *name[place + 1 :]) if found else name, rest)
+            for (name, rest, _), found in numbers.items()
+        ]
+    return [(".".join(name), *rest) for name, rest in folded]
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    """As in "3" or "{0-2,5}"."""
+    found = set(numbers)
+    starts = sorted(x for x in found if x - 1 not in found)
+    ends = sorted(x for x in found if x + 1 not in found)
+    text = ",".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
+    return text if len(found) == 1 else f"{{{text}}}"
 
 
 def _widened(rows: Sequence[Sequence[str]], more: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
@@ -99,7 +125,7 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def _row(op: Op) -> tuple[str, ...]:
     if op.format is not None:
-        result = f"{op.format} rows"
+        result = f"{op.format} rows" + (f" ({op.reason})" if op.reason else "")
     elif op.recipe is None:
         result = f"high precision: {op.reason}"
     else:
@@ -147,7 +173,7 @@ def _inaccurate_names(ops: Sequence[Op]) -> list[str]:
 
 def mending_patterns(ops: Sequence[Op]) -> list[str]:
     """What `exclude` needs to keep the inaccurate ops in high precision."""
-    return [glob.escape(fqn) for fqn in _inaccurate_names(ops)]
+    return [glob.escape(fqn) or "*" for fqn in _inaccurate_names(ops)]
 
 
 def _findings(ops: Sequence[Op], exclude: Sequence[str]) -> Iterator[str]:
@@ -170,26 +196,3 @@ def _findings(ops: Sequence[Op], exclude: Sequence[str]) -> Iterator[str]:
     covered = {op.fqn for op in ops if op.rewritten and any(covers(x, op.fqn) for x in exclude)}
     if others := sorted(covered - set(names)):
         yield f"A pattern covers all that is inside its module, so that also leaves out {others}."
-
-
-# Shared by all threads: a model may be called from a worker of the thread that is capturing.
-_open_reports: list[Report] = []
-
-
-@contextmanager
-def capture() -> Iterator[Report]:
-    """Record what the backend compiles inside the block, hits in the compile cache included.
-
-    A model compiles at its first call, so that call belongs inside the block. Its backward graph
-    joins `report.graphs` when backward first runs.
-    """
-    report = Report()
-    _open_reports.append(report)
-    try:
-        yield report
-    finally:
-        _open_reports.remove(report)
-
-
-def open_reports() -> list[Report]:
-    return list(_open_reports)

@@ -59,7 +59,21 @@ def rewrite_look_ups(
             entries.update(rewriter.nested_entries(node))
     if entries:
         graph.eliminate_dead_code()
+    for node in graph.find_nodes(op="call_function", target=aten.embedding.default):
+        _widen_indices(node)
     return entries
+
+
+def _widen_indices(node: fx.Node) -> None:
+    """Inductor works out a row's offset in the dtype of its index, which a huge table overflows."""
+    table, indices = argument(node, 0), argument(node, 1)
+    if (
+        value(indices).dtype == torch.int32
+        and (_torch.size_hint(value(table).numel()) or 0) >= 2**31
+    ):
+        with node.graph.inserting_before(node):
+            wide = emit(node, torch.ops.prims.convert_element_type.default, indices, torch.int64)
+        node.replace_input_with(indices, follow_checkpoint(wide, node))
 
 
 def _is_fp8_data(table: fx.Node) -> bool:

@@ -76,7 +76,8 @@ class Linear:
     is_ready: bool = False
     # Whether it could be: its weight is a view of a tensor that lasts from call to call.
     could_be_ready: bool = False
-    # Whether its weight is read from a parameter that holds the matrices of several experts.
+    # Whether its weight is read from a parameter that holds the matrices of several experts,
+    # and that the options of `quantize_` did not leave out.
     reads_stack: bool = False
     # For such a linear, the recipe of the graph's quantized weights, if they all have the same.
     recipe_beside: Recipe | None = None
@@ -129,6 +130,8 @@ def find_linears(
             linear.could_be_ready = view is not None and view.base in lasting
             base = origin(weight)
             linear.reads_stack = bool(linear.experts or (base in weights and value(base).dim() > 2))
+            if base in weights and weights[base].is_left_out:
+                linear.reads_stack = False
             if linear.reads_stack and len(recipes) == 1:
                 (linear.recipe_beside,) = recipes
             if linear.stored and linear.stored.rows is None:

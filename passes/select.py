@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from fp8_compile.passes.match import Linear, Site
 from fp8_compile.passes.nodes import is_always
 from fp8_compile.recipes import RECIPES, ROLES, Matmul, Recipe, as_served, is_mx
 from fp8_compile.report import Op
+from fp8_compile.roles import HEAD, ROUTER
 from fp8_compile.schemes import Scheme
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -53,17 +54,24 @@ class Choice:
         )
 
 
-def choose(linear: Linear, options: Options, model_is_stored: bool) -> Choice:
-    """`model_is_stored` says whether any weight of the model is stored in FP8."""
+def choose(
+    linear: Linear, options: Options, model_is_stored: bool, role: str | None = None
+) -> Choice:
+    """`model_is_stored` says whether any weight of the model is stored in FP8.
+
+    `role` is the one that the model's structure gives the linear.
+    """
     scheme, fqn = linear.stored.scheme if linear.stored else None, linear.fqn
     is_asked = options.has_recipe or override_for(fqn, options) is not None
     if scheme is None:
-        recipe, reason = wanted(fqn, options, linear.reads_embedding, linear.picks_top_k)
-        if model_is_stored and not is_asked and not _is_head(fqn, linear.reads_embedding):
+        role = HEAD if linear.reads_embedding else role
+        role = role or (ROUTER if linear.picks_top_k else None)
+        recipe, reason = wanted(fqn, options, role)
+        if model_is_stored and not is_asked and role != HEAD:
             reason = reason or "it was left out when the model was stored in FP8; see recipe"
     else:
         # Whoever stored a head or a router has asked for it.
-        recipe, reason = wanted(fqn, replace(options, quantize_head=True), False, False)
+        recipe, reason = wanted(fqn, options, None)
         if recipe is not None and is_asked:
             check_stored(fqn, scheme, recipe)
         recipe = recipe if is_asked else scheme.recipe
@@ -85,15 +93,13 @@ def choose(linear: Linear, options: Options, model_is_stored: bool) -> Choice:
     return Choice(linear, recipe)
 
 
-def wanted(
-    fqn: str, options: Options, reads_embedding: bool, is_router: bool
-) -> tuple[Recipe | None, str | None]:
+def wanted(fqn: str, options: Options, role: str | None) -> tuple[Recipe | None, str | None]:
     """The recipe that the options give a linear, or the reason that they give it none."""
     override, recipe = next(_covering(options.overrides, fqn), (None, options.recipe))
     reason = _not_selected(fqn, options) or _no_recipe(recipe, override)
-    if not reason and _is_head(fqn, reads_embedding):
+    if not reason and role == HEAD:
         reason = None if options.quantize_head else "it is the vocabulary head; see quantize_head"
-    elif not reason and is_router and not (override is not None and names_exactly(override, fqn)):
+    elif not reason and role == ROUTER and not (override and names_exactly(override, fqn)):
         reason = "it is a router: its result picks a top-k; name it in overrides to rewrite it"
     return (None, reason) if reason else (recipe, None)
 
@@ -157,15 +163,6 @@ def _no_recipe(recipe: Recipe | None, override: str | None) -> str | None:
     return "the recipe is None" if override is None else f"the override {override!r} is None"
 
 
-def _is_named_as_head(fqn: str) -> bool:
-    # An adapter library wraps the head, which puts its matmuls one level down.
-    return fqn == "output" or "lm_head" in fqn.split(".")
-
-
-def _is_head(fqn: str, reads_embedding: bool) -> bool:
-    return reads_embedding or _is_named_as_head(fqn)
-
-
 def _impossible(linear: Linear) -> str | None:
     if linear.obstacle:
         return linear.obstacle
@@ -183,11 +180,6 @@ def _not_worthwhile(linear: Linear, options: Options) -> str | None:
         return None
     if not device.native and linear.experts is not None:
         return f"there are no kernels for experts on {device.name}; force emulates them"
-    if not device.native and not linear.is_ready:
-        return (
-            f"{device.name} has no FP8 matmuls, so only a weight that is quantized ahead of the "
-            "call can gain; see quantize_, or cache_weights=True"
-        )
     return None
 
 
@@ -269,7 +261,7 @@ def _why_idle(
         return (
             f"it names no module with a weight matrix in {seen}, whose names are like "
             f"{names.holders[:4]}. Where Dynamo compiles a block on its own, as it does after some "
-            "graph breaks, names are relative to that block."
+            "graph breaks, names are relative to that block. Under fp8_compile.enable they are not."
         )
     if key == "exclude":
         return None
@@ -280,7 +272,7 @@ def _why_idle(
         return (
             None if set(covered) & names.tables else "it names no nn.Embedding or nn.EmbeddingBag."
         )
-    if not options.quantize_head and all(map(_is_named_as_head, covered)):
+    if not options.quantize_head and all(names.roles.get(fqn) == HEAD for fqn in covered):
         return "it names only the vocabulary head, which also needs quantize_head=True."
     if key == "overrides" and all(override_for(fqn, options) != glob for fqn in covered):
         return "earlier overrides cover all that it names, and the first match wins."

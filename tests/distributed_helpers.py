@@ -18,6 +18,7 @@ from fp8_compile.names import bare
 
 MIXED = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 WIDTH = 64
+BLOCK_LINEARS = [f"layers.{block}.{name}" for block in range(2) for name in ("up", "down")]
 
 
 class Block(nn.Module):

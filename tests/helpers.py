@@ -1,11 +1,16 @@
 import copy
+from collections import Counter
+from contextlib import contextmanager
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import fp8_compile
+from fp8_compile import _torch, capturing, graph_entries
+from fp8_compile.report import Report
 
 # SQNR in dB of one matmul of Gaussian operands. More means that FP8 did not run.
 E4M3_DB = 28.5
@@ -61,9 +66,15 @@ def results(model, x, grad_output=None):
     return {"output": output.detach(), **dict(zip(leaves, gradients, strict=True))}
 
 
+def unreported():
+    """Keeps a reference, which runs eagerly, out of any open report."""
+    return mock.patch.object(capturing, "_recorders", [])
+
+
 def exact_results(model, x, grad_output=None):
     x = x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
-    return results(copy.deepcopy(model).double(), x, grad_output)
+    with unreported():
+        return results(copy.deepcopy(model).double(), x, grad_output)
 
 
 def decibels(model, compiled, x):
@@ -84,12 +95,46 @@ def explain(model, *args, backward=False, **options):
     return fp8_compile.explain(model, args, options=options, backward=backward)
 
 
+@contextmanager
+def planned():
+    """The linears of a compile that stops after the passes, so that real sizes cost nothing."""
+    found, of_linears = [], graph_entries.of_linears
+
+    def keep(*args):
+        found.extend(entries := of_linears(*args))
+        return entries
+
+    with (
+        mock.patch.object(graph_entries, "of_linears", keep),
+        mock.patch.object(_torch, "generate_code", side_effect=RuntimeError("far enough")),
+        pytest.raises(Exception, match="far enough"),
+    ):
+        yield Report(lambda: [entry.op for entry in found])
+
+
 def rewritten(report):
     return [op.fqn for op in report.ops if op.rewritten]
 
 
 def reasons(report):
     return {op.fqn: op.reason for op in report.ops if not op.rewritten}
+
+
+def profiled(job):
+    """How often `job` calls each op, by torch's profiler, less the calls that trace a graph."""
+    job()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        job()
+    events = [
+        (x.name(), x.start_ns(), x.end_ns()) for x in profile.profiler.kineto_results.events()
+    ]
+    tracing = [(start, end) for name, start, end in events if name.startswith("entire_frame_comp")]
+    return Counter(name for name, at, _ in events if not any(a <= at <= b for a, b in tracing))
+
+
+def compiles():
+    """How many graphs Dynamo has handed to a backend in this process."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def nodes(report, op):

@@ -215,8 +215,8 @@ To keep the inaccurate ops in high precision, put this in the options:
     def test_rows_after_the_last_group_do_not_count(self):
         report = measure(mlp(16, 16), torch.randn(4, 16))
         original, result = torch.ones(4, 2), torch.tensor([[1.1], [1.1], [0], [0]]).expand(4, 2)
-        with accuracy.measured(report):
-            key = accuracy.watch(report.ops[0], "output", [None])
-            accuracy.compare(result, original, [original], [result], torch.tensor([1, 2]), key)
-        assert report.ops[0].sqnr == {"output": pytest.approx(20)}
-        assert report.ops[0].flushed == {"output": 0}
+        key = accuracy.watch(report.ops[0], "output", [None])
+        accuracy.compare(result, original, [original], [result], torch.tensor([1, 2]), key)
+        (op,) = accuracy.with_figures(report.ops)
+        assert op.sqnr == {"output": pytest.approx(20)}
+        assert op.flushed == {"output": 0}

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from distributed_helpers import (
+    BLOCK_LINEARS,
     MIXED,
     Net,
     assert_agree,
@@ -78,7 +79,7 @@ def test_the_gathered_bytes_feed_both_passes(mesh, recipe):
     with fp8_compile.capture() as report:
         for _ in range(2):
             assert_same(expected, step(model, own_batch(mesh)))
-    assert len(report.graphs) == 2 and rewritten(report) == ["up", "down"]
+    assert len(report.graphs) == 2 and rewritten(report) == BLOCK_LINEARS
     assert len(nodes(report, torch.ops.fp8.scaled_mm)) == 6
     assert not nodes(report, torch.ops.fp8.dequantize_weight)
     assert all(p.grad.dtype == torch.float32 for p in model.parameters())

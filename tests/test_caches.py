@@ -1,12 +1,15 @@
 """No compile gets another's code, from Dynamo's cache or from the ones on disk."""
 
+import shutil
 from collections import OrderedDict
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import Model, fp8, mlp, results, rewritten
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.utils import fresh_cache
 
 import fp8_compile
@@ -56,6 +59,51 @@ def test_an_options_dict_that_is_edited_and_passed_again():
     options["exclude"].append("0")
     assert torch.equal(torch.compile(model, backend="fp8", options=options)(x), model(x))
     assert torch.equal(first(x), rowwise)
+
+
+def test_an_options_dict_that_is_edited_before_either_call_has_run(no_codegen):
+    model, x, options = mlp(32, 32, bias=False), torch.randn(16, 32), {"exclude": []}
+    first = torch.compile(model, backend="fp8", options=options)
+    options["exclude"].append("0")
+    second = torch.compile(model, backend="fp8", options=options)
+    assert not torch.equal(first(x), model(x)) and torch.equal(second(x), model(x))
+
+
+def test_overrides_in_another_order(no_codegen):
+    model, x = mlp(32, 32, bias=False), torch.randn(16, 32)
+    assert not torch.equal(fp8(model, overrides={"*": "rowwise", "0": None})(x), model(x))
+    assert torch.equal(fp8(model, overrides={"0": None, "*": "rowwise"})(x), model(x))
+
+
+def test_compiling_ahead_of_time(tmp_path):
+    model, x = mlp(32, 32, 32, bias=False).requires_grad_(False), torch.randn(16, 32)
+
+    def function(model, x):
+        return model(x)
+
+    options = {"exclude": "1"}
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        compiled = torch.compile(function, backend="fp8", fullgraph=True, options=options)
+        ahead = compiled.aot_compile(((model, x), {}))
+    ahead.save_compiled_function(str(tmp_path / "saved"))
+    with (tmp_path / "saved").open("rb") as file:
+        loaded = torch.compiler.load_compiled_function(file)
+    expected = fp8(model, **options)(x)
+    assert torch.equal(ahead(model, x), expected) and torch.equal(loaded(model, x), expected)
+
+
+@pytest.mark.parametrize("has_entries", [True, False])
+def test_a_report_that_is_opened_after_a_hit_in_the_cache(has_entries):
+    model, x = mlp(32, 32, bias=False).requires_grad_(False), torch.randn(16, 32)
+    expected = fp8(model)(x)
+    if not has_entries:
+        shutil.rmtree(Path(cache_dir(), "fp8_compile"))
+    torch.compiler.reset()
+    compiled = fp8(model)
+    assert torch.equal(compiled(x), expected)
+    with fp8_compile.capture() as report:
+        compiled(x)
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 1 and rewritten(report) == ["0"]
 
 
 def test_the_same_graph_under_other_names():

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from distributed_helpers import (
+    BLOCK_LINEARS,
     MIXED,
     Block,
     Net,
@@ -32,7 +33,7 @@ from distributed_helpers import (
     whole,
 )
 from expert_helpers import experts
-from helpers import Model, fp8, nodes, reasons, rewritten, sqnr
+from helpers import Model, fp8, nodes, profiled, reasons, rewritten, sqnr
 from ranks import NCCL, on_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -67,6 +68,35 @@ def test_ddp_keeps_names_in_the_pieces_of_a_split_graph(mesh):
         "layers.1.up": "excluded by 'layers.1.up'",
         "output": "it is the vocabulary head; see quantize_head",
     }
+
+
+def enabled_step(model, x):
+    with fp8_compile.capture() as report:
+        found = step(model, x)
+    assert profiled(lambda: step(model, x))["aten::linear"] == 0
+    assert len(rewritten(report)) == 4 and list(reasons(report)) == ["output"]
+    return found, report
+
+
+@on_ranks("gloo", NCCL)
+def test_enable_under_ddp_compiles_each_block_whole(mesh):
+    def net():
+        return fp8_compile.enable(Net(512, 512).to(mesh.device_type), options())
+
+    model = DistributedDataParallel(net(), bucket_cap_mb=1)
+    found, report = enabled_step(model, own_batch(mesh, 512))
+    # Forward and backward, of a block and of the head.
+    assert len(report.graphs) == 4
+    assert_same(data_parallel_step(net(), mesh, width=512), found)
+
+
+@on_ranks("gloo", NCCL)
+def test_enable_before_or_after_fsdp(mesh):
+    expected = expected_of_net(mesh, "rowwise", torch.float32)
+    before = shard(fp8_compile.enable(Net(), options()), mesh)
+    after = fp8_compile.enable(shard(checkpoint_blocks(Net(), "full"), mesh), options())
+    for model in (before, after):
+        assert_agree(expected, enabled_step(model, own_batch(mesh))[0], 50)
 
 
 @on_ranks()
@@ -120,7 +150,7 @@ def test_fsdp_with_compiled_blocks(mesh, checkpointing):
         for _ in range(2):
             assert_same(expected, step(model, own_batch(mesh)))
     # One forward and one backward serve both blocks.
-    assert len(report.graphs) == 2 and rewritten(report) == ["up", "down"]
+    assert len(report.graphs) == 2 and rewritten(report) == BLOCK_LINEARS
     recomputed = len(nodes(report, torch.ops.fp8.scaled_mm)) - 6
     assert recomputed == (checkpointing == "full")
 
@@ -134,8 +164,7 @@ def test_fsdp_compiled_whole(mesh, units, checkpointing):
     with fp8_compile.capture() as report, warnings.catch_warnings():
         warnings.filterwarnings("error", "Dynamo runs")
         assert_same(expected, step(model, own_batch(mesh)))
-    inside = [""] if units == "blocks" else ["layers.0.", "layers.1."]
-    assert rewritten(report) == [block + name for block in inside for name in ("up", "down")]
+    assert rewritten(report) == BLOCK_LINEARS
 
 
 @on_ranks()
@@ -164,7 +193,7 @@ def test_explain_sees_into_sharded_blocks_that_have_their_own_compile(mesh, is_i
         model.layers[0] = fp8(model.layers[0])
     before = dict(vars(model.layers[0]))
     report = fp8_compile.explain(model, (own_batch(mesh),), accuracy=True)
-    assert [round(op.sqnr["output"], -1) for op in report.ops] == [30, 30]
+    assert [round(op.sqnr["output"], -1) for op in report.ops[:2]] == [30, 30]
     assert vars(model.layers[0]) == before
 
 
@@ -175,10 +204,7 @@ def test_blocks_with_options_of_their_own_are_told_apart(mesh):
         layer.compile(backend="fp8", options=options(exclude=[] if index else ["up"]))
     with fp8_compile.capture() as report:
         step(shard(model, mesh), own_batch(mesh))
-    assert [(op.fqn, op.rewritten) for op in report.ops] == [
-        *(("up", False), ("down", True)),
-        *(("up", True), ("down", True)),
-    ]
+    assert list(reasons(report)) == ["layers.0.up", "output"] and len(rewritten(report)) == 5
 
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "weight_only"])
@@ -291,10 +317,8 @@ def test_sequence_parallel(mesh, checkpointing):
     with fp8_compile.capture() as report:
         blocks = compile_blocks(model, "rowwise", checkpointing).layers
         found = step(nn.Sequential(*blocks), x.chunk(ranks, 1)[rank].contiguous())
-    assert [(op.fqn, op.weight_shape, len(op.matmuls)) for op in report.ops] == [
-        ("up", (128 // ranks, 64), 3),
-        ("down", (64, 128 // ranks), 3),
-    ]
+    shapes = [(128 // ranks, 64), (64, 128 // ranks)] * 2
+    assert [(op.weight_shape, len(op.matmuls)) for op in report.ops] == [(x, 3) for x in shapes]
     for results in (exact, expected):
         results |= {name: results[name].chunk(ranks, 1)[rank] for name in ("output", "input")}
     assert_agree(expected, found, 30)
@@ -349,6 +373,6 @@ def test_the_example_resumes_as_if_it_had_not_stopped(mesh, tmp_path):
 
     straight, _, resumed = printed(4, None), printed(2, tmp_path), printed(2, tmp_path)
     if mesh.get_local_rank() == 0:
-        assert straight[-1] == "7 of 7 ops run in FP8."
+        assert straight[-1] == "7 of 8 ops run in FP8."
         assert resumed[0] == straight[1] and resumed[0].startswith("step    3")
         assert float(straight[1].split()[-1]) < float(straight[0].split()[-1])

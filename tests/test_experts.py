@@ -1,7 +1,5 @@
 """Experts run in FP8 however they are written, each as if it were a linear of its own."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +12,7 @@ from helpers import (
     explain,
     fp8,
     nodes,
+    planned,
     randn,
     results,
     saved_activations,
@@ -24,7 +23,6 @@ from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import fp8_compile
-from fp8_compile import _torch
 from fp8_compile.recipes import RECIPES
 
 ALL = ("output", "grad_input", "grad_weight")
@@ -155,7 +153,7 @@ def test_one_compile_serves_any_count_of_tokens(spelling, quick_device):
             for y in (x, model.picks, model.order):
                 torch._dynamo.maybe_mark_dynamic(y, 0)
             assert_close(decibels(exact(model, x), results(fp8(model), x)))
-    assert len(report.ops) == 1
+    assert len(report.graphs) == 2
 
 
 def test_a_loop_whose_token_counts_depend_on_data(no_codegen):
@@ -249,6 +247,8 @@ def test_experts_follow_the_recipe_of_a_quantized_model(spelling, count, recipe,
     found = [(op.fqn, op.recipe) for op in explain(model, x).ops]
     assert found[1:] == [*[("inner", RECIPES[recipe])] * count, ("spare", None)]
     assert [op.rewritten for op in explain(model, x, exclude="inner").ops].count(True) == 1
+    fp8_compile.quantize_(model, {"recipe": recipe, "exclude": ["spare", "inner"]})
+    assert [op.fqn for op in explain(model, x).ops if op.rewritten] == ["first"]
 
 
 def test_excluded_float32_experts_keep_their_values(no_codegen):
@@ -285,12 +285,7 @@ def test_without_force_experts_must_repay_their_quantizing(
     pretend_to_be("sm90")
     with torch.device("meta"):
         model, x = Model(lambda m, x: x @ m.w.mT, w=torch.empty(8, n, k)), torch.empty(8, rows, k)
-    with (
-        mock.patch.object(_torch, "generate_code", side_effect=RuntimeError("far enough")),
-        fp8_compile.capture() as report,
-        torch.set_grad_enabled(backward),
-        pytest.raises(Exception, match="far enough"),
-    ):
+    with planned() as report, torch.set_grad_enabled(backward):
         fp8(model, recipe=recipe, force=False, cache_weights=not backward)(x.requires_grad_())
     (op,) = report.ops
     assert op.rewritten if reason is None else reason in op.reason

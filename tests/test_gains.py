@@ -3,18 +3,16 @@
 import random
 from dataclasses import replace
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
-from helpers import Model, explain, fp8, mlp, randn, reasons, rewritten
+from helpers import Model, explain, fp8, mlp, planned, randn, reasons, rewritten
 from torch import nn
 
-import fp8_compile
 from benchmarks import fit, layers, shapes
 from benchmarks.layers import FORCED, PLAIN
 from benchmarks.models import SIZES, Block
-from fp8_compile import _torch, devices
+from fp8_compile import devices
 from fp8_compile.passes import costs, gains
 from fp8_compile.passes.costs import Rest, Work
 from fp8_compile.recipes import RECIPES, ROLES
@@ -34,12 +32,7 @@ def report(make, *shape, backward=True, **options):
         model = make().bfloat16()
     compiled = fp8(model.to_empty(device="cpu"), **{"force": False, **options})
     torch.compiler.reset()
-    with (
-        fp8_compile.capture() as found,
-        torch.set_grad_enabled(backward),
-        mock.patch.object(_torch, "generate_code", side_effect=RuntimeError("far enough")),
-        pytest.raises(Exception, match="far enough"),
-    ):
+    with planned() as found, torch.set_grad_enabled(backward):
         compiled(torch.empty(shape, dtype=torch.bfloat16, requires_grad=backward))
     return found
 

@@ -30,11 +30,11 @@ def huge(tmp_path):
 
     def make(rows):
         # An offset that wraps around reads the zeros in front, and does not end the process.
-        size = 2**31 + ROWS * rows.size(1)
+        size = 2**32 + ROWS * rows.size(1)
         with path.open("wb") as file:
             file.truncate(size)
         memory = torch.from_file(str(path), shared=True, size=size, dtype=torch.uint8)
-        table = memory[2**31 :].view(ROWS, -1)
+        table = memory[2**32 :].view(ROWS, -1)
         table[IDS] = rows
         return table
 
@@ -52,6 +52,13 @@ def test_a_look_up_and_a_bag_read_the_last_rows(huge):
     with simulate("sm90"), torch.no_grad():
         for found in fp8(model)(torch.tensor(IDS, dtype=torch.int32)):
             torch.testing.assert_close(found, unpack_rows(rows, "int8"))
+
+
+def test_a_table_that_stays_float_gives_its_last_rows(huge):
+    rows = torch.randn(3, DIM).bfloat16()
+    model = nn.Embedding.from_pretrained(huge(rows.view(torch.uint8)).view(rows.dtype))
+    with simulate("sm90"), torch.no_grad():
+        assert torch.equal(fp8(model)(torch.tensor(IDS, dtype=torch.int32)), rows)
 
 
 def test_the_table_of_an_fp8_head_gives_its_last_rows(huge):

@@ -1,14 +1,18 @@
-import re
+import gc
+import weakref
 from dataclasses import dataclass
 
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import Model, explain, fp8, mlp, nodes, rewritten
+from helpers import Model, compiles, explain, fp8, mlp, nodes, rewritten
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8_compile
+from fp8_compile import eager_linears
+from fp8_compile.recipes import ROLES
+from fp8_compile.report import SOME_CALLS
 
 pytestmark = pytest.mark.usefixtures("no_codegen")
 
@@ -32,16 +36,81 @@ name  kind    input   weight   result
     )
 
 
-def test_an_empty_report_says_why():
-    compiled = fp8(nn.ReLU())
-    with fp8_compile.capture() as first:
-        compiled(torch.ones(4))
-    with fp8_compile.capture() as second:
-        compiled(torch.ones(4))
-    assert "No linear" in str(first) and "first call" in str(second)
+def blocks(depth):
+    def forward(m, x):
+        for layer in m.layers:
+            x = layer(x)
+        return x
+
+    return Model(forward, layers=nn.ModuleList(mlp(16, 16) for _ in range(depth)))
 
 
-def test_the_setting_that_an_empty_report_names_compiles_a_checkpoint_with_a_side_effect():
+def test_equal_blocks_fold_into_one_line():
+    assert_expected_inline(
+        str(explain(blocks(6), torch.ones(4, 16), exclude="layers.3")),
+        """\
+name                kind    input   weight   result
+layers.{0-2,4-5}.0  linear  4 x 16  16 x 16  rowwise: output
+layers.3.0          linear  4 x 16  16 x 16  high precision: excluded by 'layers.3'
+5 of 6 ops run in FP8.""",
+    )
+
+
+def test_a_report_tells_what_ran_whenever_it_was_compiled_and_compiles_nothing():
+    compiled, unused = fp8(mlp(16, 16, 16)), fp8(mlp(16, 32))
+    for model in (compiled, unused):
+        model(torch.ones(4, 16))
+    before = compiles()
+    with fp8_compile.capture() as report:
+        assert str(report) == "No linear ran."
+        compiled(torch.ones(4, 16))
+        assert rewritten(report) == ["0", "1"]
+    assert rewritten(report) == ["0", "1"] and compiles() == before
+
+
+def test_a_linear_counts_once_over_calls_sizes_and_modes():
+    model = Model(lambda m, x: m.layer(m.layer(x)), layer=nn.Linear(16, 16))
+    compiled = fp8(model)
+    with fp8_compile.capture() as report:
+        with torch.no_grad():
+            compiled(torch.ones(4, 16))
+        for tokens in (4, 8):
+            compiled(torch.ones(tokens, 16)).sum().backward()
+    assert [(op.fqn, op.matmuls, op.reason) for op in report.ops] == [("layer", ROLES, None)]
+
+
+def test_slices_of_one_weight_and_equal_names_in_two_models_count_apart():
+    def forward(m, x):
+        return sum(x @ part.T for part in m.weight.chunk(3))
+
+    first, second = (fp8(Model(forward, weight=torch.randn(48, 16))) for _ in range(2))
+    with fp8_compile.capture() as report:
+        first(second(torch.ones(4, 16)))
+    assert len(rewritten(report)) == 6
+
+
+def test_a_linear_that_also_ran_eagerly_says_so():
+    model = mlp(16, 16)
+    with fp8_compile.capture() as report:
+        fp8(model)(model(torch.ones(4, 16)))
+    (op,) = report.ops
+    assert op.rewritten and op.reason == f"{SOME_CALLS}: {eager_linears.NOT_COMPILED}"
+    assert str(report).endswith("1 of 1 ops run in FP8, 1 of them only in some calls.")
+
+
+def test_a_closed_report_holds_no_model_and_watches_nothing():
+    model = mlp(16, 16)
+    with fp8_compile.capture() as report:
+        fp8(model)(model(torch.ones(4, 16)))
+    weight = weakref.ref(model[0].weight)
+    del model
+    torch.compiler.reset()
+    gc.collect()
+    assert weight() is None and len(report.ops) == 1
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
+
+
+def test_a_checkpoint_with_a_side_effect_compiles_and_no_setting_stays_changed():
     calls = []
 
     def block(x):
@@ -49,12 +118,13 @@ def test_the_setting_that_an_empty_report_names_compiles_a_checkpoint_with_a_sid
         return model.proj(x)
 
     model = Model(lambda _, x: checkpoint(block, x, use_reentrant=False), proj=nn.Linear(16, 16))
-    x = torch.ones(4, 16, requires_grad=True)
-    skipped = explain(model, x, backward=True)
-    [setting] = re.findall(r"torch._dynamo.config.(\w+)", str(skipped))
-    with torch._dynamo.config.patch({setting: True}):
-        compiled = explain(model, x, backward=True)
-    assert (rewritten(skipped), rewritten(compiled)) == ([], ["proj"])
+    x, settings = torch.ones(4, 16, requires_grad=True), torch._dynamo.config.get_config_copy()
+    with fp8_compile.capture() as report:
+        torch.compile(model, backend="fp8", fullgraph=True)(x).sum().backward()
+    assert rewritten(report) == ["proj"] and calls == [1]
+    assert torch._dynamo.config.get_config_copy() == settings
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match="Mutating a variable"):
+        torch.compile(model, backend="eager", fullgraph=True)(x)
 
 
 def test_captures_nest_and_end():

@@ -191,7 +191,7 @@ def test_generate(quick_device, cache):
         exact = eager(found.sequences[:, :-1]).logits[:, 5:]
     assert 20 < sqnr(exact, torch.stack(found.logits, 1)) < 45
     assert not counters["inductor"]["cudagraph_skips"]
-    assert 1 <= len(report.graphs) <= 3 and len(rewritten(report)) == 7 * len(report.graphs)
+    assert 1 <= len(report.graphs) <= 3 and len(rewritten(report)) == 7
 
 
 @pytest.mark.usefixtures("no_codegen")

@@ -29,6 +29,7 @@ from fp8_compile import check, check_kernels, devices, expert_ops, fused, loweri
 from fp8_compile.expert_reference import TILE
 from fp8_compile.lowerings import block_matmul
 from fp8_compile.passes import select
+from fp8_compile.passes.gains import QUANTIZE_FIRST
 from fp8_compile.recipes import RECIPES
 
 pytest.importorskip("triton")
@@ -318,7 +319,7 @@ def test_a_card_without_fp8_needs_its_weights_quantized_ahead(pretend_to_be, car
     pretend_to_be(card)
     model = Model(lambda m, x: F.linear(x, m.w), w=torch.zeros(8192, 4096, dtype=torch.bfloat16))
     report = explain(model, randn(1, 4096), recipe="weight_only")
-    assert "quantize_" in reasons(report)[""]
+    assert QUANTIZE_FIRST in reasons(report)[""]
 
 
 def test_experts_stay_in_high_precision_without_fp8(pretend_to_be):

@@ -181,7 +181,7 @@ def test_a_hit_in_the_disk_cache_brings_its_guard(monkeypatch):
     model, inputs = mlp(32, 32, bias=False), {n: torch.randn(n, 32) for n in (5, 63, 64, 100)}
     counters.clear()
     with fresh_cache(), torch.no_grad():
-        for order in ((5, 100, 63, 64), (5, 100, 64, 63), (100, 5, 64, 63)):
+        for order in ((5, 100, 63, 64), (63, 64, 100, 5), (100, 5, 64, 63)):
             torch.compiler.reset()
             compiled = fp8(model, dynamic=True)
             is_exact = {n: torch.equal(compiled(inputs[n]), model(inputs[n])) for n in order}

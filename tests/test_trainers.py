@@ -85,7 +85,7 @@ def test_the_hugging_face_trainer(quick_device, tmp_path):
         losses.append(trainer.evaluate()["eval_loss"])
 
     exact, got, report = updates(job, model)
-    assert [op.matmuls for op in report.ops if op.rewritten] == [ROLES] * 7 + [("output",)] * 7
+    assert [op.matmuls for op in report.ops if op.rewritten] == [ROLES] * 7
     assert rewritten(report)[0] == "model.layers.0.self_attn.q_proj"
     assert_fp8_noise(exact, got, least=18)
     assert losses[2:] == pytest.approx(losses[:2], rel=2e-3) and losses[1] < losses[0]

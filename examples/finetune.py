@@ -46,7 +46,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(args.model)
 
     fp8_compile.enable(model, {"force": args.force})
 

@@ -54,6 +54,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._python_dispatch import _disable_current_modes as untraced
+from torch.utils._python_dispatch import (
+    is_in_any_mode_without_ignore_compile_internals as _is_in_foreign_mode,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.functions import FloorDiv, Max
 
@@ -328,6 +331,17 @@ def backend_of_running_call() -> Any:
 def is_compiling() -> bool:
     """Whether this thread is inside a compile, which runs matmuls of its own."""
     return TracingContext.try_get() is not None
+
+
+def cannot_compile(arguments: Iterable[object]) -> bool:
+    """Whether Dynamo would give up on a call with these arguments, and then on all later ones.
+
+    It does under `torch.func`, under a mode such as a FLOP counter, and for some layouts.
+    """
+    if torch._C._functorch.peek_interpreter_stack() is not None or _is_in_foreign_mode():
+        return True
+    tensors = (x for x in arguments if isinstance(x, Tensor))
+    return any(x.layout is not (torch.jagged if x.is_nested else torch.strided) for x in tensors)
 
 
 def never_compile_alone(function: Callable[..., Any]) -> None:

@@ -11,13 +11,16 @@ from fp8_compile.report import Op
 
 NOT_COMPILED = (
     "no compiled forward calls it (generate, PEFT and Lightning go around a model's own compile); "
-    "use fp8_compile.enable(model)"
+    "give its model to fp8_compile.enable"
 )
 SKIPPED = (
     "Dynamo runs it eagerly (a graph break in a loop or a checkpoint, too many recompiles, or "
     "compile() on a class of torch's); use fp8_compile.enable(model)"
 )
-SKIPPED_IN_REGION = "Dynamo runs it eagerly; TORCH_LOGS=graph_breaks,recompiles shows why"
+SKIPPED_IN_REGION = (
+    "Dynamo runs it eagerly, as under torch.func or a FLOP counter and for sparse inputs; "
+    "TORCH_LOGS=graph_breaks,recompiles shows other causes"
+)
 AROUND_BLOCKS = (
     "the module that loops over the blocks multiplies by it, and that loop is not compiled; "
     "call it as a module of its own"

@@ -48,6 +48,9 @@ def enable(model: Model, options: Mapping[str, Any] | None = None) -> Model:
         install(
             module, regions.Region(name, compiler, roles.get(id(module)), is_block, holds_blocks)
         )
+        if isinstance(module, nn.TransformerEncoder):
+            # As under any compile: its layers could not be compiled for nested tensors.
+            module.use_nested_tensor = False
         if _is_of_transformers(module):
             _enable_transformers_model(module)
     return model

@@ -66,7 +66,7 @@ class _Flags:
 
 
 def layer_index(block: nn.Module) -> int | None:
-    indices = (vars(part).get("layer_idx") for part in block.modules())
+    indices = (vars(x).get(name) for x in block.modules() for name in ("layer_idx", "layer_id"))
     return next((index for index in indices if type(index) is int), None)
 
 
@@ -94,8 +94,10 @@ def seen_from_layer(cache: Any, index: int) -> Iterator[None]:
                     flags.flags[index] = flags.own
         return
     layers = own.get("layers")
-    if type(layers) is list and own.get("layer_class_to_replicate") and len(layers) == index:
-        layers.append(cache.layer_class_to_replicate())
+    # A subclass may take its own length to mean that this layer has a state already.
+    is_plain = type(cache) is sys.modules["transformers.cache_utils"].DynamicCache
+    if is_plain and own.get("layer_class_to_replicate") and len(own["layers"]) == index:
+        own["layers"].append(cache.layer_class_to_replicate())
     if type(layers) is not list or not 0 <= index < len(layers):
         yield
         return

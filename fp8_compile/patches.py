@@ -18,7 +18,12 @@ from typing import Any
 import torch
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.convert_frame import CatchErrorsWrapper
-from torch._dynamo.eval_frame import _debug_get_cache_entry_list, innermost_backend
+from torch._dynamo.eval_frame import (
+    _debug_get_cache_entry_list,
+    innermost_backend,
+    set_code_exec_strategy,
+)
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8_compile import _torch
@@ -38,6 +43,14 @@ class TracedBackend:
 _tracing = threading.local()
 # For each code object, the `id` of every module in whose call it has been compiled.
 _callers = WeakIdKeyDictionary()
+_skipped = WeakIdKeyDictionary()
+
+
+def retry_skipped_frames() -> None:
+    """Have Dynamo trace again the functions that it has decided to run eagerly for our backends."""
+    for code in list(_skipped):
+        set_code_exec_strategy(code, FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT))
+    _skipped.clear()
 
 
 def tracing_backend() -> TracedBackend | None:
@@ -64,6 +77,8 @@ class _FrameCallback(CatchErrorsWrapper):
             # Without this, a checkpointed block that writes to outside state runs eagerly, as those
             # of transformers do. The write happens in forward, and is not repeated in backward.
             "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+            # Without these guards, a block with a hook inside gets the graph of one without it.
+            "skip_nnmodule_hook_guards": False,
         }
         if not backend.splits_for_ddp:
             settings["optimize_ddp"] = False
@@ -78,7 +93,9 @@ class _FrameCallback(CatchErrorsWrapper):
                 result = super().__call__(frame, *args, **kwargs)
         finally:
             _tracing.backend = outer
-        if result.guarded_code and torch._C._autograd._top_saved_tensors_default_hooks(True):
+        if not result.guarded_code:
+            _skipped[frame.f_code] = None
+        elif torch._C._autograd._top_saved_tensors_default_hooks(True):
             _yield_to_earlier_versions(result.guarded_code.guard_manager, frame, self)
         return result
 

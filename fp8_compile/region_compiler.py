@@ -22,8 +22,10 @@ from fp8_compile.passes import select
 from fp8_compile.regions import Region, region_of
 
 _CUDA_GRAPHS = "triton.cudagraphs"
-# Where a module keeps a `forward` that another library had put on it.
+# Where a module keeps a `forward` that another library had put on it. That is a tuple of one or
+# none, since Dynamo guards on a tuple's length and not on whether a function is None.
 _EARLIER_FORWARD = "_fp8_compile_earlier_forward"
+_BINDER = "_fp8_compile_binder"
 
 
 class _RegionBackend(Backend):
@@ -80,14 +82,22 @@ class Compiler:
         return Compiler, (self.options, self.varying_integers)
 
     def run(self, module: nn.Module, region: Region, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = *args, *kwargs.values()
+        if _torch.cannot_compile(given):
+            return _plain_forward(module, *args, **kwargs)
         prepared = self._prepared.get(region) or self._prepare(module, region)
-        cache = kv_cache.find_cache((*args, *kwargs.values()))
-        if prepared.in_cuda_graph and cache is None and not _is_in_region(module):
-            return prepared.in_cuda_graph(module, *args, **kwargs)
-        if cache is None or prepared.layer_index is None:
-            return prepared.compiled(module, *args, **kwargs)
-        with kv_cache.seen_from_layer(cache, prepared.layer_index):
-            return prepared.compiled(module, *args, **kwargs)
+        cache = kv_cache.find_cache(given)
+        try:
+            if prepared.in_cuda_graph and cache is None and not _is_in_region(module):
+                return prepared.in_cuda_graph(module, *args, **kwargs)
+            if cache is None or prepared.layer_index is None:
+                return prepared.compiled(module, *args, **kwargs)
+            with kv_cache.seen_from_layer(cache, prepared.layer_index):
+                return prepared.compiled(module, *args, **kwargs)
+        except Exception:
+            # Dynamo gives up for good on a function whose trace has ended in the model's own error.
+            patches.retry_skipped_frames()
+            raise
 
     def _prepare(self, module: nn.Module, region: Region) -> _Prepared:
         """This waits for the first call, since a trainer may yet add adapters to the model."""
@@ -165,7 +175,7 @@ def _is_in_region(module: nn.Module) -> bool:
 
 def _plain_forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     # FSDP2 gives a module another class, so its `forward` is looked up at each call.
-    if (earlier := getattr(self, _EARLIER_FORWARD)) is not None:
+    for earlier in getattr(self, _EARLIER_FORWARD, ()):
         return earlier(*args, **kwargs)
     return type(self).forward(self, *args, **kwargs)
 
@@ -232,31 +242,44 @@ def install(module: nn.Module, region: Region) -> None:
     """
     own = vars(module)
     if _EARLIER_FORWARD not in own:
-        _bind_forward(module, own.pop("forward", None), _Unpickler(module))
-        _torch.refuse_replicas(module, _refuse_data_parallel)
+        _bind(module, (own["forward"],) if "forward" in own else ())
+    elif getattr(module.forward, "__func__", None) is type(module).forward:
+        # Another library has removed its own `forward`, and ours with it.
+        _bind(module, ())
     own[regions.ATTRIBUTE] = region
 
 
-class _Unpickler:
-    """Pickle saves a bound method as a name, and looks it up before the module has its attributes.
+def _bind(module: nn.Module, earlier: tuple[Any, ...]) -> None:
+    kind: Any = type(module)
+    vars(module)[_EARLIER_FORWARD] = earlier
+    vars(module)["forward"] = MethodType(_forward_for(kind), module)
+    vars(module)["__getstate__"] = MethodType(_state_for_copy, module)
+    _torch.refuse_replicas(module, _refuse_data_parallel)
 
-    This object is loaded just before that, and puts the method where the look-up will find it.
+
+def _state_for_copy(module: nn.Module) -> dict[str, Any]:
+    """The module's attributes for `copy` and `pickle`, with no method that is bound to it.
+
+    A shallow copy would otherwise compute with the original's weights. It is no region.
     """
+    state = dict(type(module).__getstate__(module))
+    for name in ("__getstate__", _BINDER):
+        state.pop(name, None)
+    if getattr(state.get("forward"), "__code__", None) is _forward_for(nn.Module).__code__:
+        del state["forward"]
+    return {_BINDER: _Binder(module, state.pop(_EARLIER_FORWARD)), **state}
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+
+@dataclass
+class _Binder:
+    """Gives a deep copy, or a module that is being unpickled, its methods back."""
+
+    module: nn.Module
+    earlier: tuple[Any, ...]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.module = state["module"]
-        _bind_forward(self.module, None, self)
-
-
-def _bind_forward(module: nn.Module, earlier: object, unpickler: _Unpickler) -> None:
-    """The attributes are pickled in this order."""
-    vars(module)[_EARLIER_FORWARD] = earlier
-    vars(module)["_fp8_compile_unpickler"] = unpickler
-    kind: Any = type(module)
-    vars(module)["forward"] = MethodType(_forward_for(kind), module)
+        self.module, self.earlier = state["module"], state["earlier"]
+        _bind(self.module, self.earlier)
 
 
 def _refuse_data_parallel() -> None:

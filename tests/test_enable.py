@@ -6,6 +6,7 @@ import inspect
 import pickle
 import weakref
 from functools import partial
+from types import MethodType
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from helpers import Model, assert_close, compiles, decibels, mlp, profiled, reasons, rewritten
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fp8_compile
 from fp8_compile import eager_linears, enable
@@ -201,6 +203,68 @@ def test_hooks_and_an_earlier_forward_still_run():
     assert (model(X) > 90).all()
     x = model.first(X)
     torch.testing.assert_close(model.layers[0](x), x + model.layers[0].down.bias)
+
+
+def test_a_hook_on_a_module_with_no_weight_in_a_later_block():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(3)))
+    plain = copy.deepcopy(model)
+    enable(model, {"recipe": None})
+    for index in (1, 2):
+        for x in (model, plain):
+            x[index][1].register_forward_hook(lambda _, __, output: output + 1)
+        torch.testing.assert_close(model(X), plain(X))
+
+
+def test_a_forward_of_its_own_in_one_of_equal_blocks():
+    model = Net(3)
+    model.layers[0].forward = torch.compiler.disable(model.layers[0].forward)
+    assert len(rewritten(ran(enable(model, FORCE), X))) == 8
+
+
+def test_a_second_call_after_another_library_has_restored_forward():
+    model = enable(Net(1), FORCE)
+    model.last.forward = MethodType(nn.Linear.forward, model.last)
+    assert not reasons(ran(enable(model, FORCE), X))
+
+
+def test_a_shallow_copy_computes_with_its_own_weights():
+    twin = copy.copy(enable(nn.Linear(8, 8, bias=False), FORCE))
+    twin._parameters = {"weight": nn.Parameter(torch.eye(8)), "bias": None}
+    assert torch.equal(twin(X), X)
+
+
+def test_padding_in_torchs_own_encoder():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2).eval()
+    padding, x = torch.arange(4) >= torch.tensor([[4], [2]]), torch.randn(2, 4, 16)
+    enable(model, FORCE)
+    report = ran(lambda: (model(x), model(x, src_key_padding_mask=padding)))
+    assert len(rewritten(report)) == 8 and all(op.reason is None for op in report.ops)
+
+
+def counting_flops(model):
+    with FlopCounterMode(display=False):
+        model(X)
+
+
+def failing(model):
+    with pytest.raises(ValueError, match="rows"):
+        model(X[:3])
+
+
+@pytest.mark.parametrize(
+    "unusual",
+    [counting_flops, failing, lambda model: torch.func.grad(lambda x: model(x).sum())(X)],
+    ids=["a FLOP counter", "an error", "torch.func"],
+)
+def test_one_unusual_call_does_not_end_fp8(unusual):
+    def forward(m, x):
+        if x.size(0) % 2:
+            raise ValueError("It needs an even number of rows.")
+        return m.layer(x) @ m.weight
+
+    model = enable(Model(forward, layer=nn.Linear(8, 8), weight=torch.randn(8, 8)), FORCE)
+    unusual(model)
+    assert rewritten(ran(model, X)) == ["layer", ""]
 
 
 def test_bad_input_leaves_the_model_as_it_was():

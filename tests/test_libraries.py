@@ -155,9 +155,25 @@ def gpt2(depth):
     return hf.GPT2LMHeadModel(config)
 
 
-@pytest.mark.parametrize(("build", "most"), [(llama, 5), (t5, 10), (gpt2, 20)])
+def gpt_neo(depth):
+    """Its blocks call their index `layer_id`."""
+    sizes = {"hidden_size": 32, "num_heads": 2, "vocab_size": len(WORDS), "num_layers": depth}
+    tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    config = hf.GPTNeoConfig(attention_types=[[["global"], depth]], **sizes, **tokens)
+    return hf.GPTNeoForCausalLM(config)
+
+
+def test_a_cache_that_reads_its_own_length(no_codegen):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": len(WORDS), "head_dim": 16}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
+    model = hf.MiniMaxForCausalLM(hf.MiniMaxConfig(num_hidden_layers=2, **sizes, **heads)).eval()
+    expected = generate(model)
+    torch.testing.assert_close(generate(enable(model, {"recipe": None})), expected)
+
+
+@pytest.mark.parametrize(("build", "most"), [(llama, 5), (t5, 10), (gpt_neo, 5), (gpt2, 12)])
 def test_blocks_that_share_code_each_read_their_own_layer_of_the_cache(no_codegen, build, most):
-    model = build(6).eval()
+    model = build(3 if build is gpt2 else 6).eval()
     expected, before = generate(model), compiles()
     torch.testing.assert_close(generate(enable(model, {"recipe": None})), expected)
     assert compiles() - before <= most

@@ -583,6 +583,7 @@ def generate_code(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -
     kwargs.pop("get_decomp_fn", None)
     with (
         mock.patch.object(PythonWrapperCodegen, "define_kernel", _define_for_static_launch),
+        mock.patch.object(PythonWrapperCodegen, "generate_kernel_call", _call_with_allocator),
         mock.patch.object(AllocateLine, "should_reuse_buffer", _reuses_unless_large_copy),
     ):
         return compile_fx_inner(graph, inputs, **kwargs)
@@ -602,7 +603,9 @@ def _reuses_unless_large_copy(allocation: Any, freed: Any, size: int) -> bool:
 
 
 _define_kernel = PythonWrapperCodegen.define_kernel
-_QUANTIZE_KERNEL = re.compile(r"fp8_(amax|cast|cast_blocks|quantize_rows)_\d+")
+_QUANTIZE_KERNEL = re.compile(
+    r"fp8_(amax|cast|cast_blocks|quantize_rows|row_leans|redo_leaning_mm)_\d+"
+)
 _AS_USER_KERNEL = re.compile(
     r"user_autotune\((\s+)configs=\[(\{[^{}]*\})?\],(.*?)\s+custom_kernel=True,", re.DOTALL
 )
@@ -618,7 +621,26 @@ def _define_for_static_launch(wrapper: Any, name: str, body: str, *args: Any, **
         body = _AS_USER_KERNEL.sub(
             lambda x: f"fixed_config({x[1]}config={x[2] or {}},{x[3]}", body, count=1
         )
+    if "make_tensor_descriptor" in body:
+        graph_state().setdefault("with descriptors", set()).add(name)
     return _define_kernel(wrapper, name, body, *args, **kwargs)
+
+
+_generate_kernel_call = PythonWrapperCodegen.generate_kernel_call
+
+
+def _call_with_allocator(wrapper: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Give Triton its allocator before each launch of a kernel that builds TMA descriptors.
+
+    Each thread and each asyncio task has an allocator of its own. Torch 2.11 sets it before every
+    launch, and torch 2.14 only before a kernel's first.
+    """
+    is_python = not (V.graph.cpp_wrapper or V.graph.fx_wrapper)
+    if is_python and name in graph_state().get("with descriptors", ()):
+        device = V.graph.get_current_device_or_throw().type
+        allocate = f"lambda size, *_: torch.empty(size, dtype=torch.int8, device={device!r})"
+        wrapper.writeline(f"triton.set_allocator({allocate})")
+    return _generate_kernel_call(wrapper, name, *args, **kwargs)
 
 
 # In the `meta` of a node whose operands and result Inductor rounds under `emulate_precision_casts`.

@@ -16,7 +16,7 @@ import fp8_compile
 from fp8_compile import _torch, devices, expert_ops, fused, ops, reference
 from fp8_compile.embeddings import graph_ops, row_formats, row_reference
 from fp8_compile.expert_reference import TILE
-from fp8_compile.lowerings import block_matmul, refresh, serving
+from fp8_compile.lowerings import block_matmul, long_sums, refresh, serving
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 ROWS, BLOCKS, RUNS, MX = None, (128, 128), (1, 128), (1, 32)
@@ -68,6 +68,7 @@ def cases(facts: devices.Device, thorough: bool = True) -> dict[str, Case]:
         lengths = (2048, 4096, 8192, 18944) if thorough else (18944,)
         found |= {
             "matmuls by tensor and by rows": matmuls,
+            "long sums of one sign": long_sums_of_one_sign,
             "matmuls by blocks": partial(block_matmuls, BLOCKS),
             "matmuls by MX blocks": partial(block_matmuls, MX),
             "quantize along both sides": quantize_both_ways,
@@ -127,6 +128,10 @@ def _operand(
     return reference.quantize_matrix(x, dtype, rowwise, False, block)
 
 
+def _factor(size: int, device: torch.device) -> Tensor:
+    return (2 ** torch.randint(-9, 9, (size, 1)).float()).to(device)
+
+
 def _job(op: str, value: int, device: torch.device, **fields: Any) -> fused.Job:
     return fused.Job(op, value, dtype=fused.type_name(devices.facts(device).e4m3), **fields)
 
@@ -160,19 +165,28 @@ def _sources(device: torch.device) -> Iterator[tuple[list[Tensor], Any, tuple[in
 def quantize_both_ways(device: torch.device) -> Iterator[Outcome]:
     calls: list[Any] = []
     for inputs, steps, values in _sources(device):
-        sides = [(value, extent) for value in values for extent in ("rows", "columns")]
-        find = fused.Program(steps, [fused.Job("amax", *side) for side in sides])
+        # The factors of the plain and of the transposed copies, which are followed by the amaxes.
+        factors = [_factor(size, device) for size in (400, 272)]
+        sides = [(value, way) for value in values for way in (0, 1)]
+        extents = "rows", "columns"
+        jobs = [fused.Job("amax", value, extents[way], factor=way) for value, way in sides]
+        find, rounds = fused.Program(steps, jobs), {"power_of_two": True}
         casts = [
-            _job("quantize", value, device, power_of_two=True, transpose=extent != "rows", amax=at)
-            for at, (value, extent) in enumerate(sides)
+            _job("quantize", value, device, **rounds, transpose=bool(way), amax=at, factor=way)
+            for at, (value, way) in enumerate(sides, 2)
         ]
-        amaxes = fused.fused(inputs, [], find.text())
-        calls += [(inputs, [], find), (inputs, amaxes, fused.Program(steps, casts))]
+        vectors = [*factors, *fused.fused(inputs, factors, find.text())]
+        calls += [(inputs, factors, find), (inputs, vectors, fused.Program(steps, casts))]
     # The first matrix again, from two parts.
     (whole,), amaxes, casting = calls[1]
     calls.append(
         ([x.contiguous() for x in whole.split(256, 1)], amaxes, casting._replace(joined=1))
     )
+    # The transpose of a copy by rows: from the values and their scales, and from its bytes.
+    data, scale = _operand(whole, ROWS)
+    for x, given in ((whole, [scale]), (data, [])):
+        job = _job("quantize_transposed", 0, device, transpose=True, amax=len(given) - 1)
+        calls.append(([x], given, fused.Program((), [job])))
     yield _programs(*calls)
 
 
@@ -184,11 +198,11 @@ def quantize_blocks(thorough: bool, device: torch.device) -> Iterator[Outcome]:
         trials += [(several, BLOCKS), (one, RUNS), (several, MX)]
     for (inputs, steps, values), block in trials:
         jobs = [
-            _job("quantize_blocks", value, device, block=block, transpose=way)
+            _job("quantize_blocks", value, device, block=block, transpose=way, factor=way - 1)
             for value in values
             for way in (False, True)
         ]
-        calls.append((inputs, [], fused.Program(steps, jobs)))
+        calls.append((inputs, [_factor(272, device)], fused.Program(steps, jobs)))
     yield _programs(*calls)
 
 
@@ -198,8 +212,9 @@ def quantize_in_one_read(
     job = _job("quantize_rows", 0, device, power_of_two=True)
     calls: list[Any] = []
     for length, extent in [*((n, "columns") for n in lengths), (min(lengths), "")]:
-        program = fused.Program((), [job._replace(extent=extent)])
-        calls.append(([_hard_matrix(21, length, device, dtype)], [], program))
+        factors = [] if extent else [_factor(length, device)]
+        program = fused.Program((), [job._replace(extent=extent, factor=len(factors) - 1)])
+        calls.append(([_hard_matrix(21, length, device, dtype)], factors, program))
     yield _programs(*calls)
 
 
@@ -233,6 +248,17 @@ def matmuls(device: torch.device) -> Iterator[Outcome]:
     short = *_operand(x[:, :64], ROWS, "e5m2"), *_operand(weight[:, :64], ROWS)
     added = _matrix(1, 304, device)[0] * 50, _matrix(272, 304, device, torch.float64)
     yield _compiled(function, rows, tensors, short, *added, tolerance=SUMS)
+
+
+def long_sums_of_one_sign(device: torch.device) -> Iterator[Outcome]:
+    """The sums whose products have one sign are written again, and no others."""
+    x, weight = _matrix(150, 4112, device), _matrix(80, 4112, device)
+    x[5:140], weight[60:] = x[5:140].abs(), -weight[60:].abs()
+    args = *_operand(x, ROWS), *_operand(weight, ROWS), 50 * _matrix(1, 80, device)[0]
+    got, is_biased = x.new_zeros(150, 80), x.new_zeros(150, 80, dtype=torch.bool)
+    is_biased[5:140, 60:] = True
+    long_sums.correct(*args, got)
+    yield Outcome(got, lambda: ops.scaled_mm(*args, BF16, False) * is_biased, SUMS)
 
 
 def block_matmuls(block: tuple[int, int], device: torch.device) -> Iterator[Outcome]:
@@ -282,9 +308,12 @@ def experts(
         tiles, starts = expert_ops.plan_groups(ends, len(x), TILE)
         left = expert_ops.quantize_groups(x, tiles, starts, None, *settings)
         right = expert_ops.quantize_groups(stack, None, None, None, *settings)
+        # For the sum over tokens, one copy gives its rows' scales to the other.
+        moved = (None, left[1][:1], None), (None, None, None if block else "transposed")
+        a, b = (expert_ops.quantize_groups(x, tiles, starts, None, *settings, *y) for y in moved)
         return (
             expert_ops.grouped_mm(*left[:2], *right[:2], tiles, starts, TILE, *sums),
-            expert_ops.grouped_sum_mm(*left[2:4], *left[2:4], starts, *sums),
+            expert_ops.grouped_sum_mm(*a[2:4], *b[2:4], starts, *sums),
             [] if block else right[4][: len(stack) * stack.size(2)],
         )
 

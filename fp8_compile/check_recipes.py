@@ -23,7 +23,7 @@ def uses(name: str, facts: devices.Device) -> str:
         return f"not offered: {lack}"
     assert recipe.output is not None
     left = recipe.output.left
-    few = f"our kernel to serve up to {facts.few_tokens(left is None, FEATURES)} tokens"
+    few = f"our kernel to serve up to {facts.own_tokens(left is None, FEATURES, bool(block_of(left)))} tokens"
     if left is None:
         return f"a plain matmul of the dequantized weight; {few}"
     has_vendor = not block_of(left) or (

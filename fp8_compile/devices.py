@@ -103,6 +103,10 @@ class Device:
     e5m2: torch.dtype = torch.float8_e5m2
     # Whether Triton cuts a float32 short to float16 before it rounds that to FP8.
     truncates: bool = False
+    # Whether the running sum of its FP8 matrix instructions is much shorter than a float32.
+    drops_low_bits: bool = False
+    # From which version of torch the vendor's matmul is safe with row scales.
+    vendor_rows: Version = ()
     # Whether the matmul loads its tiles with the tensor memory accelerator.
     tma: bool = False
     # Whether it has Hopper's matrix instructions. The vendor has a block-scaled matmul only there.
@@ -119,7 +123,7 @@ class Device:
     shared_memory: int = 64 * 1024
     # For the work on one matrix, and for that on several.
     amax_tiles: tuple[Tile, Tile] = (Tile(128, 64, 4), Tile(32, 64, 4, stages=3, steps=8))
-    cast_tiles: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 64, 8))
+    cast_tiles: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 64, 8, steps=2))
     # For scales by blocks: along rows or, turned, along columns; and along both.
     block_strips: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 128, 8))
     block_tiles: tuple[Tile, Tile] = (Tile(128, 128, 4), Tile(128, 128, 8))
@@ -157,6 +161,17 @@ class Device:
             return 2 * tallest
         return tallest if out_features <= 8192 else tallest // 2
 
+    def own_tokens(self, weight_only: bool, out_features: int, by_blocks: bool) -> int:
+        """The most tokens that our own matmul takes: `few_tokens`, or more for a narrow weight.
+
+        The vendor's tiles are twice as wide, and leave half of the card idle where ours fill it.
+        """
+        tile = self.few_token_tiles[-1]
+        fits = self.row_scale_wave and 2 * -(-out_features // tile.n) <= self.row_scale_wave[0]
+        if fits and not (weight_only or by_blocks):
+            return 2 * tile.m
+        return self.few_tokens(weight_only, out_features)
+
     @property
     def runs_triton(self) -> bool:
         return self.name in DEVICES and self.name != "cpu"
@@ -174,6 +189,10 @@ class Device:
         versions = self.vendor_blocks
         return versions is not None and versions[0] <= platform_version() < versions[1]
 
+    @property
+    def has_vendor_rows(self) -> bool:
+        return torch_version() >= self.vendor_rows
+
     def in_kernels(self, dtype: torch.dtype) -> torch.dtype:
         """The type that Triton is given for `dtype`. It has e4m3 only where the card does."""
         return torch.uint8 if dtype == self.e4m3 and not self.native else dtype
@@ -186,6 +205,7 @@ _SM89 = Device(name="sm89", native=True, shared_memory=99 * 1024)
 _SM90 = Device(
     name="sm90",
     native=True,
+    drops_low_bits=True,
     tma=True,
     wgmma=True,
     vendor_blocks=((12, 9), _ANY_LATER),
@@ -232,11 +252,13 @@ DEVICES = {
     for device in (
         CPU,
         Device(name="sm80", shared_memory=99 * 1024),
-        replace(_SM89, truncates=True),
+        # Before that version, its kernel can stall on any stream but the default one.
+        replace(_SM89, truncates=True, drops_low_bits=True, vendor_rows=(2, 12)),
         _SM90,
         replace(
             _SM90,
             name="sm100",
+            drops_low_bits=False,
             wgmma=False,
             row_scale_wave=None,
             mx="swizzled",
@@ -285,6 +307,10 @@ def platform() -> str:
 @functools.cache
 def platform_version() -> Version:
     return tuple(map(int, re.findall(r"\d+", platform())[:2]))
+
+
+def torch_version() -> Version:
+    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 
 
 def _architecture(device: torch.device) -> str:

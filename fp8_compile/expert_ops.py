@@ -48,7 +48,8 @@ def plan_groups(ends: Tensor, rows: int, height: int) -> tuple[Tensor, Tensor]:
 
 @_define(
     "(Tensor x, Tensor? tiles, Tensor? starts, Tensor? amax, ScalarType dtype, bool power_of_two,"
-    " bool tensorwise, int[]? block) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    " bool tensorwise, int[]? block, Tensor? plain_factor=None, Tensor? transposed_factor=None,"
+    " str? unscaled=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 def quantize_groups(
     x: Tensor,
@@ -59,6 +60,7 @@ def quantize_groups(
     power_of_two: bool,
     tensorwise: bool,
     block: Sequence[int] | None,
+    *moved: Any,
 ) -> tuple[Tensor, ...]:
     n_tiles = None if tiles is None else tiles.size(0)
     groups = x.size(0) if starts is None else starts.size(0) - 1

@@ -89,12 +89,19 @@ def quantize_groups(
     power_of_two: bool,
     tensorwise: bool,
     block: Sequence[int] | None,
+    plain_factor: Tensor | None = None,
+    transposed_factor: Tensor | None = None,
+    unscaled: str | None = None,
 ) -> tuple[Tensor, ...]:
     """`data` and `scale` of each group, the same of its transpose, and the amax behind them.
 
     A scale is stored for every line, as `[blocks along a line, lines]`. The transposes of a plan's
     groups lie side by side, zero-padded to whole tiles. The amax is each group's, or each group's
     columns' and then each row's. A call for a later copy may pass it back in.
+
+    A copy's factor is as in `reference`: `[1, groups * columns]` for the plain one, and `[1, rows]`
+    for the transposed one. The copy that is `unscaled`, "plain" or "transposed", has the other's
+    bytes and scales of one, as in `reference.quantize_transposed`. Its amax is not defined.
     """
     if starts is None:
         groups, bounds = list(x), [(0, group * x.size(1)) for group in range(len(x) + 1)]
@@ -110,19 +117,27 @@ def quantize_groups(
         found.copy_(amax)
     for index, (group, (tile, row)) in enumerate(zip(groups, bounds, strict=False)):
         rows, own = slice(row, row + len(group)), slice(index * columns, (index + 1) * columns)
+        lines = [
+            y if factor is None else y.float() * factor[:, terms]
+            for y, factor, terms in ((group, plain_factor, own), (group.T, transposed_factor, rows))
+        ]
         if block:
-            copies = [_by_blocks(y, dtype, power_of_two, block) for y in (group, group.T)]
+            copies = [_by_blocks(y, dtype, power_of_two, block) for y in lines]
         else:
             row_amax, column_amax = found[len(groups) * columns :][rows], found[own]
             if tensorwise:
                 row_amax = column_amax = found[index : index + 1]
             if amax is None:
-                over = ["tensor", "tensor"] if tensorwise else ["rows", "columns"]
-                row_amax[:], column_amax[:] = (y.flatten() for y in reference.amax(group, over))
+                over = ["tensor" if tensorwise else "rows"]
+                row_amax[:], column_amax[:] = (reference.amax(y, over)[0].flatten() for y in lines)
             copies = [
-                reference.quantize(group, known.view(-1, 1), dtype, power_of_two, transpose)
-                for known, transpose in ((row_amax, False), (column_amax, True))
+                reference.quantize(y, known.view(-1, 1), dtype, power_of_two, False)
+                for y, known in zip(lines, (row_amax, column_amax), strict=True)
             ]
+            if unscaled:
+                side = unscaled == "transposed"
+                given = lines[not side], copies[not side][1]
+                copies[side] = reference.quantize_transposed(*given, dtype, power_of_two)
         (plain, plain_scale), (turned, turned_scale) = copies
         data.flatten(0, -2)[rows], scale[:, rows] = plain, plain_scale.T
         if starts is None:

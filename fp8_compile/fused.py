@@ -41,12 +41,14 @@ class Job(NamedTuple):
     value: int
     # For `amax`. `quantize_rows` may also find the columns', for a later transposed copy.
     extent: str = ""
-    # For the others. `amax` is a position among the amaxes.
+    # For the others. `amax` is a position among the vectors, of the scale in `quantize_transposed`.
     dtype: str = ""
     power_of_two: bool = False
     transpose: bool = False
     amax: int = -1
     block: Sequence[int] = ()
+    # The position of its factor among the vectors, if it has one.
+    factor: int = -1
 
 
 class Program(NamedTuple):
@@ -71,8 +73,11 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _run(inputs: Sequence[Tensor], amaxes: Sequence[Tensor], text: str) -> list[Tensor]:
-    """The first input has the whole shape. Another may have a single row or column."""
+def _run(inputs: Sequence[Tensor], vectors: Sequence[Tensor], text: str) -> list[Tensor]:
+    """The first input has the whole shape. Another may have a single row or column.
+
+    `vectors` are the amaxes, scales and factors that the jobs read.
+    """
     program = Program.parse(text)
     values = [x.float() for x in program.values(inputs)]
     for step in program.steps:
@@ -81,29 +86,32 @@ def _run(inputs: Sequence[Tensor], amaxes: Sequence[Tensor], text: str) -> list[
             for x in step.args
         )
         values.append(ARITHMETIC[step.op](*args).to(getattr(torch, step.dtype)).float())
-    return [part for job in program.jobs for part in _results(job, values[job.value], amaxes, ops)]
+    return [part for job in program.jobs for part in _results(job, values[job.value], vectors, ops)]
 
 
-def _shapes(inputs: Sequence[Tensor], amaxes: Sequence[Tensor], text: str) -> list[Tensor]:
+def _shapes(inputs: Sequence[Tensor], vectors: Sequence[Tensor], text: str) -> list[Tensor]:
     program = Program.parse(text)
     whole = program.values(inputs)[0]
-    return [part for job in program.jobs for part in _results(job, whole, amaxes, ops.shapes_of)]
+    return [part for job in program.jobs for part in _results(job, whole, vectors, ops.shapes_of)]
 
 
-def _results(job: Job, x: Tensor, amaxes: Sequence[Tensor], by: Any) -> Sequence[Tensor]:
+def _results(job: Job, x: Tensor, vectors: Sequence[Tensor], by: Any) -> Sequence[Tensor]:
+    given, factor = (None if index < 0 else vectors[index] for index in (job.amax, job.factor))
     if job.op == "amax":
-        return by.amax(x, [job.extent])
+        return by.amax(x, [job.extent], [factor])
     if job.op == "sum":
         return [x.float().sum(0, keepdim=True).to(getattr(torch, job.dtype))]
     arithmetic = getattr(torch, job.dtype), job.power_of_two
     if job.op == "quantize":
-        return by.quantize(x, amaxes[job.amax], *arithmetic, job.transpose)
+        return by.quantize(x, given, *arithmetic, job.transpose, factor)
+    if job.op == "quantize_transposed":
+        return by.quantize_transposed(x, given, *arithmetic)
     if job.op == "quantize_blocks":
-        return by.quantize_blocks(x, job.block, *arithmetic, job.transpose)
-    rows, *columns = by.amax(x, ["rows", job.extent] if job.extent else ["rows"])
-    return *by.quantize(x, rows, *arithmetic, False), *columns
+        return by.quantize_blocks(x, job.block, *arithmetic, job.transpose, factor)
+    rows, *columns = by.amax(x, ["rows", job.extent] if job.extent else ["rows"], [factor])
+    return *by.quantize(x, rows, *arithmetic, False, factor), *columns
 
 
 fused = ops.define(
-    "fused", "(Tensor[] inputs, Tensor[] amaxes, str program) -> Tensor[]", _run, _shapes
+    "fused", "(Tensor[] inputs, Tensor[] vectors, str program) -> Tensor[]", _run, _shapes
 )

@@ -41,28 +41,52 @@ def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-@_define("(Tensor x, str[] over) -> Tensor[]")
-def amax(x: Tensor, over: Sequence[str]) -> list[Tensor]:
+@_define("(Tensor x, str[] over, Tensor?[]? factors=None) -> Tensor[]")
+def amax(
+    x: Tensor, over: Sequence[str], factors: Sequence[Tensor | None] | None = None
+) -> list[Tensor]:
     shapes = {"rows": (x.size(0), 1), "columns": (x.size(1), 1), "tensor": (1,)}
     return [x.new_empty(shapes[extent], dtype=torch.float32) for extent in over]
 
 
 @_define(
-    "(Tensor x, Tensor amax, ScalarType dtype, bool power_of_two, bool transpose)"
-    " -> (Tensor, Tensor)"
+    "(Tensor x, Tensor amax, ScalarType dtype, bool power_of_two, bool transpose,"
+    " Tensor? factor=None) -> (Tensor, Tensor)"
 )
 def quantize(
-    x: Tensor, amax: Tensor, dtype: torch.dtype, power_of_two: bool, transpose: bool
+    x: Tensor,
+    amax: Tensor,
+    dtype: torch.dtype,
+    power_of_two: bool,
+    transpose: bool,
+    factor: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     return _data(x.T if transpose else x, dtype), amax.new_empty(amax.shape)
 
 
+@_define("(Tensor x, Tensor? scale, ScalarType dtype, bool power_of_two) -> (Tensor, Tensor)")
+def quantize_transposed(
+    x: Tensor, scale: Tensor | None, dtype: torch.dtype, power_of_two: bool
+) -> tuple[Tensor, Tensor]:
+    return _data(x.T, dtype), x.new_empty(x.size(1), 1, dtype=torch.float32)
+
+
+@_define("(Tensor x) -> Tensor")
+def snapshot(x: Tensor) -> Tensor:
+    return torch.empty_like(x)
+
+
 @_define(
-    "(Tensor x, int[] block, ScalarType dtype, bool power_of_two, bool transpose)"
-    " -> (Tensor, Tensor)"
+    "(Tensor x, int[] block, ScalarType dtype, bool power_of_two, bool transpose,"
+    " Tensor? factor=None) -> (Tensor, Tensor)"
 )
 def quantize_blocks(
-    x: Tensor, block: Sequence[int], dtype: torch.dtype, power_of_two: bool, transpose: bool
+    x: Tensor,
+    block: Sequence[int],
+    dtype: torch.dtype,
+    power_of_two: bool,
+    transpose: bool,
+    factor: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     lines = x.T if transpose else x
     size = reference.scale_shape(lines.shape, True, block)
@@ -106,7 +130,7 @@ def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 @_define(
     "(Tensor left, Tensor? left_scale, Tensor right, Tensor right_scale, Tensor? bias,"
-    " ScalarType dtype, bool fast_accum, int[]? block=None) -> Tensor"
+    " ScalarType dtype, bool? fast_accum, int[]? block=None) -> Tensor"
 )
 def scaled_mm(
     left: Tensor,
@@ -115,7 +139,7 @@ def scaled_mm(
     right_scale: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    fast_accum: bool,
+    fast_accum: bool | None,
     block: Sequence[int] | None = None,
 ) -> Tensor:
     return left.new_empty(left.size(0), right.size(0), dtype=dtype)
@@ -123,7 +147,7 @@ def scaled_mm(
 
 SERVING_SCHEMA = (
     "(Tensor left, Tensor? left_scale, Tensor[] rights, Tensor[] right_scales, Tensor?[] biases,"
-    " ScalarType dtype, bool fast_accum, int[]? block) -> Tensor[]"
+    " ScalarType dtype, bool? fast_accum, int[]? block) -> Tensor[]"
 )
 
 
@@ -134,7 +158,7 @@ def serving_shapes(
     right_scales: Sequence[Tensor],
     biases: Sequence[Tensor | None],
     dtype: torch.dtype,
-    fast_accum: bool,
+    fast_accum: bool | None,
     block: Sequence[int] | None,
 ) -> list[Tensor]:
     return [left.new_empty(left.size(0), right.size(0), dtype=dtype) for right in rights]

@@ -11,10 +11,10 @@ ROLES = ("output", "grad_input", "grad_weight")
 DTYPES = ("e4m3", "e5m2")
 GRANULARITIES = ("tensorwise", "rowwise")
 BLOCKS = ((1, 128), (128, 128), (1, 32))
-# The longest sum that may use fast accumulation by default. It drops low bits, which biases a long
-# sum of products of one sign. A weight's signs are mixed, and those of grad_weight's operands need
-# not be.
-FAST_TERMS = 16384
+# Fast accumulation drops low bits, which biases a long sum of products of one sign. Up to
+# SHORT_TERMS terms, that stays below FP8's own noise. Up to FAST_TERMS it does so if an operand's
+# signs are mixed, which the device checks. Those of grad_weight's operands often are not.
+SHORT_TERMS, FAST_TERMS = 1024, 16384
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +97,15 @@ def fast_terms(matmul: Matmul, role: str) -> float:
     if matmul.fast_accum is None:
         return 0 if role == "grad_weight" else FAST_TERMS
     return math.inf if matmul.fast_accum else 0
+
+
+def moves_scales(matmul: Matmul, role: str) -> bool:
+    """Whether the gradient takes over the scales that the right operand's rows have in forward."""
+    if role == "output" or matmul.left is None or matmul.right is None:
+        return False
+    if block := block_of(matmul.right):
+        return role == "grad_weight" and block[0] == 1
+    return matmul.left.granularity == matmul.right.granularity == "rowwise"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,14 @@ A quantized matrix is `data` and `scale`, with value = data * scale. Each line o
 a matmul's contraction dimension and is zero-padded to a multiple of 16. `scale` is float32, of
 shape `[lines, 1]`, or `[1]` where one covers the tensor. Where one covers a block, there is a row
 of them for each row of blocks. Those of MXFP8 are e8m0, held as uint8: a float32's exponent.
+
+A `factor` is float32, of shape `[terms, 1]`. It multiplies each term of every line before the lines
+are measured or cast. That is how a gradient takes over the scales of a matmul's other operand.
 """
 
 import struct
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -52,20 +56,29 @@ def scale_values(scale: Tensor) -> Tensor:
     return (scale.int() << 23).view(torch.float32) if scale.dtype == torch.uint8 else scale
 
 
-def amax(x: Tensor, over: Sequence[str]) -> list[Tensor]:
-    """The largest magnitude in each of the "rows", in each of the "columns", or in the "tensor"."""
-    magnitudes = x.abs()
+def _lines(x: Tensor, transpose: bool, factor: Tensor | None) -> Tensor:
+    lines = x.T if transpose else x
+    return lines if factor is None else lines.float() * factor.T
+
+
+def amax(
+    x: Tensor, over: Sequence[str], factors: Sequence[Tensor | None] | None = None
+) -> list[Tensor]:
+    """The largest magnitude in each of the "rows", in each of the "columns", or in the "tensor".
+
+    `factors` has an entry for each of `over`.
+    """
 
     def reduce(lines: Tensor) -> Tensor:
         if lines.size(1) == 0:
             return lines.new_zeros(lines.size(0), 1, dtype=torch.float32)
-        return lines.amax(1).float().view(-1, 1)
+        return lines.abs().amax(1).float().view(-1, 1)
 
     return [
-        reduce(magnitudes.reshape(1, x.numel())).view(1)
+        reduce(x.reshape(1, x.numel())).view(1)
         if extent == "tensor"
-        else reduce(magnitudes if extent == "rows" else magnitudes.T)
-        for extent in over
+        else reduce(_lines(x, extent == "columns", factor))
+        for extent, factor in zip_longest(over, factors or ())
     ]
 
 
@@ -93,22 +106,53 @@ def exponent_of(amax: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def quantize(
-    x: Tensor, amax: Tensor, dtype: torch.dtype, power_of_two: bool, transpose: bool
+    x: Tensor,
+    amax: Tensor,
+    dtype: torch.dtype,
+    power_of_two: bool,
+    transpose: bool,
+    factor: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`x`, or its transpose, as `data` and `scale`."""
-    lines = x.T if transpose else x
-    lines = F.pad(lines.float(), (0, padded(lines.size(1)) - lines.size(1)))
     scale = scale_of(amax, dtype, power_of_two)
+    return _cast(_padded(_lines(x, transpose, factor)) * scale.reciprocal(), dtype), scale
+
+
+def quantize_transposed(
+    x: Tensor, scale: Tensor | None, dtype: torch.dtype, power_of_two: bool
+) -> tuple[Tensor, Tensor]:
+    """The transpose of the `data` that has this `scale` for each row of `x`, and scales of one.
+
+    `scale` is left for the other operand to take as its `factor`. With none, `x` is that `data`.
+    """
+    lines = _lines(x, True, None if scale is None else scale.reciprocal())
+    return _cast(_padded(lines), dtype), x.new_ones(x.size(1), 1, dtype=torch.float32)
+
+
+def _padded(lines: Tensor) -> Tensor:
+    return F.pad(lines.float(), (0, padded(lines.size(1)) - lines.size(1)))
+
+
+def _cast(lines: Tensor, dtype: torch.dtype) -> Tensor:
     largest = torch.finfo(dtype).max
-    data = (lines * scale.reciprocal()).clamp_(-largest, largest)
-    return data.to(dtype, memory_format=torch.contiguous_format), scale
+    return lines.clamp_(-largest, largest).to(dtype, memory_format=torch.contiguous_format)
+
+
+def snapshot(x: Tensor) -> Tensor:
+    """A copy that no pass takes for `x` itself, so that backward can have forward's values."""
+    return x.clone()
 
 
 def quantize_blocks(
-    x: Tensor, block: Sequence[int], dtype: torch.dtype, power_of_two: bool, transpose: bool
+    x: Tensor,
+    block: Sequence[int],
+    dtype: torch.dtype,
+    power_of_two: bool,
+    transpose: bool,
+    factor: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`x`, or its transpose, with a scale for each `block` of so many lines and terms."""
-    lines = x.T if transpose else x
+    lines = _lines(x, transpose, factor)
     (n_lines, n_terms), (height, width) = lines.shape, block
     down, across = scale_shape(lines.shape, True, block)
     lines = F.pad(lines.float(), (0, -n_terms % width, 0, -n_lines % height))
@@ -201,13 +245,15 @@ def scaled_mm(
     right_scale: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    fast_accum: bool,
+    fast_accum: bool | None,
     block: Sequence[int] | None = None,
 ) -> Tensor:
     """(left * left_scale) @ (right * right_scale).T + bias, summed in float32 and rounded once.
 
     With no `left_scale`, `left` is in high precision and unpadded. `block` is what a scale of
     `right` covers. One of `left` then covers as many terms, in one line.
+
+    `fast_accum` is for the kernels. None allows it wherever the operands' signs make it harmless.
     """
     with torch.autocast(left.device.type, enabled=False):
         if left_scale is None:
@@ -232,7 +278,7 @@ def serving_mm(
     right_scales: Sequence[Tensor],
     biases: Sequence[Tensor | None],
     dtype: torch.dtype,
-    fast_accum: bool,
+    fast_accum: bool | None,
     block: Sequence[int] | None,
 ) -> list[Tensor]:
     """`scaled_mm` of one input with each of several weights."""

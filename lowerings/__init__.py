@@ -15,6 +15,7 @@ def register() -> None:
     for op, lowering in (
         (ops.amax, pointwise.amax),
         (ops.quantize, pointwise.quantize),
+        (ops.snapshot, pointwise.snapshot),
         (fused.fused, tiles.lower),
         (ops.scaled_mm, matmul.scaled_mm),
     ):

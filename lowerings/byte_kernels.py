@@ -1,4 +1,4 @@
-"""Casts to and from FP8. On a card whose Triton has no e4m3 type, its values are uint8.
+"""Casts and sums of FP8. On a card whose Triton has no e4m3 type, its values are uint8.
 
 Inductor copies these functions' source into the code that it generates, so they can name only
 `tl` and each other.
@@ -20,6 +20,15 @@ def _decode(w: tl.tensor, dtype: tl.constexpr):
     if dtype != tl.float16:
         w = w.to(tl.float32).to(dtype)
     return w
+
+
+@triton.jit
+def _precise_dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor):
+    """acc + a @ b, added outside the tensor cores, whose own running sum drops low bits.
+
+    The limit keeps Triton from folding the addition back in. By itself it acts only on Hopper.
+    """
+    return acc + tl.dot(a, b, max_num_imprecise_acc=a.shape[1])
 
 
 @triton.jit

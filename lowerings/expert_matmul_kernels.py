@@ -11,8 +11,8 @@ Inductor copies these functions' source into the code that it generates, so they
 import triton
 import triton.language as tl
 
+from fp8_compile.lowerings.byte_kernels import _decode, _precise_dot
 from fp8_compile.lowerings.expert_quantize_kernels import _place, _tiles_used
-from fp8_compile.lowerings.serving_kernels import _decode
 
 
 @triton.jit
@@ -114,7 +114,7 @@ def _product(
                     other = tl.load(step_ptr + columns, columns < n_end, 0.0)
                     total += tl.dot(a, b.T) * (scale[:, None] * other[None, :])
             elif RUN == 0:
-                total = tl.dot(a, b.T, total, max_num_imprecise_acc=K)
+                total = _precise_dot(a, b.T, total)
             else:
                 total = tl.dot(a, b.T, total)
     if BLOCK_LINES == 0:
@@ -247,16 +247,21 @@ def fp8_few_row_grouped_mm(
             (n_terms + 15) // 16 * 16,
         )
         # The weight is the dot's left operand, whose least height suits it better.
-        acc = tl.zeros((N, M), tl.float32)
+        acc, total = tl.zeros((N, M), tl.float32), tl.zeros((N, M), tl.float32)
         for k in tl.range(0, n_terms, K, num_stages=STAGES):
             w = _read(right_ptr, own, own_end, k, width, N, K, False)
             x = _read(left_ptr, start, end, k, n_terms, M, K, False)
             if left_scale_ptr is None:
                 acc = tl.dot(_decode(w, x.dtype), x.T, acc, input_precision="ieee")
-            elif RUN < 0:
-                acc = tl.dot(w, x.T, acc)
+            elif RUN == 0:
+                acc = _precise_dot(w, x.T, acc)
             else:
-                acc = tl.dot(w, x.T, acc, max_num_imprecise_acc=K)
+                acc = tl.dot(w, x.T, acc)
+                if RUN > 0 and k % RUN + K >= RUN:
+                    total += acc
+                    acc = tl.zeros_like(acc)
+        if RUN > 0:
+            acc += total
         rows, columns = start + tl.arange(0, M)[None, :], line + tl.arange(0, N)[:, None]
         scale = tl.load(right_scale_ptr + group * n_lines + columns, columns < n_lines, 0.0)
         if left_scale_ptr is not None:

@@ -3,6 +3,8 @@
 With no `tiles_ptr`, `x` is a stack whose matrices have `group_rows` rows each. Rows are numbered
 through the whole stack, and `gap` is what a step to the next matrix adds to their stride.
 
+Without BY_COLUMNS, the transposed copy has the plain one's bytes, and without BY_ROWS the reverse.
+
 Inductor copies these functions' source into the code that it generates, so they can name only
 `tl` and each other.
 """
@@ -100,8 +102,20 @@ def _load_rows(
 
 
 @triton.jit
+def _times(
+    x: tl.tensor, factor_ptr: tl.tensor, terms: tl.tensor, mask: tl.tensor, AXIS: tl.constexpr
+):
+    """`x` times the factors of its terms, if there are any. Its lines run along AXIS."""
+    if factor_ptr is not None:
+        x *= tl.expand_dims(tl.load(factor_ptr + terms, mask, 0.0), 1 - AXIS)
+    return x
+
+
+@triton.jit
 def fp8_group_amax(
     x_ptr: tl.tensor,
+    plain_factor_ptr: tl.tensor,
+    transposed_factor_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     amax_ptr: tl.tensor,
@@ -112,6 +126,8 @@ def fp8_group_amax(
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     TENSORWISE: tl.constexpr,
+    BY_ROWS: tl.constexpr,
+    BY_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -125,13 +141,16 @@ def fp8_group_amax(
         columns = program % across * COLUMNS + tl.arange(0, COLUMNS)
         own_ptr = x_ptr + group.to(tl.int64) * gap
         x = _load_rows(own_ptr, rows, columns, end, n_columns, row_stride, column_stride)
-        bits = _magnitude_bits(x)
+        own, is_column = group * n_columns + columns, columns < n_columns
         if TENSORWISE:
-            _raise_amax(amax_ptr + group, tl.max(tl.max(bits, 1), 0), start < end)
+            _raise_amax(amax_ptr + group, tl.max(tl.max(_magnitude_bits(x), 1), 0), start < end)
         else:
-            _raise_amax(amax_ptr + n_groups * n_columns + rows, tl.max(bits, 1), rows < end)
-            lines = group * n_columns + columns
-            _raise_amax(amax_ptr + lines, tl.max(bits, 0), columns < n_columns)
+            if BY_ROWS:
+                bits = _magnitude_bits(_times(x, plain_factor_ptr, own, is_column, 1))
+                _raise_amax(amax_ptr + n_groups * n_columns + rows, tl.max(bits, 1), rows < end)
+            if BY_COLUMNS:
+                bits = _magnitude_bits(_times(x, transposed_factor_ptr, rows, rows < end, 0))
+                _raise_amax(amax_ptr + own, tl.max(bits, 0), is_column)
 
 
 @triton.jit
@@ -149,6 +168,20 @@ def _scaled_lines(
     scale, inverse = _scale_and_inverse(tl.load(amax_ptr, mask, 0.0), FP8_MAX, POWER_OF_TWO)
     tl.store(scale_ptr, scale, mask & is_first)
     return x * tl.expand_dims(inverse, AXIS)
+
+
+@triton.jit
+def _scaled_terms(
+    x: tl.tensor,
+    amax_ptr: tl.tensor,
+    mask: tl.tensor,
+    FP8_MAX: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    AXIS: tl.constexpr,
+):
+    """`x` over the scales of the other copy's lines. This copy's lines run along AXIS."""
+    _, inverse = _scale_and_inverse(tl.load(amax_ptr, mask, 0.0), FP8_MAX, POWER_OF_TWO)
+    return x * tl.expand_dims(inverse, 1 - AXIS)
 
 
 @triton.jit
@@ -185,6 +218,8 @@ def _scaled_blocks(
 @triton.jit
 def fp8_group_cast(
     x_ptr: tl.tensor,
+    plain_factor_ptr: tl.tensor,
+    transposed_factor_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     amax_ptr: tl.tensor,
@@ -204,6 +239,8 @@ def fp8_group_cast(
     POWER_OF_TWO: tl.constexpr,
     TRUNCATES: tl.constexpr,
     TENSORWISE: tl.constexpr,
+    BY_ROWS: tl.constexpr,
+    BY_COLUMNS: tl.constexpr,
     BLOCK_LINES: tl.constexpr,
     BLOCK_TERMS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -221,17 +258,22 @@ def fp8_group_cast(
         rows, columns = start + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
         own_ptr = x_ptr + group.to(tl.int64) * gap
         x = _load_rows(own_ptr, rows, columns, end, n_columns, row_stride, column_stride)
+        own, is_line = group * n_columns + columns, columns < n_columns
 
         if row_data_ptr is not None:
+            plain = _times(x, plain_factor_ptr, own, is_line, 1)
             if amax_ptr is None:
                 plain = _scaled_blocks(
-                    x, row_scale_ptr + rows, rows < end, first_column, n_columns, n_rows,
+                    plain, row_scale_ptr + rows, rows < end, first_column, n_columns, n_rows,
                     FP8_MAX, POWER_OF_TWO, BLOCK_LINES, BLOCK_TERMS, 1,
                 )  # fmt: skip
+            elif not BY_ROWS:
+                plain = _scaled_terms(plain, amax_ptr + own, is_line, FP8_MAX, POWER_OF_TWO, 1)
+                tl.store(row_scale_ptr + rows, 1.0, (rows < end) & (first_column == 0))
             else:
                 row_amax = group + 0 * rows if TENSORWISE else n_groups * n_columns + rows
                 plain = _scaled_lines(
-                    x, amax_ptr + row_amax, row_scale_ptr + rows, rows < end, first_column == 0,
+                    plain, amax_ptr + row_amax, row_scale_ptr + rows, rows < end, first_column == 0,
                     FP8_MAX, POWER_OF_TWO, 1,
                 )  # fmt: skip
             padded = (n_columns + 15) // 16 * 16
@@ -242,7 +284,7 @@ def fp8_group_cast(
             )
 
         if column_data_ptr is not None:
-            own, is_line = group * n_columns + columns, columns < n_columns
+            turned = _times(x, transposed_factor_ptr, rows, rows < end, 0)
             if tiles_ptr is None:
                 first_term = tile % _tiles_in_group(group_rows, ROWS) * ROWS
                 lines, n_lines, is_first = own, n_groups * n_columns, first_term == 0
@@ -252,13 +294,17 @@ def fp8_group_cast(
                 is_first = tile == tl.load(starts_ptr + 2 * group)
             if amax_ptr is None:
                 turned = _scaled_blocks(
-                    x, column_scale_ptr + lines, is_line, first_term, column_terms, n_lines,
+                    turned, column_scale_ptr + lines, is_line, first_term, column_terms, n_lines,
                     FP8_MAX, POWER_OF_TWO, BLOCK_LINES, BLOCK_TERMS, 0,
                 )  # fmt: skip
+            elif not BY_COLUMNS:
+                row_amax_ptr = amax_ptr + n_groups * n_columns + rows
+                turned = _scaled_terms(turned, row_amax_ptr, rows < end, FP8_MAX, POWER_OF_TWO, 0)
+                tl.store(column_scale_ptr + own, 1.0, is_line & is_first)
             else:
                 column_amax = group + 0 * own if TENSORWISE else own
                 turned = _scaled_lines(
-                    x, amax_ptr + column_amax, column_scale_ptr + own, is_line, is_first,
+                    turned, amax_ptr + column_amax, column_scale_ptr + own, is_line, is_first,
                     FP8_MAX, POWER_OF_TWO, 0,
                 )  # fmt: skip
             # The same width, in a form from which Triton can tell that wide stores are safe.

@@ -9,7 +9,8 @@ import torch
 from fp8_compile import _torch, devices, expert_ops
 from fp8_compile._torch import TensorBox
 from fp8_compile.expert_reference import TILE
-from fp8_compile.lowerings import pointwise
+from fp8_compile.lowerings import long_sums, pointwise
+from fp8_compile.recipes import SHORT_TERMS
 from fp8_compile.reference import MX_BLOCK
 
 aten = torch.ops.aten
@@ -49,6 +50,9 @@ def quantize_groups(
     power_of_two: bool,
     tensorwise: bool,
     block: Sequence[int] | None,
+    plain_factor: TensorBox | None = None,
+    transposed_factor: TensorBox | None = None,
+    unscaled: str | None = None,
 ) -> Sequence[TensorBox]:
     """Of the results, only those that this graph reads are computed."""
     read = {user.args[1] for user in _torch.current_node().users if user.users}
@@ -56,6 +60,7 @@ def quantize_groups(
     results = _empty_results()
     n_rows, n_columns = results[1].get_size()[1], x.get_size()[-1]
     takes_only_rows = not (tensorwise or block or is_transposed) and amax is None
+    takes_only_rows &= plain_factor is None and transposed_factor is None and unscaled != "plain"
     if takes_only_rows and not keeps_amax:
         # As Inductor IR, which fuses with whatever produces `x`.
         reshape = _torch.lowerings[aten.reshape]
@@ -94,7 +99,11 @@ def quantize_groups(
     source |= {
         "amax_ptr": None if block else results[4],
         "column_stride": column_stride,
+        "plain_factor_ptr": _whole(plain_factor),
+        "transposed_factor_ptr": _whole(transposed_factor),
         "TENSORWISE": tensorwise,
+        "BY_ROWS": unscaled != "plain",
+        "BY_COLUMNS": unscaled != "transposed",
         "ROWS": tile.rows,
         "COLUMNS": tile.columns,
     }
@@ -156,17 +165,27 @@ def grouped_mm(
     (out,), device = _empty_results(), left.get_device_or_error()
     facts, (n_groups, n_lines, _) = devices.facts(device), right.get_size()
     groups, n_terms = _groups(left, tiles, starts) | {"n_groups": n_groups}, left.get_size()[-1]
+    has_few_rows = height < TILE or left_scale is None
+    operands, run = (
+        _operands(left, left_scale, right, right_scale),
+        _run(n_terms, fast_terms, blocks),
+    )
+    # By default, a long sum is fast only if it is corrected afterwards. Else it goes in short runs.
+    is_corrected = False
+    if run < 0 < fast_terms and left_scale is not None:
+        fast_accum = long_sums.choose_for_node(None)
+        is_corrected = fast_accum is None and not has_few_rows
+        run = -1 if fast_accum or is_corrected else SHORT_TERMS
     arguments = {
-        **_operands(left, left_scale, right, right_scale),
+        **operands,
         **groups,
         "out_ptr": out,
         "n_rows": sympy.prod(left.get_size()[:-1]),
         "n_lines": n_lines,
         "n_terms": n_terms,
-        "RUN": _run(n_terms, fast_terms, blocks),
+        "RUN": run,
         "M": height,
     }
-    has_few_rows = height < TILE or left_scale is None
     # A count of terms that depends on data may be zero, which the accelerator cannot describe.
     is_persistent = facts.tma and not has_few_rows and _torch.known(n_terms > 0)
     if has_few_rows:
@@ -193,6 +212,9 @@ def grouped_mm(
         **arguments,
         N=tile.n,
     )
+    if is_corrected:
+        left, left_scale, right, right_scale = operands.values()
+        long_sums.correct(left, left_scale, right, right_scale, None, out, groups["starts_ptr"])
     return out
 
 
@@ -249,7 +271,9 @@ def _run(terms: Any, fast_terms: int, blocks: Sequence[int] | None) -> int:
     """The kernels' RUN."""
     if blocks:
         return 0
-    return -1 if fast_terms < 0 or _torch.known(terms <= fast_terms) else fast_terms
+    return (
+        -1 if fast_terms < 0 or _torch.known(terms <= fast_terms) else min(fast_terms, SHORT_TERMS)
+    )
 
 
 def _stores_quickly(out: TensorBox) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp8_compile import _torch, devices
 from fp8_compile._torch import TensorBox
-from fp8_compile.lowerings import block_matmul
+from fp8_compile.lowerings import block_matmul, long_sums
 from fp8_compile.lowerings.pointwise import is_rowwise
 from fp8_compile.reference import ALIGNMENT
 
@@ -22,7 +22,7 @@ def scaled_mm(
     right_scale: TensorBox,
     bias: TensorBox | None,
     dtype: torch.dtype,
-    fast_accum: bool,
+    fast_accum: bool | None,
     block: Sequence[int] | None = None,
 ) -> TensorBox:
     if block:
@@ -34,22 +34,32 @@ def scaled_mm(
     if vendor == "rowwise":
         left_scale, right_scale = _per_row(left_scale, left), _per_row(right_scale, right)
     # Both kernels take the arguments of torch._scaled_mm, whose right operand is [K, N].
-    inputs = [_torch.contiguous(x) for x in (left, right, left_scale, right_scale)]
+    operands = [_torch.contiguous(x) for x in (left, right, left_scale, right_scale)]
+    inputs = list(operands)
     inputs[1] = _torch.transposed(inputs[1])
     if is_rowwise(right_scale):
         inputs[3] = _torch.transposed(inputs[3])
     if bias is not None:
         inputs.append(_torch.contiguous(bias))
 
+    fast_accum = long_sums.choose_for_node(fast_accum)
+    result = _product(inputs, layout, bool(vendor), fast_accum is not False)
+    if fast_accum is None:
+        left, right, left_scale, right_scale = map(_torch.in_memory, operands)
+        bias = None if bias is None else _torch.in_memory(inputs[4])
+        long_sums.correct(left, left_scale, right, right_scale, bias, result)
+    return result
+
+
+def _product(inputs: list[Any], layout: Any, suits_vendor: bool, fast_accum: bool) -> TensorBox:
     # The vendor's kernel is the faster one on large shapes, so only autotuning tries both.
     config = _torch.inductor_config
     is_tuning = config.max_autotune or config.max_autotune_gemm
     allowed = config.max_autotune_gemm_backends.upper() if is_tuning else "ATEN"
     choices = []
-    if "ATEN" in allowed and vendor:
-        choices.append(
-            _torch.vendor_scaled_mm.bind(inputs, layout, out_dtype=dtype, use_fast_accum=fast_accum)
-        )
+    if "ATEN" in allowed and suits_vendor:
+        settings = {"out_dtype": layout.dtype, "use_fast_accum": fast_accum}
+        choices.append(_torch.vendor_scaled_mm.bind(inputs, layout, **settings))
     if "TRITON" in allowed or not choices:
         choices.append(_template_choice(inputs, layout, fast_accum))
     if len(choices) == 1:
@@ -64,13 +74,14 @@ def vendor_scales(
 
     It takes tensors or Inductor's buffers. A tensor's scale beside row scales must be repeated.
     """
-    e4m3 = devices.facts(left.device if isinstance(left, Tensor) else left.get_device()).e4m3
-    columns = right.shape[0]
+    facts = devices.facts(left.device if isinstance(left, Tensor) else left.get_device())
+    e4m3, columns = facts.e4m3, right.shape[0]
     if columns % ALIGNMENT != 0:  # Also where it is symbolic, and may be anything.
         return None
     if is_rowwise(left_scale) or is_rowwise(right_scale):
         # Some builds refuse another result type for row scales, and some write bfloat16 into it.
-        return "rowwise" if dtype == torch.bfloat16 and left.dtype == right.dtype == e4m3 else None
+        has_types = dtype == torch.bfloat16 and left.dtype == right.dtype == e4m3
+        return "rowwise" if has_types and facts.has_vendor_rows else None
     has_float32_bias = bias is not None and dtype == torch.float32
     return "tensorwise" if e4m3 in (left.dtype, right.dtype) and not has_float32_bias else None
 

@@ -1,6 +1,8 @@
 """`fp8_compile.reference` as Inductor IR, which fuses with the ops around it."""
 
+import functools
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import sympy
@@ -24,19 +26,26 @@ def is_rowwise(scale: Any) -> bool:
     return len(scale.shape) == 2
 
 
-def amax(x: TensorBox, over: Sequence[str]) -> list[TensorBox]:
+def amax(
+    x: TensorBox, over: Sequence[str], factors: Sequence[TensorBox | None] | None = None
+) -> list[TensorBox]:
     """Of rows or of the tensor. `passes.fuse` has taken all work along columns."""
     node: Any = _torch.current_node().args[0]
     if any(user.target is fused.fused for user in node.users):
         x.realize()
     # By rows first, which is the loop that a norm in front of it has.
-    bits = _row_bits(x)
-    found = (
-        {"rows": bits, "tensor": _torch.lowerings[aten.amax](bits, [0], False)}
-        if "tensor" in over
-        else {"rows": bits}
-    )
-    return [_floats(found[extent]) for extent in over]
+    plain = functools.cache(lambda: _row_bits(x))
+    found = []
+    for extent, factor in zip_longest(over, factors or ()):
+        bits = plain() if factor is None else _row_bits(_times(x, factor))
+        found.append(bits if extent == "rows" else _torch.lowerings[aten.amax](bits, [0], False))
+    return list(map(_floats, found))
+
+
+def snapshot(x: TensorBox) -> TensorBox:
+    copy = _pointwise(x, x.get_dtype(), x.make_loader())
+    copy.realize()
+    return copy
 
 
 def column_sums(parts: TensorBox, dtype: torch.dtype) -> TensorBox:
@@ -46,9 +55,16 @@ def column_sums(parts: TensorBox, dtype: torch.dtype) -> TensorBox:
 
 
 def quantize(
-    x: TensorBox, amax: TensorBox, dtype: torch.dtype, power_of_two: bool, transpose: bool
+    x: TensorBox,
+    amax: TensorBox,
+    dtype: torch.dtype,
+    power_of_two: bool,
+    transpose: bool,
+    factor: TensorBox | None = None,
 ) -> tuple[TensorBox, TensorBox]:
     assert not transpose
+    if factor is not None:
+        x = _times(x, factor)
     n_columns = x.get_size()[1]
     if not _torch.known(sympy.Eq(n_columns % reference.ALIGNMENT, 0)):
         padding = padded(n_columns) - n_columns
@@ -120,6 +136,12 @@ def _stored_values(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
     return lambda index: op.to_dtype(
         op.to_dtype(load(index), dtype, use_compute_types=False), torch.float32
     )
+
+
+def _times(x: TensorBox, factor: TensorBox) -> TensorBox:
+    """`x` in float32, with each column multiplied by its entry of `factor`."""
+    load, load_factor = _stored_values(x), _per_line(factor)
+    return _pointwise(x, torch.float32, lambda index: op.mul(load(index), load_factor(index[1:])))
 
 
 def _per_line(x: TensorBox) -> Callable[[Sequence[Any]], Any]:

@@ -44,6 +44,17 @@ def _scale_and_inverse(amax: tl.tensor, FP8_MAX: tl.constexpr, POWER_OF_TWO: tl.
 
 
 @triton.jit
+def _inverse(scale: tl.tensor, POWER_OF_TWO: tl.constexpr):
+    """As `_scale_and_inverse` gave it with this scale. It is finite for a masked load's zero."""
+    bits = scale.to(tl.int32, bitcast=True)
+    if POWER_OF_TWO:
+        inverse = (0x7F000000 - bits).to(tl.float32, bitcast=True)
+        return tl.where(bits < 0x7F800000, inverse, scale)
+    else:
+        return tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), tl.where(bits == 0, 1.0, scale))
+
+
+@triton.jit
 def _corner(tile: tl.tensor, n_columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     across = tl.maximum(tl.cdiv(n_columns, COLUMNS), 1)
     return tile // across * ROWS, tile % across * COLUMNS

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp8_compile import _torch, devices, ops
 from fp8_compile._torch import TensorBox
-from fp8_compile.lowerings import block_matmul
+from fp8_compile.lowerings import block_matmul, long_sums
 from fp8_compile.lowerings.block_matmul import aligned
 from fp8_compile.lowerings.matmul import vendor_scales
 from fp8_compile.reference import MX_BLOCK
@@ -46,7 +46,7 @@ def _plan(
     scales: Sequence[Any],
     biases: Sequence[Any],
     outs: Sequence[Any],
-    fast_accum: bool,
+    fast_accum: bool | None,
     block: Sequence[int] | None,
     facts: devices.Device,
 ) -> tuple[int, int, dict[str, Any]]:
@@ -74,7 +74,7 @@ def _plan(
             zip(("x_scale_token_stride", "x_scale_step_stride"), _strides(left_scale), strict=True)
         ),
         **_coverage(scales[0], block),
-        "FAST_ACCUM": fast_accum,
+        "RUN": -1 if left_scale is None or block else long_sums.run(fast_accum, facts, terms),
         "BLOCK_M": tile.m,
         "BLOCK_N": tile.n,
         "BLOCK_K": step,
@@ -106,7 +106,7 @@ def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> 
     )
     facts, weights = devices.facts(left.device), list(zip(rights, scales, biases, strict=True))
     with torch.cuda.device_of(left), torch.autocast(left.device.type, enabled=False):
-        if left.size(0) > facts.few_tokens(left_scale is None, max(map(len, rights))):
+        if left.size(0) > facts.own_tokens(left_scale is None, max(map(len, rights)), bool(block)):
             if left_scale is None:
                 return [F.linear(left, dequantize(w, s, left, block), b) for w, s, b in weights]
             if block:
@@ -134,12 +134,20 @@ by_token_count = ops.define(
 
 def _vendor_mm(*args: Any) -> Tensor:
     left, left_scale, right, right_scale, bias, dtype, fast_accum, kind = args
+    scales = left_scale, right_scale
     if kind == "rowwise":
-        left_scale = left_scale.expand(left.size(0), 1).contiguous()
-        right_scale = right_scale.expand(right.size(0), 1).contiguous().T
-    return _torch.call_vendor_scaled_mm(
-        left, right.T, left_scale, right_scale, bias, out_dtype=dtype, use_fast_accum=fast_accum
+        scales = (
+            left_scale.expand(left.size(0), 1).contiguous(),
+            right_scale.expand(right.size(0), 1).contiguous().T,
+        )
+    products = left.numel() * right.size(0)
+    fast_accum = long_sums.choose(fast_accum, devices.facts(left.device), products, left.size(1))
+    out = _torch.call_vendor_scaled_mm(
+        left, right.T, *scales, bias, out_dtype=dtype, use_fast_accum=fast_accum is not False
     )
+    if fast_accum is None:
+        long_sums.correct(left, left_scale, right, right_scale, bias, out)
+    return out
 
 
 def dequantize(data: Tensor, scale: Tensor, x: Tensor, block: Sequence[int] | None) -> Tensor:

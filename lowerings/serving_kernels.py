@@ -7,7 +7,7 @@ Inductor copies these functions' source into the code that it generates, so they
 import triton
 import triton.language as tl
 
-from fp8_compile.lowerings.byte_kernels import _decode
+from fp8_compile.lowerings.byte_kernels import _decode, _precise_dot
 
 
 @triton.jit
@@ -66,7 +66,7 @@ def fp8_few_token_mm(
     K: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
     SCALE_COLUMNS: tl.constexpr,
-    FAST_ACCUM: tl.constexpr,
+    RUN: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -77,6 +77,7 @@ def fp8_few_token_mm(
     With no `x_scale_ptr`, x is in high precision and the weights are decoded to its type in
     registers. A weight's scale covers SCALE_ROWS rows, and SCALE_COLUMNS columns or, at 0, all.
     A step takes several blocks only where the card's MXFP8 instructions apply their scales.
+    RUN is the most terms that fast accumulation may take at a time: 0 for none, and -1 for all.
     """
     down = (n_tokens + BLOCK_M - 1) // BLOCK_M
     across0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
@@ -99,6 +100,7 @@ def fp8_few_token_mm(
 
     # The weight is the dot's left operand, whose least height suits it better than it does x.
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    total = tl.zeros_like(acc)
     for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
         w_mask, x_mask = lines < N, tokens < n_tokens
         if K % BLOCK_K != 0:
@@ -107,10 +109,10 @@ def fp8_few_token_mm(
         w = tl.load(weight_ptr + first, w_mask, 0.0)
         x = tl.load(x_ptr + first, x_mask, 0.0)
         if x_scale_ptr is not None and SCALE_COLUMNS == 0:
-            if FAST_ACCUM:
-                acc = tl.dot(w, x, acc)
-            else:
-                acc = tl.dot(w, x, acc, max_num_imprecise_acc=BLOCK_K)
+            acc = tl.dot(w, x, acc) if RUN != 0 else _precise_dot(w, x, acc)
+            if RUN > 0 and first % RUN == RUN - BLOCK_K:
+                total += acc
+                acc = tl.zeros_like(acc)
         elif SCALE_COLUMNS == 0:
             acc = tl.dot(_decode(w, x.dtype), x, acc, input_precision="ieee")
         elif BLOCK_K > SCALE_COLUMNS:
@@ -131,6 +133,8 @@ def fp8_few_token_mm(
                 x_scale = _scale_values(tl.load(x_scale_ptr + at, tokens < n_tokens, 0))
                 acc += tl.dot(w, x) * (scale * x_scale)
 
+    if RUN > 0:
+        acc += total
     if SCALE_COLUMNS == 0:
         scale = tl.load(scale_ptr + lines // SCALE_ROWS, lines < N, 0.0)
         if x_scale_ptr is not None:

@@ -13,7 +13,7 @@ import torch
 from fp8_compile import _torch, devices
 from fp8_compile._torch import TensorBox
 from fp8_compile.devices import Tile
-from fp8_compile.fused import Job, Program
+from fp8_compile.fused import Job, Program, type_name
 from fp8_compile.lowerings import formulas
 from fp8_compile.lowerings.pointwise import padded
 
@@ -23,8 +23,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from fp8_compile.lowerings.quantize_kernels import (
-    _addresses, _corner, _erf_beside_one, _load_at, _load_line, _magnitude_bits, _raise_amax,
-    _raise_lines, _round_to_bfloat16, _scale_and_inverse, _store_blocks, _store_data,
+    _addresses, _corner, _erf_beside_one, _inverse, _load_at, _load_line, _magnitude_bits,
+    _raise_amax, _raise_lines, _round_to_bfloat16, _scale_and_inverse, _store_blocks, _store_data,
     _store_scales, _store_sums, _zero_outside,
 )
 
@@ -34,7 +34,11 @@ PLACE = "rows, columns, n_rows, n_columns"
 
 
 class Source:
-    def __init__(self, inputs: Sequence[TensorBox], program: Program) -> None:
+    def __init__(
+        self, inputs: Sequence[TensorBox], vectors: Sequence[TensorBox], program: Program
+    ) -> None:
+        self.vectors = [_torch.in_memory(_torch.contiguous(x)) for x in vectors]
+        self._pointers: dict[int, str] = {}
         sides = list(inputs[0].get_size())
         if program.joined is not None:
             sides[program.joined] = sum(x.get_size()[program.joined] for x in inputs)
@@ -54,6 +58,11 @@ class Source:
         else:
             self._load_whole(0, inputs, program.joined)
         self.steps = dict(enumerate(program.steps, len(self.loads) + len(self.by_column)))
+        dtypes = [
+            type_name(x.get_dtype()) for x in inputs[: 1 if program.joined is not None else None]
+        ]
+        # The dtype that each value has been rounded to.
+        self.dtypes = [*dtypes, *(step.dtype for step in program.steps)]
         # A heavy tile has more threads than a row or a column has elements. With no more, Triton
         # would move the whole tile into the layout of such a line's load.
         self.has_lines = any(1 in x.get_size() for x in inputs[1:])
@@ -70,6 +79,12 @@ class Source:
         name = f"arg{len(self.arguments)}"
         self.arguments[name] = value
         return name
+
+    def vector(self, index: int) -> str:
+        """The argument for an amax, a scale or a factor, which several jobs may read."""
+        if index not in self._pointers:
+            self._pointers[index] = self.argument(self.vectors[index])
+        return self._pointers[index]
 
     def result(self, value: TensorBox) -> str:
         """An argument that the kernel writes to."""

@@ -15,14 +15,55 @@ from fp8_compile.lowerings.zeros import columns_of_zeros
 
 aten = torch.ops.aten
 
+# What spreads a vector over a tile, by whether it has an entry for each row.
+_SPREAD = {True: "[:, None]", False: "[None, :]"}
 
-def lower(inputs: Sequence[TensorBox], amaxes: Sequence[TensorBox], text: str) -> list[TensorBox]:
-    source = Source(inputs, Program.parse(text))
+
+def lower(inputs: Sequence[TensorBox], vectors: Sequence[TensorBox], text: str) -> list[TensorBox]:
+    source = Source(inputs, vectors, Program.parse(text))
     if source.jobs[0].op == "amax":
         return _amaxes(source)
     if source.jobs[0].op == "quantize_rows":
         return whole_rows.lower(source)
-    return _casts(source, amaxes)
+    return _casts(source)
+
+
+class _Work:
+    """A job's statements: `before` all tiles, `early` before a tile's loads, its `calls`, `after`.
+
+    `value` is the job's tile, times its factor if it has one.
+    """
+
+    def __init__(self, source: Source, job: Job) -> None:
+        self.source, self.job, self.value = source, job, f"v{job.value}"
+        self.before: list[str] = []
+        self.early: list[str] = []
+        self.calls: list[str] = []
+        self.after: list[str] = []
+        self.results: Sequence[TensorBox] = ()
+        if job.factor >= 0:
+            by_row = job.transpose or job.extent == "columns"
+            self.multiply(self.line(job.factor, by_row), by_row)
+
+    def multiply(self, line: str, by_row: bool) -> None:
+        """Multiplies `value` by a vector. That is exact in bfloat16 for powers of two.
+
+        Triton then multiplies in pairs, and before it transposes the tile. A thread has few rows
+        at that point, and so needs few registers for their factors.
+        """
+        job, spread = self.job, _SPREAD[by_row]
+        if job.power_of_two and not job.block and self.source.dtypes[job.value] == "bfloat16":
+            narrow = f"{self.value}.to(tl.bfloat16) * {line}.to(tl.bfloat16){spread}"
+            self.value = f"({narrow}).to(tl.float32)"
+        else:
+            self.value += f" * {line}{spread}"
+
+    def line(self, vector: int, by_row: bool) -> str:
+        """Loads a vector's entries for the tile's rows or columns, and gives their name."""
+        given, side = self.source.vector(vector), "rows" if by_row else "columns"
+        load = f"{given}_{side} = _load_line({given}, {side}, n_{side}, 1)"
+        (self.early if by_row else self.before).append(load)
+        return f"{given}_{side}"
 
 
 def _amaxes(source: Source) -> list[TensorBox]:
@@ -30,10 +71,11 @@ def _amaxes(source: Source) -> list[TensorBox]:
     sizes = {"rows": source.n_rows, "columns": source.n_columns, "tensor": 1}
     results = columns_of_zeros([sizes[x.extent] for x in source.jobs if x.extent], source.device)
     sums: list[tuple[TensorBox, torch.dtype]] = []
-    before, calls, after = [], [], []
+    works = [_Work(source, job) for job in source.jobs]
     shape = tile.rows, tile.columns
-    for index, job in enumerate(source.jobs):
-        so_far, bits = f"so_far{index}", f"_magnitude_bits(v{job.value})"
+    for index, (job, work) in enumerate(zip(source.jobs, works, strict=True)):
+        before, calls, after = work.before, work.calls, work.after
+        so_far, bits = f"so_far{index}", f"_magnitude_bits({work.value})"
         if job.op == "sum":
             # Each row of programs has sums of its own, since atomics would add them in any order.
             parts = _torch.empty(
@@ -61,12 +103,12 @@ def _amaxes(source: Source) -> list[TensorBox]:
     # Last tile first: the producer's last writes are still in L2, and what this kernel reads last
     # is what the cast reads first.
     corner = _corner("tl.num_programs(0) - 1 - tl.program_id(0)", tile)
-    lines = [corner, *_walk(source, tile, calls, before), *after]
+    lines = [corner, *_walk(source, tile, works)]
     source.launch("fp8_amax", lines, source.count(tile), tile.warps)
     return [*results, *(pointwise.column_sums(*pair) for pair in sums)]
 
 
-def _casts(source: Source, amaxes: Sequence[TensorBox]) -> list[TensorBox]:
+def _casts(source: Source) -> list[TensorBox]:
     facts, jobs, is_heavy = source.facts, source.jobs, source.is_heavy
     shapes = [job.block[:: -1 if job.transpose else 1] or (1, 1) for job in jobs]
     least = [max(sides) for sides in zip(*shapes, strict=True)]
@@ -77,18 +119,7 @@ def _casts(source: Source, amaxes: Sequence[TensorBox]) -> list[TensorBox]:
         tile = strip if least[0] == 1 else _turned(strip)
     else:
         tile, is_split = facts.block_tiles[is_heavy], all(min(shape) == 1 for shape in shapes)
-    casts = [
-        _ByBlocks(source, job) if job.block else _ByLines(source, job, amaxes[job.amax], tile)
-        for job in jobs
-    ]
-
-    def work(own: Sequence[_ByBlocks | _ByLines], tile: Tile) -> list[str]:
-        before, early, calls, after = (
-            [line for cast in own for line in getattr(cast, part)]
-            for part in ("before", "early", "calls", "after")
-        )
-        return [*_walk(source, tile, calls, before, early), *after]
-
+    casts = [_CASTS[job.op](source, job, tile) for job in jobs]
     name = "fp8_cast_blocks" if any(job.block for job in jobs) else "fp8_cast"
     if is_split:
         # Such a tile would take too many registers. Some programs take strips along its rows, and
@@ -103,35 +134,35 @@ def _casts(source: Source, amaxes: Sequence[TensorBox]) -> list[TensorBox]:
         for way, (corner, own) in enumerate([("top", strip), ("column", _turned(strip))]):
             chosen = [x for x, job in zip(casts, jobs, strict=True) if job.transpose == way]
             start = f"{corner} += part % {each} * {strip.rows}"
-            lines += [f"if part // {each} == {way}:", *indented([start, *work(chosen, own)])]
+            lines += [
+                f"if part // {each} == {way}:",
+                *indented([start, *_walk(source, own, chosen)]),
+            ]
         source.launch(name, lines, source.count(tile) * 2 * each, strip.warps)
     else:
-        lines = [_corner("tl.program_id(0)", tile), *work(casts, tile)]
+        lines = [_corner("tl.program_id(0)", tile), *_walk(source, tile, casts)]
         source.launch(name, lines, source.count(tile), tile.warps)
     return [x for cast in casts for x in cast.results]
 
 
-class _ByLines:
+class _ByLines(_Work):
     """A cast whose amaxes are known. They are loaded before the tile, and wait with it."""
 
-    def __init__(self, source: Source, job: Job, amax: TensorBox, tile: Tile) -> None:
-        amax = _torch.in_memory(_torch.contiguous(amax))
+    def __init__(self, source: Source, job: Job, tile: Tile) -> None:
+        super().__init__(source, job)
+        amax, given = source.vectors[job.amax], source.vector(job.amax)
         self.results = source.data(job), _torch.empty(amax.get_size(), torch.float32, source.device)
-        given, (data, scale) = source.argument(amax), map(source.result, self.results)
-        own, height = f"{given}_lines", tile.rows
-        self.before, self.early = [], []
-        if not is_rowwise(amax):
-            self.before = [f"{own} = tl.load({given})"]
-            is_first, lines = "top + column == 0", "tl.arange(0, 1), 1"
-        elif job.transpose:
-            self.before = [f"{own} = _load_line({given}, columns, n_columns, 1)"]
-            is_first, lines = "top == 0", "columns, n_columns"
-        else:
-            self.early = [f"{own} = _load_line({given}, rows, n_rows, 1)"]
-            is_first, lines = "column == 0", f"top + tl.arange(0, {height}), n_rows"
-        scaled = f"v{job.value} * _scale_and_inverse({own}, {arithmetic(job)})[1]"
+        data, scale = map(source.result, self.results)
         if is_rowwise(amax):
-            scaled += "[None, :]" if job.transpose else "[:, None]"
+            own, spread = self.line(job.amax, not job.transpose), _SPREAD[not job.transpose]
+            is_first, lines = "column == 0", f"top + tl.arange(0, {tile.rows * tile.steps}), n_rows"
+            if job.transpose:
+                is_first, lines = "top == 0", "columns, n_columns"
+        else:
+            own, spread = f"{given}_all", ""
+            self.before.append(f"{own} = tl.load({given})")
+            is_first, lines = "top + column == 0", "tl.arange(0, 1), 1"
+        scaled = f"{self.value} * _scale_and_inverse({own}, {arithmetic(job)})[1]{spread}"
         self.calls = [
             f"_store_data({scaled}, {data}, {PLACE}, {source.facts.truncates}, {job.transpose})"
         ]
@@ -141,10 +172,23 @@ class _ByLines:
         ]
 
 
-class _ByBlocks:
-    before = early = after = ()
+class _Transposed(_Work):
+    """The transpose of a copy by rows: from its bytes, or from the values and the rows' scales."""
 
-    def __init__(self, source: Source, job: Job) -> None:
+    def __init__(self, source: Source, job: Job, tile: Tile) -> None:
+        super().__init__(source, job)
+        ones = _torch.empty([source.n_columns, 1], torch.float32, source.device)
+        self.results = source.data(job), ones
+        data, scale = map(source.result, self.results)
+        if job.amax >= 0:
+            self.multiply(f"_inverse({self.line(job.amax, True)}, {job.power_of_two})", True)
+        self.calls = [f"_store_data({self.value}, {data}, {PLACE}, {source.facts.truncates}, True)"]
+        self.after = ["if top == 0:", f"    tl.store({scale} + columns, 1.0, columns < n_columns)"]
+
+
+class _ByBlocks(_Work):
+    def __init__(self, source: Source, job: Job, tile: Tile) -> None:
+        super().__init__(source, job)
         data, dtype = source.data(job), reference.scale_type(job.block)
         size = list(map(_torch.ceil_div, source.sides(job), job.block))
         by_steps = reference.lies_by_steps(job.block)
@@ -153,18 +197,23 @@ class _ByBlocks:
         settings = source.facts.truncates, *job.block, by_steps, job.transpose
         arguments = *map(source.result, (data, scale)), PLACE, "row, column", arithmetic(job)
         self.calls = [
-            f"_store_blocks(v{job.value}, {', '.join([*arguments, *map(repr, settings)])})"
+            f"_store_blocks({self.value}, {', '.join([*arguments, *map(repr, settings)])})"
         ]
 
 
-def _walk(
-    source: Source,
-    tile: Tile,
-    calls: Sequence[str],
-    before: Sequence[str],
-    early: Sequence[str] = (),
-) -> list[str]:
-    """The work on the tiles from `top` and `column` down. `early` goes before a tile's loads."""
+_CASTS = {"quantize": _ByLines, "quantize_transposed": _Transposed, "quantize_blocks": _ByBlocks}
+
+
+def _walk(source: Source, tile: Tile, works: Sequence[_Work]) -> list[str]:
+    """The work on the tiles from `top` and `column` down."""
+    # Jobs that share a vector load it once.
+    before, early = (
+        dict.fromkeys(line for work in works for line in getattr(work, part))
+        for part in ("before", "early")
+    )
+    calls, after = (
+        [line for work in works for line in getattr(work, part)] for part in ("calls", "after")
+    )
     columns = f"column + tl.arange(0, {tile.columns})"
     if tile.rows == reference.BLOCK > tile.columns and source.jobs[0].block:
         # A thread then holds many rows of few columns, and works out few scales.
@@ -176,7 +225,7 @@ def _walk(
         step = [loop, *indented([f"row = top + step * {tile.rows}", *step])]
     else:
         step.insert(0, "row = top")
-    return [*source.columns(columns), *before, *step]
+    return [*source.columns(columns), *before, *step, *after]
 
 
 def _corner(index: str, tile: Tile) -> str:

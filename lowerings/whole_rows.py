@@ -33,11 +33,17 @@ def lower(source: Source) -> list[TensorBox]:
             *source.columns(f"{at} + tl.arange(0, {width})", f"_{at}"),
             f"columns_{at} = columns",
         ]
+        x = f"v{job.value}"
+        if job.factor >= 0:
+            factor = f"_load_line({source.vector(job.factor)}, columns[None, :], n_columns, 1)"
+            before.append(f"factor_{at} = {factor}")
+            x += f" * factor_{at}"
         loading += [
             f"columns = columns_{at}",
             *(f"v{index} = v{index}_{at}" for index in source.by_column),
             *source.values(edge),
-            f"x_{at}, bits_{at} = v{job.value}, _magnitude_bits(v{job.value})",
+            f"x_{at} = {x}",
+            f"bits_{at} = _magnitude_bits(x_{at})",
         ]
         storing += [
             f"columns = columns_{at}",

@@ -65,7 +65,7 @@ class Comparisons:
                 sources, copies, views, ends = [original], [result], [None], None
             else:
                 copies, ends = self._fp8_copies(result), _group_ends(original)
-                sources = [argument(argument(copy, 0), 0) for copy in copies]
+                sources = [_source(argument(copy, 0)) for copy in copies]
                 views = [_view(argument(copy, 0)) for copy in copies]
             key = accuracy.watch(op, role, views)
             compared = emit(node, accuracy.compare, result, original, sources, copies, ends, key)
@@ -86,6 +86,17 @@ class Comparisons:
             seen.update(earlier)
             pending += [x for x in earlier if x.target is not accuracy.compare]
         return found
+
+
+def _source(quantize: fx.Node) -> fx.Node:
+    """What it reads, less the terms that only meet zeros. Those are flushed at no loss."""
+    x, named = argument(quantize, 0), _torch.named_arguments(quantize)
+    if (factor := named.get("factor")) is None:
+        return x
+    counts = emit(quantize, aten.gt.Scalar, factor, torch.finfo(torch.float32).tiny)
+    if not named["transpose"]:
+        counts = emit(quantize, aten.permute.default, counts, [1, 0])
+    return emit(quantize, aten.mul.Tensor, x, counts)
 
 
 def _view(quantize: fx.Node) -> accuracy.View | None:

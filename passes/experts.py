@@ -12,9 +12,10 @@ from torch import fx
 
 from fp8_compile import devices, expert_ops
 from fp8_compile.expert_reference import TILE
+from fp8_compile.passes import saving
 from fp8_compile.passes.expert_operands import Operands
 from fp8_compile.passes.match import Linear, Site
-from fp8_compile.passes.nodes import CAST, addend, argument, emit, operands, value
+from fp8_compile.passes.nodes import CAST, addend, argument, emit, operands, origin, value
 from fp8_compile.passes.select import Choice
 from fp8_compile.passes.select_experts import rows_each
 from fp8_compile.passes.stacks import (
@@ -23,12 +24,9 @@ from fp8_compile.passes.stacks import (
     is_grouped,
     uncovered,
 )
-from fp8_compile.recipes import FAST_TERMS, Matmul, block_of
+from fp8_compile.recipes import FAST_TERMS, SHORT_TERMS, Matmul, block_of, moves_scales
 
 aten = torch.ops.aten
-
-# An expert's grad_weight is added up in float32 after each run of this many tokens.
-_FAST_TOKENS = 4096
 
 
 def rewrite_experts(graph: fx.Graph, choices: Sequence[Choice], cached: set[fx.Node]) -> None:
@@ -38,12 +36,29 @@ def rewrite_experts(graph: fx.Graph, choices: Sequence[Choice], cached: set[fx.N
         for site, matmul in choice.matmuls()
     }
     made = Operands(cached)
+    linears = [choice.linear for choice in choices if choice.recipe]
+    saving.snapshot_weights([_weight(linear) for linear in linears])
+    saved = {id(linear) for linear in linears if _is_saved(linear)}
     for node in [node for node in graph.nodes if node in planned]:
         with graph.inserting_before(node):
+            made.is_saved = id(planned[node][0]) in saved
             old, new = _Rewrite(*planned[node], made).replacement()
         old.replace_all_uses_with(new)
     if planned:
         graph.eliminate_dead_code()
+
+
+def _weight(linear: Linear) -> fx.Node:
+    return operands(linear.sites[0].node)[linear.sites[0].right]
+
+
+def _is_saved(linear: Linear) -> bool:
+    """Whether backward must have forward's weight, because autograd would save a copy of it."""
+    weight = _weight(linear)
+    if linear.experts and linear.experts.is_picked:
+        has_grad_input = any(site.role == "grad_input" for site in linear.sites)
+        return has_grad_input and saving.may_be_saved(origin(weight))
+    return saving.is_saved(weight)
 
 
 class _Rewrite:
@@ -79,34 +94,48 @@ class _Rewrite:
         self, a: fx.Node, b: fx.Node, ends: fx.Node | None, right: int, picks: fx.Node | None = None
     ) -> fx.Node:
         """Each group of `a` times its matrix of `b`. `right` is 1 where `b` is the recipe's."""
-        copies: list[Any] = []
-        recipe = [self.matmul.left, self.matmul.right][:: 1 if right else -1]
-        for side, (lines, operand) in enumerate(zip((a, b), recipe, strict=True)):
-            if operand is None:
-                copies += [lines, None]
-            elif side == right and self.site.role != "grad_weight":
-                copies += self.made.weight(lines, self.dtype, operand)
-            elif picks is not None:
-                data, scale = self.made.activation(
-                    self.made.op(aten.unsqueeze.default, lines, 0), None, operand
-                )
-                copies += [self.made.op(aten.select.int, data, 0, 0), scale]
-            else:
-                copies += self.made.activation(lines, ends, operand)
+        x, other = (a, b) if right else (b, a)
+        other_copy, factor = self.right_copy(other, ends)
+        copy: list[Any]
+        if self.matmul.left is None:
+            copy = [x, None]
+        elif picks is not None:
+            stack = self.made.op(aten.unsqueeze.default, x, 0)
+            data, scale = self.made.activation(stack, None, self.matmul.left)
+            copy = [self.made.op(aten.select.int, data, 0, 0), scale]
+        else:
+            copy = self.made.activation(x, ends, self.matmul.left, factor=factor)
+        copies = [*copy, *other_copy] if right else [*other_copy, *copy]
         height = self.height()
         plan = self.made.plan(ends, a, height) if picks is None else [picks, None]
         return self.multiply(expert_ops.grouped_mm, right, *copies, *plan, height)
 
     def sum(self, a: fx.Node, b: fx.Node, ends: fx.Node, right: int) -> fx.Node:
         """a.T @ b over each group of their rows."""
-        recipe: list[Any] = [self.matmul.left, self.matmul.right][:: 1 if right else -1]
-        first = self.made.activation(a, ends, recipe[0], transposed=True)
-        second = self.made.activation(b, ends, recipe[1], transposed=True)
+        assert self.matmul.left is not None
+        gradient, x = (a, b) if right else (b, a)
+        second, factor = self.right_copy(x, ends, transposed=True)
+        first = self.made.activation(gradient, ends, self.matmul.left, True, factor)
+        first, second = (first, second) if right else (second, first)
         _, starts = self.made.plan(ends, a, TILE)
         return self.multiply(expert_ops.grouped_sum_mm, right, *first, *second, starts)
 
+    def right_copy(
+        self, lines: fx.Node, ends: fx.Node | None, transposed: bool = False
+    ) -> tuple[list[fx.Node], fx.Node | None]:
+        """The copy of the recipe's right operand, and the factor that it gives the left one."""
+        operand, moves = self.matmul.right, moves_scales(self.matmul, self.site.role)
+        assert operand is not None
+        if self.site.role != "grad_weight":
+            if moves:
+                return self.made.weight_without_scales(lines, self.dtype, operand)
+            return self.made.weight(lines, self.dtype, operand), None
+        if moves:
+            return self.made.activation_without_scales(lines, ends, operand, transposed)
+        return self.made.activation(lines, ends, operand, transposed), None
+
     def multiply(self, target: Any, right: int, *arguments: Any) -> fx.Node:
-        default = _FAST_TOKENS if self.site.role == "grad_weight" else FAST_TERMS
+        default = SHORT_TERMS if self.site.role == "grad_weight" else FAST_TERMS
         fast_terms = {None: default, True: -1, False: 0}[self.matmul.fast_accum]
         block = block_of(self.matmul.right if right else self.matmul.left)
         product = emit(self.node, target, *arguments, self.dtype, fast_terms, block and list(block))

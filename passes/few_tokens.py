@@ -81,7 +81,7 @@ def _may_have_few_tokens(matmul: fx.Node) -> bool:
     # The kernel's steps along a row must not straddle blocks.
     if block and block[1] % 32:
         return False
-    most = facts.few_tokens(_is_weight_only(matmul), weight.size(0))
+    most = facts.own_tokens(_is_weight_only(matmul), weight.size(0), bool(block))
     return not isinstance(tokens, int) or tokens <= most
 
 

@@ -6,15 +6,18 @@ produced from the same inputs. Work along rows alone is left to Inductor, which 
 it has to work out an activation twice.
 """
 
+import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import fx
 
 from fp8_compile import _torch, devices, fused, ops
+from fp8_compile.passes import saving
 from fp8_compile.passes.nodes import (
+    REPEATED,
     argument,
     dependents,
     emit,
@@ -23,6 +26,7 @@ from fp8_compile.passes.nodes import (
     is_column_sum,
     results,
     unpack,
+    unpadded,
     value,
 )
 from fp8_compile.passes.producers import (
@@ -43,6 +47,7 @@ aten = torch.ops.aten
 # program's registers, and on a smaller matrix the programs' atomics outweigh the second read.
 ONE_READ_COLUMNS = range(512, 20480 + 1)
 ONE_READ_MIN_ROWS = 1024
+_FEWER_WITHOUT_ATOMICS = 8
 # Where our amax of a tensor, in one launch and from its end, beats Inductor's.
 TILED_MIN_ELEMENTS = 2**20
 # What a kernel has registers for.
@@ -55,6 +60,16 @@ _INSTRUCTIONS_PER_BYTE = 7.5
 # Functions that our kernels run faster than Inductor's, and those that are worth running once.
 _FASTER = ("erf", "tanh")
 _COSTLY = (*_FASTER, "exp", "sigmoid")
+_CASTS = (ops.quantize, ops.quantize_transposed, ops.quantize_blocks)
+
+
+class _Vectors(list[fx.Node]):
+    """The amaxes, scales and factors that a `fused` node reads."""
+
+    def position(self, node: fx.Node | None) -> int:
+        if node is not None and node not in self:
+            self.append(node)
+        return -1 if node is None else self.index(node)
 
 
 @dataclass(eq=False)
@@ -66,6 +81,8 @@ class _Source:
     sums: list[fx.Node] = field(default_factory=list)
     producer: Op | None = None
     joined: Joined | None = None
+    # Whether another source of the same matrix waits for this one's scales.
+    is_awaited: bool = False
 
     @property
     def jobs(self) -> list[fx.Node]:
@@ -80,25 +97,33 @@ class _Source:
         return (
             self.is_read_twice
             or any("columns" in argument(node, 1) for node in self.amaxes)
-            or any(node.target is ops.quantize_blocks or node.args[-1] for node in self.casts)
+            or any(not _is_plain(node) for node in self.casts)
             or self.is_slow_to_produce
         )
 
     @property
     def is_slow_to_produce(self) -> bool:
-        """As an activation is, which Inductor works out for the amax and again for the cast."""
-        if not (self.amaxes and self.casts and self.fits_one_read):
+        """As an activation is, which Inductor works out for the amax and again for the cast.
+
+        Inductor's `exp` may also differ from ours in its last bit. So we take an activation of any
+        size that backward works out again, and both passes then get the same bytes.
+        """
+        is_repeated = any(REPEATED in node.meta for node in self.casts)
+        if not (self.amaxes and self.casts and (self.fits_one_read or is_repeated)):
             return False
         producer = Producers(self.jobs).of(self.matrix)
         if producer is None or follows_a_reduction(producer):
             return False
-        slow = _COSTLY if self.takes_one_read else _FASTER
+        slow = _COSTLY if self.takes_one_read or is_repeated else _FASTER
         return any(isinstance(x, Op) and x.name in slow for x in in_order([producer]))
 
     @property
     def fits_one_read(self) -> bool:
         rows, columns = value(self.matrix).shape
-        return isinstance(columns, int) and fits_one_read(_torch.size_hint(rows) or 0, columns)
+        has_atomics = any(argument(node, 1) != ["rows"] for node in self.amaxes)
+        return isinstance(columns, int) and fits_one_read(
+            _torch.size_hint(rows) or 0, columns, has_atomics
+        )
 
     @property
     def is_read_twice(self) -> bool:
@@ -111,22 +136,39 @@ class _Source:
 
     @property
     def takes_one_read(self) -> bool:
-        if len(self.amaxes) != 1 or len(self.casts) != 1 or self.casts[0].args[-1]:
+        if len(self.amaxes) != 1 or len(self.casts) != 1 or not _is_plain(self.casts[0]):
             return False
         (amax,) = self.amaxes
         return (
             sorted(argument(amax, 1)) in (["columns", "rows"], ["rows"])
+            and (len(argument(amax, 1)) == 1 or not any(_factors(amax)))
             and list(results(amax)[argument(amax, 1).index("rows")].users) == self.casts
             and self.fits_one_read
         )
 
 
-def fits_one_read(rows: int, columns: int) -> bool:
-    return columns in ONE_READ_COLUMNS and rows >= ONE_READ_MIN_ROWS
+def _is_plain(cast: fx.Node) -> bool:
+    return cast.target is ops.quantize and not argument(cast, 4)
+
+
+def _factors(node: fx.Node) -> list[fx.Node | None]:
+    """One for each extent of an `amax`, or the one of a cast."""
+    named = _torch.named_arguments(node)
+    if node.target is ops.amax:
+        return list(named["factors"] or [None] * len(named["over"]))
+    return [named.get("factor")]
+
+
+def fits_one_read(rows: int, columns: int, has_atomics: bool = True) -> bool:
+    least = ONE_READ_MIN_ROWS // (1 if has_atomics else _FEWER_WITHOUT_ATOMICS)
+    return columns in ONE_READ_COLUMNS and rows >= least
 
 
 def fuse_quantizes(module: fx.GraphModule) -> None:
     graph = module.graph
+    if saving.drop_unsaved_snapshots(graph):
+        module.recompile()
+    _transpose_bytes(graph)
     _drop_unread_amaxes(graph)
     sources = [source for source in _sources(graph) if source.is_tiled]
     if not sources:
@@ -140,7 +182,7 @@ def fuse_quantizes(module: fx.GraphModule) -> None:
     for related in _sharing_inputs(sources):
         groups = [related] if _can_run_together(related, replaced) else [[x] for x in related]
         for group in groups:
-            if not _pays(group, producers):
+            if not _pays(group, producers, replaced):
                 for source in group:
                     source.producer = None
             for part in [group] if group[0].producer else [[x] for x in group]:
@@ -150,11 +192,30 @@ def fuse_quantizes(module: fx.GraphModule) -> None:
     module.recompile()
 
 
+def _transpose_bytes(graph: fx.Graph) -> None:
+    """quantize_transposed(x, scale) -> quantize_transposed(data), if this graph makes `data`."""
+    changed = False
+    for node in graph.find_nodes(op="call_function", target=ops.quantize_transposed):
+        scale = argument(node, 1)
+        is_native = devices.facts(value(argument(node, 0)).device).native
+        if is_native and scale is not None and scale.target is operator.getitem:
+            cast = argument(scale, 0)
+            with graph.inserting_after(cast):
+                data = emit(cast, operator.getitem, cast, 0)
+            for other in [x for x in cast.users if x.args == data.args and x is not data]:
+                other.replace_all_uses_with(data)
+            with graph.inserting_before(node):
+                node.args = unpadded(node, data, argument(node, 0)), None, *node.args[2:]
+            changed = True
+    if changed:
+        graph.eliminate_dead_code()
+
+
 def _drop_unread_amaxes(graph: fx.Graph) -> None:
     """amax(x, [rows, columns]) -> amax(x, [rows]), where backward takes the other for itself."""
     for node in graph.find_nodes(op="call_function", target=ops.amax):
         read = sorted(results(node).items())
-        node.update_arg(1, [argument(node, 1)[index] for index, _ in read])
+        node.args = node.args[0], *([entries[i] for i, _ in read] for entries in node.args[1:])
         evaluate(node)
         for index, (_, result) in enumerate(read):
             result.update_arg(1, index)
@@ -162,19 +223,28 @@ def _drop_unread_amaxes(graph: fx.Graph) -> None:
 
 
 def _sources(graph: fx.Graph) -> Iterable[_Source]:
-    found: dict[fx.Node, _Source] = {}
+    found: dict[tuple[fx.Node, bool], _Source] = {}
     for node in graph.nodes:
-        if node.target in (ops.amax, ops.quantize, ops.quantize_blocks):
+        if node.target in (ops.amax, *_CASTS):
             matrix = argument(node, 0)
             if devices.facts(value(matrix).device).native:
-                source = found.setdefault(matrix, _Source(matrix))
+                source = found.setdefault((matrix, _waits_for_own_scales(node)), _Source(matrix))
                 (source.amaxes if node.target is ops.amax else source.casts).append(node)
-    for matrix, source in found.items():
+    for (matrix, waits), source in found.items():
+        source.is_awaited = not waits and (matrix, True) in found
         # Inductor cannot add up the tiles' sums if their number depends on data.
         is_counted = _torch.size_hint(value(matrix).size(0)) is not None
         if source.amaxes and is_counted and not source.takes_one_read:
             source.sums = [x for x in matrix.users if is_column_sum(x)]
     return found.values()
+
+
+def _waits_for_own_scales(node: fx.Node) -> bool:
+    """Whether its factor is worked out from the scales of another copy of the same matrix."""
+    step = _factors(node)[0]
+    while step is not None and step.all_input_nodes and step.target not in _CASTS:
+        step = step.all_input_nodes[0]
+    return step is not None and step.target in _CASTS and step.args[0] is node.args[0]
 
 
 def _loads(group: Iterable[_Source]) -> set[fx.Node]:
@@ -186,7 +256,7 @@ def _sharing_inputs(sources: Sequence[_Source]) -> Iterator[list[_Source]]:
     by_load: dict[tuple[fx.Node, int], list[_Source]] = defaultdict(list)
     for source in sources:
         group: list[_Source] = []
-        if source.producer and not source.takes_one_read:
+        if source.producer and not source.takes_one_read and not source.is_awaited:
             keys = [(node, value(source.matrix).size(1)) for node in sorted(_loads([source]))]
             shared = (by_load[key] for key in keys if 0 < len(by_load[key]) < _MOST_MATRICES)
             group = next((x for x in shared if len(_loads([*x, source])) <= _MOST_LOADS), [])
@@ -214,7 +284,7 @@ def _can_run_together(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]
     )
 
 
-def _pays(group: Sequence[_Source], producers: Producers) -> bool:
+def _pays(group: Sequence[_Source], producers: Producers, replaced: Collection[fx.Node]) -> bool:
     """Whether producing the matrices in each pass takes no longer than writing them once."""
 
     def size(nodes: Iterable[fx.Node]) -> int:
@@ -226,7 +296,7 @@ def _pays(group: Sequence[_Source], producers: Producers) -> bool:
         return count / _INSTRUCTIONS_PER_BYTE
 
     loads = _loads(group)
-    lazy = {node for node in loads if not producers.is_in_memory(node)}
+    lazy = {node for node in loads if node not in replaced and not producers.is_in_memory(node)}
     # Times, in bytes for each element.
     fused_time: float = size(lazy)
     written_time: float = size(x.matrix for x in group)
@@ -244,8 +314,9 @@ def _fuse(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> None:
     if group[0].takes_one_read:
         ((amax,), (cast,)) = group[0].amaxes, group[0].casts
         extent = "columns" if "columns" in argument(amax, 1) else ""
-        job = _cast_job(cast, 0)._replace(op="quantize_rows", extent=extent)
-        found = _emit([amax, cast], [(group[0], job)], [], replaced)
+        vectors = _Vectors()
+        job = _cast_job(cast, vectors, has_amax=False)._replace(op="quantize_rows", extent=extent)
+        found = _emit([amax, cast], [(group[0], job)], vectors, replaced)
         _replace(cast, found[:2], replaced)
         # Only the cast read the rows' amax.
         _replace(amax, found[-1:] * 2, replaced)
@@ -253,15 +324,9 @@ def _fuse(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> None:
     _fuse_amaxes(group, replaced)
     if pairs := [(x, node) for x in group for node in x.casts]:
         casts = [node for _, node in pairs]
-        amaxes = list(dict.fromkeys(argument(x, 1) for x in casts if x.target is ops.quantize))
-        jobs = [
-            (
-                x,
-                _cast_job(node, amaxes.index(node.args[1]) if node.target is ops.quantize else -1),
-            )
-            for x, node in pairs
-        ]
-        parts = iter(_emit(casts, jobs, amaxes, replaced))
+        vectors = _Vectors()
+        jobs = [(x, _cast_job(node, vectors)) for x, node in pairs]
+        parts = iter(_emit(casts, jobs, vectors, replaced))
         for node in casts:
             _replace(node, [next(parts), next(parts)], replaced)
 
@@ -277,9 +342,14 @@ def _fuse_amaxes(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> 
     if not pairs:
         return
     sums = [(x, node) for x in group for node in x.sums]
-    jobs = [(x, fused.Job("amax", 0, over)) for x, node in pairs for over in argument(node, 1)]
+    vectors = _Vectors()
+    jobs = [
+        (x, fused.Job("amax", 0, extent, factor=vectors.position(factor)))
+        for x, node in pairs
+        for extent, factor in zip(argument(node, 1), _factors(node), strict=True)
+    ]
     jobs += [(x, fused.Job("sum", 0, dtype=fused.type_name(value(node).dtype))) for x, node in sums]
-    parts = iter(_emit([node for _, node in pairs + sums], jobs, [], replaced))
+    parts = iter(_emit([node for _, node in pairs + sums], jobs, vectors, replaced))
     for _, node in pairs:
         _replace(node, [next(parts) for _ in argument(node, 1)], replaced)
     for _, node in sums:
@@ -288,16 +358,24 @@ def _fuse_amaxes(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> 
         node.graph.erase_node(node)
 
 
-def _cast_job(node: fx.Node, amax: int) -> fused.Job:
-    second, dtype, power_of_two, transpose = (argument(node, index) for index in range(1, 5))
-    job = fused.Job("quantize", 0, "", fused.type_name(dtype), power_of_two, transpose, amax)
-    return job if node.target is ops.quantize else job._replace(op="quantize_blocks", block=second)
+def _cast_job(node: fx.Node, vectors: _Vectors, has_amax: bool = True) -> fused.Job:
+    named = _torch.named_arguments(node)
+    return fused.Job(
+        node.target.overloadpacket.__name__,  # type: ignore[union-attr]
+        0,
+        dtype=fused.type_name(named["dtype"]),
+        power_of_two=named["power_of_two"],
+        transpose=named.get("transpose", True),
+        amax=vectors.position(named.get("amax") or named.get("scale")) if has_amax else -1,
+        block=named.get("block", ()),
+        factor=vectors.position(named.get("factor")),
+    )
 
 
 def _emit(
     nodes: Sequence[fx.Node],
     jobs: Sequence[tuple[_Source, fused.Job]],
-    amaxes: Sequence[fx.Node],
+    vectors: Sequence[fx.Node],
     replaced: dict[fx.Node, fx.Node],
 ) -> list[fx.Node]:
     """The results of a `fused` node that stands in for `nodes`, placed before all their readers."""
@@ -318,7 +396,7 @@ def _emit(
     )
     inputs = [replaced.get(x, x) for x in (joined.parts if joined else [x.node for x in loaded])]
     first = min(nodes)
-    last_input = max(first.prev, *inputs, *amaxes)
+    last_input = max(first.prev, *inputs, *vectors)
     place = last_input.next
     waiting = dependents(nodes, last_input)
     with first.graph.inserting_before(place):
@@ -330,7 +408,7 @@ def _emit(
             ]
         elif joined:
             inputs = [emit(first, aten.view.default, x, [-1, value(x).size(-1)]) for x in inputs]
-        parts = unpack(emit(first, fused.fused, inputs, list(amaxes), program.text()))
+        parts = unpack(emit(first, fused.fused, inputs, list(vectors), program.text()))
     for node in waiting:
         place.prepend(node)
     return parts

@@ -19,6 +19,9 @@ _COPIES = (CAST, aten.clone.default)
 # The position of each matmul op's left operand. The right one follows it.
 _LEFT = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1}
 
+# In the `meta` of a `quantize` whose bytes backward may work out again, to transpose them.
+REPEATED = "fp8_is_repeated"
+
 # Where a node came from, which profiles and the partitioner read.
 _ORIGIN = ("stack_trace", "nn_module_stack", "seq_nr", "partitioner_tag", "custom", "from_node")
 
@@ -162,6 +165,12 @@ def never_save(*nodes: fx.Node) -> None:
         node.meta.pop("ac_graph_id", None)
 
 
+def is_recomputed(node: fx.Node) -> bool:
+    """Whether backward runs it again, if it needs it."""
+    policies = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
+    return node.meta.get("recompute") in policies
+
+
 def evaluate(node: fx.Node) -> None:
     """Work out a node's shape, strides and dtype from its arguments'."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), value)
@@ -182,6 +191,13 @@ def rows_of(beside: fx.Node, matrix: fx.Node, start: int, stop: int) -> fx.Node:
     if (start, stop) == (0, value(matrix).size(0)):
         return matrix
     return emit(beside, aten.slice.Tensor, matrix, 0, start, stop)
+
+
+def unpadded(beside: fx.Node, data: fx.Node, like: fx.Node) -> fx.Node:
+    """The columns of `data` that hold the values of the matrix `like`."""
+    if is_always(value(data).size(1) == value(like).size(1)):
+        return data
+    return emit(beside, aten.slice.Tensor, data, 1, 0, size(beside, like, 1))
 
 
 def size(beside: fx.Node, node: fx.Node, dim: int) -> int | fx.Node:

@@ -183,9 +183,7 @@ def follows_a_reduction(root: Expression) -> bool:
     )
 
 
-def steps_from_saved(
-    matrix: fx.Node, may_broadcast: bool, steady: Collection[fx.Node]
-) -> list[fx.Node]:
+def steps_from_saved(matrix: fx.Node, steady: Collection[fx.Node]) -> list[fx.Node]:
     """In a joint graph, the nodes that make `matrix` out of what backward reads in any case.
 
     Empty unless a kernel can run them all. They may also read the `steady` inputs.
@@ -198,7 +196,7 @@ def steps_from_saved(
         if node in found or not isinstance(x, torch.Tensor):
             return True
         if not is_always(x.numel() == elements):
-            return may_broadcast and _outlasts_forward(node, steady)
+            return _outlasts_forward(node, steady)
         if _is_read_by_backward(node):
             loads.add(node)
             return True
@@ -276,7 +274,7 @@ def _leaf(node: fx.Node, shape: Sequence[Any], columns: int) -> Leaf | None:
     """`node`, which broadcasts to `shape`, if a matrix's two strides can reach its elements."""
     x = value(node)
     splits = (i for i in range(len(shape) + 1) if is_always(math.prod(shape[i:]) == columns))
-    if (split := next(splits, None)) is None or x.dtype not in (*_FLOATS, torch.bool):
+    if (split := next(splits, None)) is None or not _can_load(x.dtype):
         return None
     extra = len(shape) - x.dim()
     dimensions = list(
@@ -292,6 +290,10 @@ def _leaf(node: fx.Node, shape: Sequence[Any], columns: int) -> Leaf | None:
         has.append(not is_broadcast)
     # A tile is read along its rows.
     return None if all(has) and own and not is_always(own[-1][1] == 1) else Leaf(node, *has)
+
+
+def _can_load(dtype: torch.dtype) -> bool:
+    return dtype in (*_FLOATS, torch.bool) or (dtype.is_floating_point and dtype.itemsize == 1)
 
 
 def _packet(node: fx.Node) -> Any:

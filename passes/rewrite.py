@@ -4,7 +4,6 @@ Where only the weight of `output` is quantized: scaled_mm(a, quantize(b.T)). In 
 with one operand in high precision: mm(a, dequantize(quantize(b.T)).T).
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import fx
 
 from fp8_compile import ops
+from fp8_compile.passes import saving
 from fp8_compile.passes.match import Linear, Site
 from fp8_compile.passes.nodes import (
     CAST,
@@ -32,7 +32,7 @@ from fp8_compile.passes.operands import (
     transpose,
 )
 from fp8_compile.passes.select import Choice
-from fp8_compile.recipes import Matmul, Operand, block_of, fast_terms
+from fp8_compile.recipes import SHORT_TERMS, Matmul, Operand, block_of, fast_terms, moves_scales
 
 aten = torch.ops.aten
 
@@ -45,11 +45,13 @@ def rewrite_linears(
         for choice in choices
         for site, matmul in choice.matmuls()
     }
-    for choice in choices:
-        if choice.recipe is not None:
-            forward = choice.linear.sites[0]
-            never_save_copies_of(operands(forward.node)[forward.right])
-    quantizer = Quantizer(cached, steady)
+    forwards = [choice.linear.sites[0] for choice in choices if choice.recipe is not None]
+    weights = [operands(site.node)[site.right] for site in forwards]
+    snapshots = any(map(saving.private_copy, weights))
+    saving.snapshot_weights(weights)
+    for weight in weights:
+        never_save_copies_of(weight)
+    quantizer = Quantizer(cached, steady, snapshots)
     for node in [node for node in graph.nodes if node in planned]:
         with graph.inserting_before(node):
             node.replace_all_uses_with(_Rewrite(*planned[node], quantizer).result())
@@ -131,24 +133,15 @@ class _Rewrite:
         a_is_weight, b_is_weight = has_weight and not right, has_weight and bool(right)
         dtype = value(self.node).dtype
         if b_recipe is not None and (a_recipe is not None or self.is_weight_only):
-            first: Sequence[fx.Node | None]
-            if a_recipe is None:
-                first = [self.rounded(a, None, False, dtype), None]
-            elif self.stored:
-                first = self.quantizer.quantize_input(self.node, a, a_recipe, self.stored)
-            else:
-                first = self.quantizer.quantize(self.node, a, a_recipe, a_is_weight)
-            if self.stored:
-                second = stored_copy(self.node, self.stored)
-            else:
-                second = self.quantizer.quantize(self.node, b, b_recipe, b_is_weight)
-            fast_accum = self.fast_accum(value(a).size(1))
+            first, second = self.copies(a, b, right)
             block = self.stored.scheme.block if self.stored else block_of(b_recipe)
-            settings = dtype, fast_accum and not block, *filter(None, [block])
+            fast_accum = False if block else self.fast_accum(value(a).size(1))
+            settings = dtype, fast_accum, *filter(None, [block])
             product = emit(self.node, ops.scaled_mm, *first, *second, bias, *settings)
         else:
-            a = self.rounded(a, a_recipe, a_is_weight, dtype)
-            b = transpose(self.node, self.rounded(b, b_recipe, b_is_weight, dtype))
+            rounded = self.rounded_as_in_forward if self.matmul.left is None else self.rounded
+            a = rounded(a, a_recipe, a_is_weight, dtype)
+            b = transpose(self.node, rounded(b, b_recipe, b_is_weight, dtype))
             if bias is None:
                 product = emit(self.node, aten.mm.default, a, b)
             else:
@@ -158,9 +151,45 @@ class _Rewrite:
                 product.meta[key] = self.node.meta[key]
         return product
 
-    def fast_accum(self, terms: int | torch.SymInt) -> bool:
+    def copies(self, a: fx.Node, b: fx.Node, right: int) -> list[Sequence[fx.Node | None]]:
+        """`data` and `scale` of `a` and of `b`. One in high precision has no scale."""
+        x, other = (a, b) if right else (b, a)
+        node, quantizer, is_weight = self.node, self.quantizer, self.site.role != "grad_weight"
+        recipe: Any = self.matmul
+        first: Sequence[fx.Node | None]
+        if moves_scales(recipe, self.site.role):
+            second, factor = quantizer.quantize_without_scales(node, other, recipe.right, is_weight)
+            first = quantizer.quantize(node, x, recipe.left, False, factor)
+            return [first, second] if right else [second, first]
+        if recipe.left is None:
+            first = [self.rounded(x, None, False, value(node).dtype), None]
+        elif self.stored:
+            first = quantizer.quantize_input(node, x, recipe.left, self.stored)
+        else:
+            first = quantizer.quantize(node, x, recipe.left, is_weight=False)
+        if self.stored:
+            second = stored_copy(node, self.stored)
+        else:
+            second = quantizer.quantize(node, other, recipe.right, is_weight)
+        return [first, second] if right else [second, first]
+
+    def fast_accum(self, terms: int | torch.SymInt) -> bool | None:
+        """None leaves a long sum to the device, which looks at the signs of both operands."""
+        if self.matmul.fast_accum is not None:
+            return self.matmul.fast_accum
         most = fast_terms(self.matmul, self.site.role)
-        return most == math.inf or (most > 0 and is_always(terms <= most))
+        if most == 0 or not is_always(terms <= most):
+            return False
+        return True if is_always(terms <= SHORT_TERMS) else None
+
+    def rounded_as_in_forward(
+        self, lines: fx.Node, operand: Operand | None, is_weight: bool, dtype: torch.dtype
+    ) -> fx.Node:
+        """`rounded`, where backward's operand by rows keeps the rows that it had in forward."""
+        if self.site.role == "output" or operand is None or operand.granularity != "rowwise":
+            return self.rounded(lines, operand, is_weight, dtype)
+        rows = self.rounded(transpose(self.node, lines), operand, is_weight, dtype)
+        return transpose(self.node, rows)
 
     def rounded(
         self, lines: fx.Node, operand: Operand | None, is_weight: bool, dtype: torch.dtype

@@ -23,11 +23,10 @@ from fp8_compile.passes.nodes import (
     is_matmul,
     is_view,
     matrix_key,
-    never_save,
     origin,
     value,
 )
-from fp8_compile.passes.operands import transpose, uncast
+from fp8_compile.passes.operands import JOINED, transpose
 from fp8_compile.passes.producers import MOST_PARTS, Producers
 from fp8_compile.passes.select import Choice
 from fp8_compile.recipes import FAST_TERMS, ROLES, block_of
@@ -78,8 +77,8 @@ def _can_merge(choice: Choice) -> bool:
         return False
     if any(linear.out_features % max(block_of(x) or [1]) for x in operands):
         return False
-    # Under one scale for them all, only e5m2 has the range for gradients of very different sizes.
-    if operands[2] and (operands[2].granularity, operands[2].dtype) == ("tensorwise", "e4m3"):
+    # Under one scale for them all, the smaller gradients or the smaller weights would be lost.
+    if any(x and x.granularity == "tensorwise" for x in operands):
         return False
     grad_input, grad_weight = _node(choice, "grad_input"), _node(choice, "grad_weight")
     gradient = argument(grad_input, 0)
@@ -181,13 +180,11 @@ def _merge(run: Sequence[Choice]) -> list[Site]:
 
 
 def _joined_weights(matmuls: Sequence[fx.Node]) -> fx.Node:
-    beside, dtype = matmuls[-1], value(matmuls[-1]).dtype
+    beside = matmuls[-1]
     weights = [transpose(beside, transpose(beside, argument(node, 1))) for node in matmuls]
-    if all(uncast(weight) is not weight for weight in weights):
-        weights = list(map(uncast, weights))
     joined = emit(beside, aten.cat.default, weights, 0)
-    never_save(joined)
-    return joined if value(joined).dtype == dtype else emit(beside, CAST, joined, dtype)
+    joined.meta[JOINED] = True
+    return joined
 
 
 def _replace(node: fx.Node, part: fx.Node) -> None:

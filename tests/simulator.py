@@ -260,6 +260,14 @@ def _fused_multiply_add(builder, x, y, z):
     return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
 
 
+def _multiply(builder, x, y, original=interpreter.InterpreterBuilder.create_fmul):
+    """The interpreter's own takes a bfloat16 for an integer."""
+    if x.dtype.scalar != tl.bfloat16:
+        return original(builder, x, y)
+    product = (_to_torch(x) * _to_torch(y)).view(torch.uint16)
+    return interpreter.TensorHandle(product.numpy(), tl.bfloat16)
+
+
 def _assert(builder, condition, message):
     assert condition.data.all(), message
 
@@ -301,6 +309,7 @@ def _interpreting():
         (builder, "cast_impl", _cast),
         (builder, "create_fp_to_fp", _cast),
         (builder, "create_dot", _dot),
+        (builder, "create_fmul", _multiply),
         (builder, "create_fma", _fused_multiply_add),
         (builder, "create_assert", _assert),
         # The interpreter has no libdevice, and runs a custom reduction element by element.

@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from benchmarks.models import Block, Size
 from fp8_compile import _torch, quantize_
 
 pytest.importorskip("triton")
+import simulator
 from simulator import simulate
 
 REFRESH = ["fp8_check_weights", "fp8_refresh_weights"]
@@ -41,38 +44,63 @@ def block():
 
 def test_a_rowwise_block():
     forward, backward = launches(block(), randn(2, 32, 128))
-    # Four activations and four weights. Inductor has those of q, k and v, which need only rows.
-    assert ours(forward) == {"fp8_amax": 4 + 4, "fp8_cast": 4 + 4, "vendor": 7}
+    # No columns need an amax. Inductor has every copy but the gate's, which backward makes again.
+    assert ours(forward) == {"fp8_amax": 1, "fp8_cast": 1, "vendor": 7}
     # The gradients of o, of down, of gate with up, and of q, k and v, whose weights are one too.
     # Cast again are five weights, attention's output and both norms' together.
-    assert ours(backward) == {"fp8_amax": 4 + 1, "fp8_cast": 4 + 5 + 2, "vendor": 10}
-    assert len(forward) <= 31 and len(backward) <= 33
+    assert ours(backward) == {"fp8_amax": 4, "fp8_cast": 4 + 5 + 2, "vendor": 10}
+    assert len(forward) <= 21 and len(backward) <= 33
 
 
 def test_a_tensorwise_block():
     forward, backward = launches(block(), randn(2, 32, 128), recipe="tensorwise")
     assert ours(forward) == {"vendor": 7}
-    assert ours(backward) == {"fp8_amax": 3, "fp8_cast": 4 + 5 + 2, "vendor": 10}
-    assert len(forward) <= 44 and len(backward) <= 36
+    # Here q, k and v run apart.
+    assert ours(backward) == {"fp8_amax": 1, "fp8_cast": 6 + 7 + 2, "vendor": 14}
+    assert len(forward) <= 44 and len(backward) <= 50
 
 
 def test_a_blockwise_block_takes_no_amax_apart():
     forward, backward = launches(block(), randn(2, 32, 128), recipe="blockwise")
     assert ours(forward) == {"fp8_cast_blocks": 4 + 7, "fp8_hopper_block_mm": 7}
-    assert ours(backward) == {"fp8_cast_blocks": 6 + 7 + 1, "fp8_hopper_block_mm": 14}
+    assert ours(backward) == {"fp8_cast_blocks": 6 + 7 + 2, "fp8_hopper_block_mm": 14}
 
 
 @pytest.mark.parametrize(("mode", "clears"), [(None, 1), ("reduce-overhead", 4)])
 def test_one_launch_clears_all_the_amaxes_of_a_graph(mode, clears):
-    forward, _ = launches(mlp(64, 64, 64), randn(32, 64), mode=mode)
-    assert forward.count("fp8_amax") == 4 and forward.count("pointwise") == clears
+    _, backward = launches(mlp(64, 64, 64, 64, 64, bias=False), randn(32, 64), mode=mode)
+    assert backward.count("fp8_amax") == 4 and backward.count("pointwise") == clears
 
 
 def test_quantize_kernels_need_no_launcher_from_the_c_compiler():
     with simulate("sm90", run=False) as gpu:
-        fp8(mlp(8192, 1024, bias=False).bfloat16())(randn(16, 8192))
+        model = nn.Sequential(nn.SiLU(), nn.Linear(8192, 16), nn.Linear(16, 16))
+        fp8(model.bfloat16())(randn(128, 8192))
         found = {(x.name, x.kind, x._launch_configs()[0].num_warps) for x in gpu.kernels()}
     assert {("fp8_cast", "fixed_config", 4), ("fp8_quantize_rows", "fixed_config", 16)} < found
+
+
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_a_kernel_that_builds_descriptors_has_an_allocator_in_any_thread(monkeypatch, is_grouped):
+    from triton.runtime import _allocation
+
+    scratch, run = [], simulator.Kernel.run
+
+    def launch(kernel, *args, **kwargs):
+        if "make_tensor_descriptor" in kernel.function.src or kernel.name == "fp8_grouped_mm":
+            scratch.append(_allocation._allocator.get()(128, 128, 0).nbytes)
+        run(kernel, *args, **kwargs)
+
+    monkeypatch.setattr(simulator.Kernel, "run", launch)
+    model = Model(lambda m, x: x @ m.w, w=torch.randn(*[2] * is_grouped, 32, 24))
+    with simulate("sm90", run=False), ThreadPoolExecutor(2) as threads:
+        compiled, x = fp8(model), randn(2, 16, 32, dtype=torch.float32)
+        compiled(x).sum().backward()
+        scratch.clear()
+        # A new context has no allocator, as a new thread or an earlier asyncio task has none.
+        output = threads.submit(Context().run, compiled, x).result()
+        threads.submit(Context().run, output.sum().backward).result()
+    assert scratch == [128] * 3
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
@@ -115,7 +143,7 @@ def test_a_graph_with_no_fp8_gets_inductors_own_kernels(rounds):
 
 def test_a_large_weight_is_read_once_in_each_pass():
     forward, backward = launches(mlp(2048, 4096, bias=False), randn(16, 2048))
-    assert ours(forward) == {"fp8_amax": 1, "fp8_cast": 1, "fp8_quantize_rows": 1, "vendor": 1}
+    assert sorted(forward) == ["fp8_cast", "reduction", "reduction", "vendor"]
     assert ours(backward) == {"fp8_amax": 1, "fp8_cast": 2, "vendor": 2}
 
 

@@ -41,8 +41,9 @@ def test_all_three_matmuls_are_rewritten(spelling, by_columns, no_codegen):
     (op,) = report.ops
     assert (op.matmuls, op.reason) == (ALL, None)
     assert (op.input_shape, op.weight_shape) == ((192, K), (N, K))
-    # The input and the gradient are quantized once, and the weights once for each pass.
-    assert len(nodes(report, torch.ops.fp8.quantize_groups)) == 4
+    # The input and the gradient are quantized once, and the weights once for each pass. Autograd
+    # would save picked weights, so forward makes both their copies.
+    assert len(nodes(report, torch.ops.fp8.quantize_groups)) == 4 - ("picked" in spelling)
     assert not nodes(report, torch.ops.aten.bmm) + nodes(report, torch.ops.aten._grouped_mm)
 
 
@@ -83,8 +84,8 @@ def test_under_autocast_and_checkpointing(spelling, context, quick_device):
     got = {name.removeprefix("inner."): y for name, y in results(compiled, x).items()}
     assert_close(decibels(exact(inner, x), got))
     copies = [y for y in saved_activations(compiled, x) if y.element_size() == 1]
-    # Only the input's transposed copy, and never a weight's.
-    assert [K in y.shape and N not in y.shape for y in copies] == [True] * (context is autocast)
+    # The transposed copies of the input and of the weights, which autocast has copied.
+    assert sorted(N in y.shape for y in copies) == [False, True] * (context is autocast)
 
 
 def test_baddbmm_keeps_its_addend(no_codegen):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from helpers import ONE_CARD, Model, fp8, randn, results, sqnr
 from torch import nn
 from torch._inductor.utils import fresh_cache
+from torch.utils.checkpoint import checkpoint
 
 from fp8_compile import _torch, devices, fused, ops
 from fp8_compile.passes import fuse, producers, siblings
@@ -172,6 +173,19 @@ def test_both_gradients_of_a_gate_come_from_one_kernel(
     monkeypatch.setattr(siblings, "find", lambda _: [])
     apart = results(fp8(model, recipe=recipe), x)
     assert all(sqnr(apart[name], got[name]) > 45 for name in got)
+
+
+@ONE_CARD
+def test_a_checkpointed_input_is_transposed_from_its_bytes(kernel_device, programs, monkeypatch):
+    monkeypatch.setattr(fuse, "ONE_READ_MIN_ROWS", 1)
+    inner = nn.Sequential(nn.SiLU(), nn.Linear(512, 16))
+    model = Model(lambda m, x: checkpoint(m.inner, x, use_reentrant=False), inner=inner)
+    model, x = model.to(kernel_device).bfloat16(), randn(21, 512, device=kernel_device)
+    got, exact = results(fp8(model), x), results(model, x)
+    assert all(sqnr(exact[name], got[name]) > 26 for name in got)
+    jobs = [job for program in programs for job in program.jobs]
+    assert [job.op for job in jobs].count("quantize_rows") == 2
+    assert [job.amax for job in jobs if job.op == "quantize_transposed"] == [-1, -1]
 
 
 def test_a_matrix_that_is_written_anyway_is_read(pretend_to_be, programs):

@@ -58,18 +58,18 @@ def test_rowwise_training():
     assert_expected_inline(
         summary(*report.graphs),
         """\
-amax(bf16[7, 32], rows, columns) -> f32[7, 1], f32[32, 1]
+amax(bf16[7, 32], rows) -> f32[7, 1]
 quantize(bf16[7, 32], f32[7, 1], e4m3, True, False) -> e4m3[7, 32], f32[7, 1]
-amax(bf16[48, 32], rows, columns) -> f32[48, 1], f32[32, 1]
+amax(bf16[48, 32], rows) -> f32[48, 1]
 quantize(bf16[48, 32], f32[48, 1], e4m3, True, False) -> e4m3[48, 32], f32[48, 1]
 scaled_mm(e4m3[7, 32], f32[7, 1], e4m3[48, 32], f32[48, 1], None, bf16, True) -> bf16[7, 48]
 --- backward
-amax(bf16[7, 48], columns, rows) -> f32[48, 1], f32[7, 1]
-quantize(bf16[7, 48], f32[7, 1], e4m3, True, False) -> e4m3[7, 48], f32[7, 1]
-quantize(bf16[7, 48], f32[48, 1], e4m3, True, True) -> e4m3[48, 16], f32[48, 1]
-quantize(bf16[7, 32], f32[32, 1], e4m3, True, True) -> e4m3[32, 16], f32[32, 1]
+amax(bf16[7, 48], columns, rows, f32[7, 1], f32[48, 1]) -> f32[48, 1], f32[7, 1]
+quantize(bf16[7, 48], f32[7, 1], e4m3, True, False, f32[48, 1]) -> e4m3[7, 48], f32[7, 1]
+quantize(bf16[7, 48], f32[48, 1], e4m3, True, True, f32[7, 1]) -> e4m3[48, 16], f32[48, 1]
+quantize_transposed(bf16[7, 32], f32[7, 1], e4m3, True) -> e4m3[32, 16], f32[32, 1]
 scaled_mm(e4m3[48, 16], f32[48, 1], e4m3[32, 16], f32[32, 1], None, bf16, False) -> bf16[48, 32]
-quantize(bf16[48, 32], f32[32, 1], e4m3, True, True) -> e4m3[32, 48], f32[32, 1]
+quantize_transposed(bf16[48, 32], f32[48, 1], e4m3, True) -> e4m3[32, 48], f32[32, 1]
 scaled_mm(e4m3[7, 48], f32[7, 1], e4m3[32, 48], f32[32, 1], None, bf16, True) -> bf16[7, 32]""",
     )
 
@@ -80,12 +80,14 @@ def test_blockwise_training():
         summary(*graphs),
         """\
 quantize_blocks(bf16[7, 200], 1, 128, e4m3, True, False) -> e4m3[7, 208], f32[7, 2]
+amax(f32[7, 2], 1, True) -> f32[7, 1]
 quantize_blocks(bf16[144, 200], 128, 128, e4m3, True, False) -> e4m3[144, 208], f32[2, 2]
 scaled_mm(e4m3[7, 208], f32[7, 2], e4m3[144, 208], f32[2, 2], None, bf16, False, 128, 128) -> bf16[7, 144]
 --- backward
-quantize_blocks(bf16[7, 144], 1, 128, e4m3, True, True) -> e4m3[144, 16], f32[144, 1]
+quantize_blocks(bf16[7, 144], 1, 128, e4m3, True, True, f32[7, 1]) -> e4m3[144, 16], f32[144, 1]
 quantize_blocks(bf16[7, 144], 1, 128, e4m3, True, False) -> e4m3[7, 144], f32[7, 2]
-quantize_blocks(bf16[7, 200], 1, 128, e4m3, True, True) -> e4m3[200, 16], f32[200, 1]
+reciprocal(f32[7, 1]) -> f32[7, 1]
+quantize_blocks(bf16[7, 200], 1, 128, e4m3, True, True, f32[7, 1]) -> e4m3[200, 16], f32[200, 1]
 scaled_mm(e4m3[144, 16], f32[144, 1], e4m3[200, 16], f32[200, 1], None, bf16, False, 1, 128) -> bf16[144, 200]
 quantize_blocks(bf16[144, 200], 128, 128, e4m3, True, True) -> e4m3[200, 144], f32[2, 2]
 scaled_mm(e4m3[7, 144], f32[7, 2], e4m3[200, 144], f32[2, 2], None, bf16, False, 128, 128) -> bf16[7, 200]""",
@@ -119,9 +121,9 @@ def test_grad_weight_in_high_precision():
         summary(report.graphs[1]),
         """\
 mm(bf16[48, 7], bf16[7, 32]) -> bf16[48, 32]
-amax(bf16[7, 48], rows) -> f32[7, 1]
-quantize(bf16[7, 48], f32[7, 1], e4m3, True, False) -> e4m3[7, 48], f32[7, 1]
-quantize(bf16[48, 32], f32[32, 1], e4m3, True, True) -> e4m3[32, 48], f32[32, 1]
+quantize_transposed(bf16[48, 32], f32[48, 1], e4m3, True) -> e4m3[32, 48], f32[32, 1]
+amax(bf16[7, 48], rows, f32[48, 1]) -> f32[7, 1]
+quantize(bf16[7, 48], f32[7, 1], e4m3, True, False, f32[48, 1]) -> e4m3[7, 48], f32[7, 1]
 scaled_mm(e4m3[7, 48], f32[7, 1], e4m3[32, 48], f32[32, 1], None, bf16, True) -> bf16[7, 32]""",
     )
 
@@ -147,11 +149,12 @@ amax(bf16[7, 32], rows) -> f32[7, 1]
 quantize(bf16[7, 32], f32[7, 1], e4m3, True, False) -> e4m3[7, 32], f32[7, 1]
 scaled_mm(e4m3[7, 32], f32[7, 1], e4m3[48, 32], f32[48, 1], None, bf16, True) -> bf16[7, 48]
 --- backward
-amax(bf16[7, 48], rows) -> f32[7, 1]
-quantize(bf16[7, 48], f32[7, 1], e4m3, True, False) -> e4m3[7, 48], f32[7, 1]
 dequantize_weight(e4m3[48, 32], f32[48, 1], 32, None, bf16) -> bf16[48, 32]
-amax(bf16[48, 32], columns) -> f32[32, 1]
-quantize(bf16[48, 32], f32[32, 1], e4m3, True, True) -> e4m3[32, 48], f32[32, 1]
+amax(bf16[48, 32], rows) -> f32[48, 1]
+quantize(bf16[48, 32], f32[48, 1], e4m3, True, False) -> e4m3[48, 32], f32[48, 1]
+amax(bf16[7, 48], rows, f32[48, 1]) -> f32[7, 1]
+quantize(bf16[7, 48], f32[7, 1], e4m3, True, False, f32[48, 1]) -> e4m3[7, 48], f32[7, 1]
+quantize_transposed(e4m3[48, 32], None, e4m3, True) -> e4m3[32, 48], f32[32, 1]
 scaled_mm(e4m3[7, 48], f32[7, 1], e4m3[32, 48], f32[32, 1], None, bf16, True) -> bf16[7, 32]""",
     )
 

@@ -60,11 +60,10 @@ def assert_as_accurate(monkeypatch, module, x, grad_output=None, **options):
         assert sqnr(value, merged[name]) > min(sqnr(value, apart[name]) - 0.5, 40), name
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
-def test_gradients_of_very_different_sizes_keep_their_accuracy(quick_device, monkeypatch, recipe):
+def test_gradients_of_very_different_sizes_keep_their_accuracy(quick_device, monkeypatch):
     sizes = torch.tensor([1e-5] * 64 + [1e-2] * 32 + [1.0] * 32)
     module, x = model(side_by_side, quick_device), randn(2, 100, 64, device=quick_device)
-    assert_as_accurate(monkeypatch, module, x, torch.randn(2, 100, 128) * sizes, recipe=recipe)
+    assert_as_accurate(monkeypatch, module, x, torch.randn(2, 100, 128) * sizes)
 
 
 @pytest.mark.parametrize("case", ["plain", "autocast", "checkpointed", "dynamic"])
@@ -162,6 +161,7 @@ def own_backward(m, x):
         (lambda m, x: torch.cat([m.q(x).sin(), m.k(x) + m.v(x).mean(0)], -1), {}, APART),
         (lambda m, x: m.k(x).sigmoid() * m.v(x) * m.q(x)[:, :32], {}, APART),
         (side_by_side, {"recipe": "blockwise"}, APART),
+        (side_by_side, {"recipe": "tensorwise"}, APART),
         (side_by_side, {"cache_weights": True}, APART),
         (side_by_side, {"overrides": {"k": "tensorwise"}}, APART),
         (side_by_side, {"overrides": {"q": "tensorwise"}}, APART - 2),

@@ -227,6 +227,23 @@ def test_which_block_matmuls_go_to_the_vendor(monkeypatch, card, version, block,
     assert (gpu.names() == ["vendor"]) == is_vendors
 
 
+@pytest.mark.parametrize(
+    ("version", "recipe", "dynamic", "matmul"),
+    [
+        ((2, 11), "rowwise", False, "template"),
+        ((2, 11), "rowwise", True, FEW),
+        ((2, 11), "tensorwise", False, "vendor"),
+        ((2, 12), "rowwise", False, "vendor"),
+    ],
+    ids=str,
+)
+def test_sm89_avoids_the_vendors_kernel_that_stalls(monkeypatch, version, recipe, dynamic, matmul):
+    monkeypatch.setattr(devices, "torch_version", lambda: version)
+    with simulate("sm89", run=False) as gpu, torch.no_grad():
+        fp8(mlp(64, 64).bfloat16(), dynamic=dynamic, recipe=recipe)(randn(256, 64))
+    assert gpu.names()[-1] == matmul
+
+
 def served(model, **options):
     return torch.compile(model, backend="fp8", options=options)
 

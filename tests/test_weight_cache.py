@@ -263,7 +263,8 @@ def test_copies_kept_between_micro_batches(quick_device, recipe):
         got = results(cached, x)
         kept = buffers()
         torch.testing.assert_close([got, results(cached, x)], [expected] * 2, atol=0, rtol=0)
-        assert cached_bytes() == 2 * 64 * 96 and buffers() == kept
+        # Under `rowwise`, backward transposes forward's copy.
+        assert cached_bytes() == (1 + (recipe != "rowwise")) * 64 * 96 and buffers() == kept
         step(model, fused=True)
         got = results(cached, x)
         torch.testing.assert_close(got, results(plain, x), atol=0, rtol=0)

@@ -23,7 +23,8 @@ def uses(name: str, facts: devices.Device) -> str:
         return f"not offered: {lack}"
     assert recipe.output is not None
     left = recipe.output.left
-    few = f"our kernel to serve up to {facts.own_tokens(left is None, FEATURES, bool(block_of(left)))} tokens"
+    most = facts.own_tokens(left is None, FEATURES, bool(block_of(left)))
+    few = f"our kernel to serve up to {most} tokens"
     if left is None:
         return f"a plain matmul of the dequantized weight; {few}"
     has_vendor = not block_of(left) or (

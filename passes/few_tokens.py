@@ -10,17 +10,21 @@ import torch
 from torch import fx
 
 from fp8_compile import devices, ops
-from fp8_compile.passes.nodes import argument, emit, unpack, value
+from fp8_compile.passes.nodes import argument, emit, is_always, unpack, value
 from fp8_compile.passes.projections import sharing_an_input
+from fp8_compile.reference import ALIGNMENT
 
 aten = torch.ops.aten
+
+_NEVER_REFUSED_TERMS = 4096
 
 
 def choose_matmuls(module: fx.GraphModule, is_inference: bool) -> None:
     graph = module.graph
 
     def kind(node: fx.Node) -> Hashable | None:
-        if not _may_have_few_tokens(node) or not (is_inference or _is_weight_only(node)):
+        is_wanted = is_inference or _is_weight_only(node) or _may_be_refused(node)
+        if not (is_wanted and _may_have_few_tokens(node)):
             return None
         return value(argument(node, 2)).dtype, value(argument(node, 3)).dim()
 
@@ -66,6 +70,25 @@ def _read_as_bytes(graph: fx.Graph) -> None:
 
 def _is_weight_only(matmul: fx.Node) -> bool:
     return matmul.args[1] is None
+
+
+def _may_be_refused(matmul: fx.Node) -> bool:
+    """Whether a smaller token count could give the vendor a matmul that it has no kernel for.
+
+    On Hopper, that happens to long fast sums with row scales and few results. `serving_mm` chooses
+    in each call, and sums those precisely.
+    """
+    left, scale, right = (value(argument(matmul, index)) for index in (0, 1, 2))
+    facts = devices.facts(left.device)
+    return (
+        facts.wgmma
+        and argument(matmul, 6) is None
+        and not isinstance(left.size(0), int)
+        and (value(matmul).dtype, scale.dim()) == (torch.bfloat16, 2)
+        and left.dtype == right.dtype == facts.e4m3
+        and is_always(right.size(0) % ALIGNMENT == 0)
+        and is_always(right.size(1) > _NEVER_REFUSED_TERMS)
+    )
 
 
 def _block(matmul: fx.Node) -> list[int] | None:

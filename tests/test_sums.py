@@ -257,6 +257,20 @@ def test_which_sums_are_checked(card, terms, recipe, is_checked):
     assert counts == ([1, 2] if is_checked else [0, 0])
 
 
+def test_a_short_batch_after_a_long_one_gets_a_precise_sum(monkeypatch):
+    """cuBLAS has no fast kernel with row scales for some long sums that have few results."""
+    simulator = pytest.importorskip("simulator")
+    monkeypatch.setattr(long_sums, "LEAST_PRODUCTS", 400 * 8192 * 16)
+    compiled, counts = fp8(linear(8192, 16).bfloat16()), []
+    with simulator.simulate("sm90", run=False) as gpu:
+        for tokens in (500, 300):
+            x = randn(tokens, 8192)
+            torch._dynamo.mark_dynamic(x, 0)
+            compiled(x).sum().backward()
+            counts.append(gpu.names().count("fp8_redo_leaning_mm"))
+    assert counts == [1, 1]
+
+
 def one_signed(tokens, dtype=BF16, n_out=256):
     model = nn.Linear(16384, n_out).to("cuda", dtype)
     model.weight.data.abs_()
@@ -294,7 +308,7 @@ def test_weights_of_one_sign_are_trained_right(dtype):
 @pytest.mark.parametrize("tunes", [False, True])
 @pytest.mark.usefixtures("every_sum_is_checked")
 def test_a_captured_graph_sees_a_weight_turn_to_one_sign(tunes):
-    model, x = one_signed(300)
+    model, x = one_signed(300, n_out=8192)
     compiled = fp8(model, mode="reduce-overhead", max_autotune_gemm=tunes)
     with torch.no_grad():
         for change in [lambda w: w] * 3 + list(LEANING.values()):

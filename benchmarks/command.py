@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from fp8_compile import devices
-from fp8_compile.passes.select import lacks
-from fp8_compile.recipes import RECIPES
+from fp8_compile.config import devices
+from fp8_compile.config.recipes import RECIPES
+from fp8_compile.config.selection import lacks
 
 HAS_TORCHAO = importlib.util.find_spec("torchao") is not None
 

@@ -25,10 +25,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import fp8_compile
 from benchmarks import command
 from benchmarks.corpus import Corpus, make_corpus
-from fp8_compile import devices
-from fp8_compile.options import parse_options
-from fp8_compile.passes.select import device_caveat
-from fp8_compile.recipes import RECIPES
+from fp8_compile.config import devices
+from fp8_compile.config.options import parse_options
+from fp8_compile.config.recipes import RECIPES
+from fp8_compile.model.caveats import device_caveat
 
 BF16 = "bf16"
 EVALUATIONS = 10

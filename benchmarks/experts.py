@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from benchmarks import command, measure
 from benchmarks.contenders import BASELINE
-from fp8_compile.recipes import RECIPES
+from fp8_compile.config.recipes import RECIPES
 
 
 class Case(NamedTuple):

@@ -13,8 +13,8 @@ import torch
 
 from benchmarks import command, layers
 from benchmarks.layers import FORCED, PLAIN, Timing
-from fp8_compile import devices
-from fp8_compile.passes import costs
+from fp8_compile.config import devices
+from fp8_compile.passes.linear import cost_model
 
 WIDTHS = (256, 512, 1024, 2048, 3072, 4096, 6144, 8192)
 TOKENS = (1, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
@@ -22,12 +22,15 @@ TOKENS = (1, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
 _STIFFNESS = 0.01
 
 
-def expected(timing: Timing, facts: devices.Device) -> dict[str, costs.Time]:
+def expected(timing: Timing, facts: devices.Device) -> dict[str, cost_model.Time]:
     works = [work for group in timing.groups for work in group]
-    forced = [costs.own(work, facts) for work in works]
-    forced += [*(costs.shared(x, facts) for x in timing.groups), costs.overhead(works, facts)]
-    plain = costs.total(costs.plain(work, facts) for work in works)
-    return {PLAIN: plain, FORCED: costs.total(forced)}
+    forced = [cost_model.own(work, facts) for work in works]
+    forced += [
+        *(cost_model.shared(x, facts) for x in timing.groups),
+        cost_model.overhead(works, facts),
+    ]
+    plain = cost_model.total(cost_model.plain(work, facts) for work in works)
+    return {PLAIN: plain, FORCED: cost_model.total(forced)}
 
 
 def errors(timing: Timing, facts: devices.Device) -> Iterator[float]:
@@ -39,7 +42,7 @@ def errors(timing: Timing, facts: devices.Device) -> Iterator[float]:
     yield math.log(speedup / (measured[PLAIN] / measured[FORCED]))
     if not timing.rest.kernels:
         yield math.log(times[PLAIN].gpu / measured[PLAIN])
-    beside = costs.beside(timing.rest, facts).host
+    beside = cost_model.beside(timing.rest, facts).host
     for name, launched in timing.launched.items():
         yield math.log(max(beside + times[name].host, measured[name]) / launched)
 

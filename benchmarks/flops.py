@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fp8_compile import _torch
+from fp8_compile.compat import aot
+from fp8_compile.compat.modules import TorchDispatchMode, tree_leaves
 
 # The position of the left operand in each op that multiplies matrices.
 _LEFT = {
@@ -17,10 +18,10 @@ _GATHERS = ("index", "index_select")
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [x for x in _torch.tree_leaves(tree) if isinstance(x, Tensor)]
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
-class WeightFlops(_torch.TorchDispatchMode):
+class WeightFlops(TorchDispatchMode):
     """Watches an eager forward for matmuls by these weights, or by what is made of them alone.
 
     `total` includes the matmul that backward needs for each operand that takes a gradient.
@@ -68,7 +69,7 @@ class Fp8Flops:
                     flops.note(target.overloadpacket.__name__, args, result)
                 return result
 
-        return _torch.boxed(lambda inputs: Counting(graph).run(*inputs))
+        return aot.boxed(lambda inputs: Counting(graph).run(*inputs))
 
     def note(self, name: str, args: Sequence[Any], result: Any) -> None:
         if name.endswith("_mm"):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import fp8_compile
 from benchmarks import measure
-from fp8_compile.passes import costs, gains
+from fp8_compile.passes.linear import cost_model, profitability
 
 PLAIN, DEFAULT, FORCED = "bf16", "default", "force"
 # Served models take turns until they have read this much, so that no weight is still in L2.
@@ -42,8 +42,8 @@ class Case(NamedTuple):
 class Timing(NamedTuple):
     case: Case
     # The linears as the selection sees them, and how many it rewrites without `force`.
-    groups: list[gains.Group]
-    rest: costs.Rest
+    groups: list[profitability.Group]
+    rest: cost_model.Rest
     rewritten: int
     # Microseconds by contender, in a CUDA graph.
     captured: dict[str, float]
@@ -131,10 +131,14 @@ def _work(contenders: Sequence[str], compiled: Any, turn: Any, own: Sequence[Cas
         return [Timing(x, *more, *_time(x, contenders)) for x, more in zip(own, seen, strict=True)]
 
 
-def _compile(case: Case, contenders: Sequence[str]) -> tuple[list[gains.Group], costs.Rest, int]:
+def _compile(
+    case: Case, contenders: Sequence[str]
+) -> tuple[list[profitability.Group], cost_model.Rest, int]:
     rewritten, device = 0, _device()
-    speedups = gains.Estimate.speedups
-    with mock.patch.object(gains.Estimate, "speedups", autospec=True, side_effect=speedups) as seen:
+    speedups = profitability.Estimate.speedups
+    with mock.patch.object(
+        profitability.Estimate, "speedups", autospec=True, side_effect=speedups
+    ) as seen:
         for name, step in _steps(case, contenders, device, 1).items():
             with fp8_compile.capture() as report:
                 step()

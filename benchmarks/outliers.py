@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import command, measure
-from fp8_compile.recipes import RECIPES
+from fp8_compile.config.recipes import RECIPES
 
 TOKENS, FEATURES, OUTLIERS = 1024, 2048, 4
 # How much larger the outlier channels are than the rest.

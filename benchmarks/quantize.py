@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from benchmarks import command, measure
-from fp8_compile import devices, ops
+from fp8_compile.config import devices
+from fp8_compile.ops import linear as linear_ops
 
 ELEMENTS = 2**28
 # Under a CUDA graph the driver may give a copy to a slower engine, so a kernel makes one too.
@@ -23,20 +24,23 @@ def kernels(e4m3: torch.dtype) -> dict[str, tuple[int, Callable[..., Any]]]:
     """The fewest bytes that each must move for an element, and its work on `x` and its amaxes."""
 
     def cast(x: Tensor, amax: Tensor, transpose: bool) -> Any:
-        return ops.quantize(x, amax, e4m3, True, transpose)
+        return linear_ops.quantize(x, amax, e4m3, True, transpose)
 
     def one_read(x: Tensor, *_: Tensor) -> Any:
-        rows, columns = ops.amax(x, ["rows", "columns"])
+        rows, columns = linear_ops.amax(x, ["rows", "columns"])
         return cast(x, rows, False), columns
 
     def blocks(block: tuple[int, int], *ways: bool) -> Callable[..., Any]:
-        return lambda x, *_: [ops.quantize_blocks(x, block, e4m3, True, way) for way in ways]
+        return lambda x, *_: [linear_ops.quantize_blocks(x, block, e4m3, True, way) for way in ways]
 
     return {
-        "amax of rows and columns": (2, lambda x, *_: ops.amax(x, ["rows", "columns"])),
+        "amax of rows and columns": (2, lambda x, *_: linear_ops.amax(x, ["rows", "columns"])),
         "both copies": (4, lambda x, rows, columns: (cast(x, rows, False), cast(x, columns, True))),
         "transposed copy": (3, lambda x, _, columns: cast(x, columns, True)),
-        "plain copy, with its amax": (3, lambda x, *_: cast(x, *ops.amax(x, ["rows"]), False)),
+        "plain copy, with its amax": (
+            3,
+            lambda x, *_: cast(x, *linear_ops.amax(x, ["rows"]), False),
+        ),
         "the same, and the columns' amax": (3, one_read),
         "1 x 128, both copies": (4, blocks((1, 128), False, True)),
         "128 x 128": (3, blocks((128, 128), False)),

@@ -19,9 +19,10 @@ from torch import Tensor, fx, nn
 from benchmarks import command, measure
 from benchmarks.flops import Fp8Flops, WeightFlops
 from benchmarks.zoo_models import ZOO, Architecture
-from fp8_compile import _torch
-from fp8_compile.backend import backend
-from fp8_compile.recipes import RECIPES, ROLES
+from fp8_compile.backend.entry import backend
+from fp8_compile.compat import aot
+from fp8_compile.compat.modules import tree_map_only
+from fp8_compile.config.recipes import RECIPES, ROLES
 
 LEAST_SHARE = 0.99
 
@@ -47,7 +48,7 @@ class Trial:
         dtype = torch.float32 if exact or architecture.autocast else torch.bfloat16
         # Every trial has weights and inputs that bfloat16 holds exactly.
         self.model = nn.Module.to(architecture.model().bfloat16(), device, dtype)
-        self.inputs = _torch.tree_map_only(
+        self.inputs = tree_map_only(
             Tensor,
             lambda x: x.bfloat16().to(device, dtype) if x.is_floating_point() else x.to(device),
             architecture.inputs(),
@@ -75,7 +76,7 @@ class Trial:
             return compile(graph, inputs)
 
         torch.compiler.reset()
-        with _torch.rerun_joint_passes():
+        with aot.rerun_joint_passes():
             return self.step(torch.compile(self.model, backend=counted)), len(graphs)
 
 
@@ -86,13 +87,13 @@ def run(name: str, recipe: str = "rowwise", device: str = "cpu", codegen: bool =
         return backend(graph, inputs, options={"recipe": recipe, "force": True})
 
     def inductor(graph: fx.GraphModule, inputs: Any) -> Any:
-        return _torch.compile_fx(graph, inputs, inner_compile=Fp8Flops().compile)
+        return inductor.compile_fx(graph, inputs, inner_compile=Fp8Flops().compile)
 
     # FLOPs and breaks are counted on the CPU, where each of our matmuls stays one op.
     trial, flops = Trial(architecture, "cpu"), Fp8Flops()
     with WeightFlops(_counted_weights(trial.model, architecture.aside)) as wanted:
         trial.forward(trial.model)
-    with mock.patch.object(_torch, "generate_code", flops.compile):
+    with mock.patch.object(inductor, "generate_code", flops.compile):
         got, graphs = trial.compiled_step(fp8)
         share = flops.total / wanted.total
         extra_breaks = graphs - trial.compiled_step(inductor)[1] if graphs > 1 else 0

@@ -1,11 +1,11 @@
 """Train and serve an unmodified model in FP8: `torch.compile(model, backend="fp8")`."""
 
-from fp8_compile import backend as _backend
-from fp8_compile.all_gather import enable_fp8_all_gather_
-from fp8_compile.capturing import capture
+from fp8_compile.backend.capture import capture
+from fp8_compile.backend.entry import register as _register
+from fp8_compile.backend.weight_cache import invalidate
 from fp8_compile.checkpoints.loading import load_checkpoint
 from fp8_compile.checkpoints.saving import save_checkpoint
-from fp8_compile.embeddings.packing import pack_rows, unpack_rows
+from fp8_compile.config.recipes import Matmul, Operand, Recipe
 from fp8_compile.embeddings.tbe import TableBatchedEmbedding
 from fp8_compile.embeddings.tbe_arguments import (
     BoundsCheckMode,
@@ -13,11 +13,11 @@ from fp8_compile.embeddings.tbe_arguments import (
     PoolingMode,
     SparseType,
 )
-from fp8_compile.enabling import enable
-from fp8_compile.explaining import explain
-from fp8_compile.quantizing import quantize_
-from fp8_compile.recipes import Matmul, Operand, Recipe
-from fp8_compile.weight_cache import invalidate
+from fp8_compile.model.all_gather import enable_fp8_all_gather_
+from fp8_compile.model.quantize import quantize_
+from fp8_compile.ops.embedding.packing import pack_rows, unpack_rows
+from fp8_compile.tools.enable import enable
+from fp8_compile.tools.explain import explain
 
 __all__ = [
     "BoundsCheckMode",
@@ -40,4 +40,4 @@ __all__ = [
     "unpack_rows",
 ]
 
-_backend.register()
+_register()

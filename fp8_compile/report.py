@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from fp8_compile.names import covers
-from fp8_compile.recipes import Recipe, recipe_name
+from fp8_compile.config.recipes import Recipe, recipe_name
+from fp8_compile.config.selection import covers
 
 # An op below this SQNR is worth excluding. Gaussian operands give 24.6 dB at the least, and 20 and
 # 6 dB in the two narrow row formats.
@@ -23,7 +23,7 @@ SOME_CALLS = "some calls stay in high precision"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Op:
+class OpReport:
     """One linear or look-up, over all of its calls.
 
     `input_shape` is (tokens, in_features) and `weight_shape` (out_features, in_features), however
@@ -57,13 +57,13 @@ class Op:
 @dataclass(eq=False, repr=False)
 class Report:
     # Entries are named only when they are read, since a later call may show a wider model.
-    list_ops: Callable[[], list[Op]] = list
+    list_ops: Callable[[], list[OpReport]] = list
     graphs: list[fx.GraphModule] = field(default_factory=list)
     # From `explain(accuracy=True)`: the `exclude` that it was given, then the inaccurate ops.
     exclude: list[str] | None = None
 
     @property
-    def ops(self) -> list[Op]:
+    def ops(self) -> list[OpReport]:
         return self.list_ops()
 
     def __repr__(self) -> str:
@@ -123,7 +123,7 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def _row(op: Op) -> tuple[str, ...]:
+def _row(op: OpReport) -> tuple[str, ...]:
     if op.format is not None:
         result = f"{op.format} rows" + (f" ({op.reason})" if op.reason else "")
     elif op.recipe is None:
@@ -142,41 +142,41 @@ def _figures(sqnr: float, flushed: float) -> tuple[str, str]:
     return f"{sqnr:.1f} dB", f"{flushed:.1%}"
 
 
-def _worst_figures(op: Op) -> tuple[str, str]:
+def _worst_figures(op: OpReport) -> tuple[str, str]:
     if not op.sqnr:
         return "", ""
     lowest = min((db for db in op.sqnr.values() if not math.isnan(db)), default=math.nan)
     return _figures(lowest, max(op.flushed.values()))
 
 
-def _margin(op: Op, role: str) -> float:
+def _margin(op: OpReport, role: str) -> float:
     return op.sqnr[role] - LEAST_DB_OF_FORMAT.get(op.format or "", LEAST_DB)
 
 
-def _is_inaccurate(op: Op, role: str) -> bool:
+def _is_inaccurate(op: OpReport, role: str) -> bool:
     return _margin(op, role) < 0 or op.flushed[role] > MOST_FLUSHED
 
 
-def _worst_first(ops: Sequence[Op]) -> list[tuple[Op, str]]:
+def _worst_first(ops: Sequence[OpReport]) -> list[tuple[OpReport, str]]:
     """Each op with its worst matmul: the inaccurate ones first, and then by SQNR."""
 
-    def rank(item: tuple[Op, str]) -> tuple[bool, float]:
+    def rank(item: tuple[OpReport, str]) -> tuple[bool, float]:
         return not _is_inaccurate(*item), _margin(*item)
 
     each = ([(op, role) for role, db in op.sqnr.items() if not math.isnan(db)] for op in ops)
     return sorted((min(matmuls, key=rank) for matmuls in each if matmuls), key=rank)
 
 
-def _inaccurate_names(ops: Sequence[Op]) -> list[str]:
+def _inaccurate_names(ops: Sequence[OpReport]) -> list[str]:
     return list(dict.fromkeys(op.fqn for op, role in _worst_first(ops) if _is_inaccurate(op, role)))
 
 
-def mending_patterns(ops: Sequence[Op]) -> list[str]:
+def mending_patterns(ops: Sequence[OpReport]) -> list[str]:
     """What `exclude` needs to keep the inaccurate ops in high precision."""
     return [glob.escape(fqn) or "*" for fqn in _inaccurate_names(ops)]
 
 
-def _findings(ops: Sequence[Op], exclude: Sequence[str]) -> Iterator[str]:
+def _findings(ops: Sequence[OpReport], exclude: Sequence[str]) -> Iterator[str]:
     if any(math.isnan(db) for op in ops for db in op.sqnr.values()):
         yield "An SQNR of nan means that the op gives nothing finite in high precision either."
     worst, names = _worst_first(ops), _inaccurate_names(ops)

@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch._functorch.aot_autograd import make_boxed_func
 
-from fp8_compile import _torch, devices
-from fp8_compile.passes import few_tokens, gains
+from fp8_compile.compat import aot, inductor
+from fp8_compile.config import devices
+from fp8_compile.passes.linear import profitability, small_batch
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
@@ -69,8 +70,10 @@ def kernel_device(request):
 def no_codegen():
     """Runs the rewritten graphs op by op, which is quick, for tests of the passes alone."""
     with (
-        mock.patch.object(_torch, "generate_code", lambda graph, *_, **__: make_boxed_func(graph)),
-        _torch.rerun_joint_passes(),
+        mock.patch.object(
+            inductor, "generate_code", lambda graph, *_, **__: make_boxed_func(graph)
+        ),
+        aot.rerun_joint_passes(),
     ):
         yield
 
@@ -86,16 +89,16 @@ def quick_device(request):
 @pytest.fixture
 def as_many_tokens(monkeypatch):
     """Gives a small matmul the kernels that a large one gets."""
-    monkeypatch.setattr(few_tokens, "_may_have_few_tokens", lambda _: False)
-    with _torch.rerun_joint_passes():
+    monkeypatch.setattr(small_batch, "_may_have_few_tokens", lambda _: False)
+    with aot.rerun_joint_passes():
         yield
 
 
 @pytest.fixture
 def always_pays(monkeypatch):
     """Has a small linear rewritten without `force`."""
-    monkeypatch.setattr(gains, "worthwhile", lambda groups, *_: {x: x for x in groups})
-    with _torch.rerun_joint_passes():
+    monkeypatch.setattr(profitability, "worthwhile", lambda groups, *_: {x: x for x in groups})
+    with aot.rerun_joint_passes():
         yield
 
 

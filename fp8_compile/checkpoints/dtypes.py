@@ -14,7 +14,7 @@ from fp8_compile.checkpoints.model_state import (
     plain_name,
     without_peft,
 )
-from fp8_compile.checkpoints.weights import FLOATS
+from fp8_compile.checkpoints.saved_weight import FLOATS
 
 
 def dtypes_after_load(

@@ -7,13 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from fp8_compile.checkpoints import freezing
-from fp8_compile.checkpoints.batched_tables import SavedModule, is_batched, take_modules
+from fp8_compile.backend.weight_cache import invalidate
 from fp8_compile.checkpoints.configs import read_configs
-from fp8_compile.checkpoints.contents import Contents, same
 from fp8_compile.checkpoints.dtypes import dtypes_after_load
 from fp8_compile.checkpoints.files import Entry, Folder, folder_path
-from fp8_compile.checkpoints.keys import keys_for
+from fp8_compile.checkpoints.key_mapping import keys_for
 from fp8_compile.checkpoints.meta_buffers import rebuild_buffers
 from fp8_compile.checkpoints.model_state import (
     Held,
@@ -24,15 +22,16 @@ from fp8_compile.checkpoints.model_state import (
     plain_name,
     without_wrappers,
 )
-from fp8_compile.checkpoints.tables import SavedTable
-from fp8_compile.checkpoints.weights import FLOATS, SavedWeight
-from fp8_compile.embeddings import tied_tables
+from fp8_compile.checkpoints.reader import Contents, same
+from fp8_compile.checkpoints.saved_table import SavedTable
+from fp8_compile.checkpoints.saved_tbe import SavedModule, is_batched, take_modules
+from fp8_compile.checkpoints.saved_weight import FLOATS, SavedWeight
 from fp8_compile.embeddings.stored_tables import PackedTable
-from fp8_compile.layers import Slot
-from fp8_compile.names import mark_if_stored
-from fp8_compile.stored import QuantizedWeight
-from fp8_compile.weight_cache import invalidate
-from fp8_compile.wrappers import StoredTensor
+from fp8_compile.model import freezing, tied_tables
+from fp8_compile.model.graph_inputs import mark_if_stored
+from fp8_compile.model.parameters import Slot
+from fp8_compile.stored.base import StoredTensor
+from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 Source = Entry | SavedWeight | SavedTable
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8_compile.checkpoints.model_state import Held, is_hugging_face, join
-from fp8_compile.layers import Slot
+from fp8_compile.model.parameters import Slot
 
 _WAY_OUT = (
     "Build the model under accelerate.init_empty_weights(), which puts only parameters on the "

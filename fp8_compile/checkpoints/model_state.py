@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fp8_compile import _torch
+from fp8_compile.compat.modules import is_sharded
 from fp8_compile.embeddings.stored_tables import PackedTable
-from fp8_compile.layers import Slot, unwrapped
-from fp8_compile.stored import QuantizedWeight
+from fp8_compile.model.parameters import Slot, unwrapped
+from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 
 @dataclass
@@ -46,7 +46,7 @@ def held_tensors(model: nn.Module) -> list[Held]:
             )
         held = found[id(tensor)]
         is_plain = type(tensor) in (Tensor, nn.Parameter, QuantizedWeight, PackedTable)
-        if not is_plain or any(_torch.is_sharded(slot.module) for slot in held.slots):
+        if not is_plain or any(is_sharded(slot.module) for slot in held.slots):
             raise ValueError(
                 f"{name!r} is sharded or of a special kind ({type(tensor).__name__}). Load and "
                 "save the model before it is sharded or converted."

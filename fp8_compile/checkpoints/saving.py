@@ -15,11 +15,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from fp8_compile import reference
-from fp8_compile.checkpoints import configs, staging
-from fp8_compile.checkpoints.batched_tables import is_batched
+from fp8_compile.checkpoints import atomic_write, configs
 from fp8_compile.checkpoints.files import CONFIG, INDEX, SINGLE, folder_path, write_json
-from fp8_compile.checkpoints.layouts import QUANTIZATION_KEY, Form, quantization_config
+from fp8_compile.checkpoints.metadata import Record, TableRecord, to_metadata
 from fp8_compile.checkpoints.model_state import (
     Held,
     declared_ties,
@@ -29,13 +27,15 @@ from fp8_compile.checkpoints.model_state import (
     owner,
     without_wrappers,
 )
-from fp8_compile.checkpoints.records import Record, TableRecord, to_metadata
-from fp8_compile.checkpoints.tables import fused_rows, rows_to_write
-from fp8_compile.checkpoints.weights import tensors_of
+from fp8_compile.checkpoints.quantization_config import QUANTIZATION_KEY, Form, quantization_config
+from fp8_compile.checkpoints.saved_table import fused_rows, rows_to_write
+from fp8_compile.checkpoints.saved_tbe import is_batched
+from fp8_compile.checkpoints.saved_weight import tensors_of
 from fp8_compile.embeddings.stored_tables import PackedTable
-from fp8_compile.embeddings.tied_tables import is_saved_as_rows
-from fp8_compile.stored import QuantizedWeight
-from fp8_compile.wrappers import StoredTensor
+from fp8_compile.model.tied_tables import is_saved_as_rows
+from fp8_compile.ops import linear_reference as reference
+from fp8_compile.stored.base import StoredTensor
+from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 # One shard at a time is held in the CPU's memory.
 SHARD_BYTES = 4 * 10**9
@@ -66,7 +66,7 @@ def save_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         taken = {name for held in state for name in held.names}
         in_layout = {name for held in state if _fits_layout(held, taken) for name in held.names}
         quantization, metadata = _quantization_config(state, in_layout), {}
-        with staging.stage(path) as stage:
+        with atomic_write.stage(path) as stage:
             if not configs.can_describe_weights(model, path):
                 quantization, metadata = {}, {QUANTIZATION_KEY: json.dumps(quantization)}
             configs.write_configs(model, quantization, path, stage)
@@ -75,7 +75,7 @@ def save_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
                 # safetensors makes files that only their owner can read, whatever the umask.
                 with suppress(OSError):
                     shutil.copymode(stage / CONFIG, file)
-            staging.commit(path, stage)
+            atomic_write.commit(path, stage)
 
 
 def _check(state: Sequence[Held]) -> None:
@@ -222,7 +222,7 @@ def _write_shards(
         extras = None
         if shard.extras:
             # vLLM reads every *.safetensors file, and fails on a name that it does not know.
-            extras = staging.free_name(folder, f"fp8_compile-{number:05}", ".extras")
+            extras = atomic_write.free_name(folder, f"fp8_compile-{number:05}", ".extras")
             _write(stage / extras, shard.extras, {"format": "pt"})
         own = to_metadata(shard.records, shard.tables, shard.dtypes, extras)
         path = _write(stage / str(number), shard.tensors, own | metadata)
@@ -233,7 +233,9 @@ def _write_shards(
         return
     weight_map: dict[str, str] = {}
     for number, (path, keys) in enumerate(written, 1):
-        name = staging.free_name(folder, f"model-{number:05}-of-{len(written):05}", ".safetensors")
+        name = atomic_write.free_name(
+            folder, f"model-{number:05}-of-{len(written):05}", ".safetensors"
+        )
         path.rename(stage / name)
         weight_map |= dict.fromkeys(keys, name)
     write_json(stage / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})

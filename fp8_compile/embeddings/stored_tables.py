@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8_compile import _torch
-from fp8_compile.embeddings import graph_ops
-from fp8_compile.embeddings.packing import OUTPUT_DTYPES, pack_rows, unpack_rows
-from fp8_compile.embeddings.row_reference import chunks
-from fp8_compile.wrappers import StoredTensor, geometry
+from fp8_compile.compat import aot
+from fp8_compile.compat.modules import hidden_from_module_conversion, make_wrapper_subclass
+from fp8_compile.ops.embedding import lookup as lookup_ops
+from fp8_compile.ops.embedding.packing import OUTPUT_DTYPES, pack_rows, unpack_rows
+from fp8_compile.ops.embedding.row_reference import chunks
+from fp8_compile.stored.base import StoredTensor, geometry
 
 aten = torch.ops.aten
 
@@ -42,7 +43,7 @@ class PackedTable(StoredTensor):
         view: tuple[Sequence[int], Sequence[int], int] | None = None,
     ) -> "PackedTable":
         size, stride, offset = view or ((packed.size(0), columns), (columns, 1), 0)
-        self: Any = _torch.make_wrapper_subclass(
+        self: Any = make_wrapper_subclass(
             cls, size, stride, offset, dtype=dtype, device=packed.device
         )
         self.packed, self.format, self.columns = packed, format, columns
@@ -78,7 +79,7 @@ class PackedTable(StoredTensor):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["packed"], self._context
 
-    @_torch.hidden_from_module_conversion
+    @hidden_from_module_conversion
     def __tensor_unflatten__(
         parts: dict[str, Tensor], context: Any, size: Sequence[int], stride: Sequence[int]
     ) -> "PackedTable":
@@ -109,7 +110,7 @@ class PackedTable(StoredTensor):
 
     @classmethod
     def _dispatch(cls, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op is _torch.PER_SAMPLE_WEIGHTS_BACKWARD and isinstance(args[1], cls):
+        if op is aot.PER_SAMPLE_WEIGHTS_BACKWARD and isinstance(args[1], cls):
             return _per_sample_weights_gradient(*args, **kwargs)
         table = args[0] if args else None
         if not (isinstance(table, cls) and table._is_whole()):
@@ -123,7 +124,7 @@ class PackedTable(StoredTensor):
             return _look_up(table, torch.where(indices < 0, indices + table.size(0), indices))
         # A table's own gradient needs the results that only torch's kernel gives.
         is_trained = table.requires_grad and torch.is_grad_enabled()
-        return _pool(*args, **kwargs) if op in _torch.EMBEDDING_BAGS and not is_trained else None
+        return _pool(*args, **kwargs) if op in aot.EMBEDDING_BAGS and not is_trained else None
 
 
 def unpickle(state: dict[str, Any]) -> Tensor:
@@ -152,7 +153,7 @@ def _check_device(caller: str, table: PackedTable, name: str, tensor: Tensor) ->
 
 def _look_up(table: PackedTable, indices: Tensor) -> Tensor:
     _check_indices("embedding", table, indices=indices)
-    return graph_ops.embedding(table.packed, indices, table.format, table.columns, table.dtype)
+    return lookup_ops.embedding(table.packed, indices, table.format, table.columns, table.dtype)
 
 
 def _pool(
@@ -171,7 +172,7 @@ def _pool(
     if not {indices.dtype, offsets.dtype} <= set(_INDEX_DTYPES):
         common = torch.promote_types(indices.dtype, offsets.dtype)
         indices, offsets = indices.to(common), offsets.to(common)
-    bag = graph_ops.Bag(
+    bag = lookup_ops.Bag(
         table=table.packed,
         indices=indices,
         offsets=offsets,
@@ -183,23 +184,23 @@ def _pool(
         include_last_offset=include_last_offset,
     )
     _check_bag(table, bag)
-    (output,) = graph_ops.embedding_bags(*graph_ops.as_arguments([bag]), [1], table.dtype)
+    (output,) = lookup_ops.embedding_bags(*lookup_ops.as_arguments([bag]), [1], table.dtype)
     return output, *(bag.offsets.new_empty(0) for _ in range(3))
 
 
-def _check_bag(table: PackedTable, bag: graph_ops.Bag) -> None:
+def _check_bag(table: PackedTable, bag: lookup_ops.Bag) -> None:
     """The checks that torch makes in its kernel, which does not run."""
     _check_indices("embedding_bag", table, indices=bag.indices, offsets=bag.offsets)
     fault = None
     if (bag.indices.dim(), bag.offsets.dim()) != (1, 1):
         fault = f"indices and offsets must be 1D, not {bag.indices.dim()}D and {bag.offsets.dim()}D"
-    elif bag.mode not in range(len(graph_ops.MODES)):
+    elif bag.mode not in range(len(lookup_ops.MODES)):
         fault = f"mode must be 0 (sum), 1 (mean) or 2 (max), not {bag.mode}"
     elif bag.include_last_offset and bag.offsets.size(0) < 1:
         fault = "with include_last_offset, the number of offsets should be at least 1"
     elif bag.weights is not None:
         _check_device("embedding_bag", table, "per_sample_weights", bag.weights)
-        if graph_ops.MODES[bag.mode] != "sum":
+        if lookup_ops.MODES[bag.mode] != "sum":
             fault = "per_sample_weights only supported with mode='sum'"
         elif bag.weights.dtype != table.dtype:
             fault = (

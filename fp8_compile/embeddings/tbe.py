@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8_compile import _torch
-from fp8_compile.embeddings import bags, embedding_ops, row_reference, tbe_arguments, tbe_state
-from fp8_compile.embeddings.row_formats import round_up
+from fp8_compile.compat.modules import ModuleWithDerivedBuffers
+from fp8_compile.config.errors import described
+from fp8_compile.config.row_formats import round_up
+from fp8_compile.embeddings import tbe_arguments, tbe_state
 from fp8_compile.embeddings.tbe_arguments import (
     BoundsCheckMode,
     PoolingMode,
@@ -17,13 +18,14 @@ from fp8_compile.embeddings.tbe_arguments import (
     integer,
     member,
 )
-from fp8_compile.errors import described
+from fp8_compile.ops.embedding import row_reference, tbe_descriptors
+from fp8_compile.ops.embedding import tbe as tbe_ops
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 CACHE_LINE = 128
 
 
-class TableBatchedEmbedding(_torch.ModuleWithDerivedBuffers):
+class TableBatchedEmbedding(ModuleWithDerivedBuffers):
     """Pooled look-ups in many packed tables at once, for inference.
 
     It takes the arguments of FBGEMM's `IntNBitTableBatchedEmbeddingBagsCodegen` and stores the
@@ -107,12 +109,14 @@ class TableBatchedEmbedding(_torch.ModuleWithDerivedBuffers):
         # Past this, the smallest codes would be below float32's normal range.
         self.fp8_exponent_bias = integer("fp8_exponent_bias", bias, 0, 120)
 
-        self._tables: list[bags.Table] = []
+        self._tables: list[tbe_descriptors.Table] = []
         size = 0
         for spec in specs:
             layout = tbe_arguments.row_layout(spec, self.fp8_exponent_bits, self.fp8_exponent_bias)
             stride = round_up(layout.width, self.row_alignment)
-            table = bags.Table(layout=layout, rows=spec.rows, stride=stride, address=size)
+            table = tbe_descriptors.Table(
+                layout=layout, rows=spec.rows, stride=stride, address=size
+            )
             self._tables.append(table)
             size += round_up(spec.rows * stride, CACHE_LINE if cacheline_alignment else 1)
 
@@ -160,10 +164,10 @@ class TableBatchedEmbedding(_torch.ModuleWithDerivedBuffers):
             self.output_dtype,
         )
         if mode == BoundsCheckMode.WARNING:
-            return embedding_ops.look_up_and_warn(*arguments, self.bounds_check_warning)
+            return tbe_ops.look_up_and_warn(*arguments, self.bounds_check_warning)
         if mode == BoundsCheckMode.FATAL:
-            return embedding_ops.look_up_or_raise(*arguments)
-        return embedding_ops.look_up(*arguments)
+            return tbe_ops.look_up_or_raise(*arguments)
+        return tbe_ops.look_up(*arguments)
 
     def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
         """Check the input's form. As in FBGEMM with no cache, there is nothing to fetch."""
@@ -306,14 +310,14 @@ class TableBatchedEmbedding(_torch.ModuleWithDerivedBuffers):
         """Rebuild the buffers that describe the tables. Moves and loads do this themselves."""
         remappings = [range(*bounds) for bounds in pairwise(self._remapping_bounds)]
         features = [
-            bags.Feature(
+            tbe_descriptors.Feature(
                 table=self._tables[index],
                 pooling="mean" if self.pooling_mode is PoolingMode.MEAN else "sum",
                 remapping=remappings[index],
             )
             for index in self.feature_table_map
         ]
-        descriptors, self._variants = bags.describe(features)
+        descriptors, self._variants = tbe_descriptors.describe(features)
         buffers: dict[str, Any] = {
             "descriptors": descriptors,
             "table_formats": tbe_state.formats(self._tables),

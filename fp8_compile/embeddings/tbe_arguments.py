@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from fp8_compile.embeddings import row_formats
-from fp8_compile.embeddings.row_formats import Codec, RowLayout
-from fp8_compile.errors import unknown
+from fp8_compile.config import row_formats
+from fp8_compile.config.errors import unknown
+from fp8_compile.config.row_formats import Codec, RowLayout
 
 E = TypeVar("E", bound=Enum)
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8_compile.embeddings.bags import Table
-from fp8_compile.embeddings.row_formats import Codec
+from fp8_compile.config.row_formats import Codec
+from fp8_compile.ops.embedding.tbe_descriptors import Table
 
 KEYS = ("weights", "table_formats", "index_remappings_array", "index_remappings_array_offsets")
 

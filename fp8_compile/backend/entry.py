@@ -1,0 +1,227 @@
+"""The `fp8` backend of `torch.compile`: Inductor, with our passes and lowerings."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8_compile import lowerings
+from fp8_compile.backend import capture, diagnostics, graph_entries, weight_cache
+from fp8_compile.backend.cache_key import cache_key
+from fp8_compile.backend.diagnostics import (
+    advice,
+    caveats_of,
+    idle_patterns_of,
+    warn_of_eager_linears,
+    warn_once,
+)
+from fp8_compile.backend.graph_entries import GraphOp
+from fp8_compile.backend.inner_compile import PartCompiler
+from fp8_compile.compat import aot, dynamo, inductor, patches
+from fp8_compile.compat.modules import in_autograd_function
+from fp8_compile.config.options import Options, parse_options
+from fp8_compile.model.graph_inputs import GraphInputs
+from fp8_compile.passes import family
+from fp8_compile.passes.common import decompose, measure_error, precision_casts, stored_weights
+from fp8_compile.passes.embedding.rewrite import rewrite_look_ups
+from fp8_compile.passes.experts import profitability
+from fp8_compile.passes.experts.rewrite import rewrite_experts
+from fp8_compile.passes.graph import matmuls, weight_views
+from fp8_compile.passes.linear import merge_backward, rewrite
+from fp8_compile.passes.linear.profitability import review
+from fp8_compile.stored.base import StoredTensor
+
+
+class Backend(patches.TracedBackend):
+    """What Dynamo calls with each graph that it captures."""
+
+    __name__ = "fp8"
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        *,
+        options: Mapping[str, Any] | None = None,
+        mode: str | None = None,
+    ) -> Callable[..., Any]:
+        return compile_graph(module, inputs, parse_options(options, mode))
+
+    def reset(self) -> None:
+        if torch.cuda.is_initialized():
+            inductor.reset_cuda_graphs()
+
+
+backend = Backend()
+
+
+def register() -> None:
+    """Make the name known to Accelerate, and to torch where the package is not installed."""
+    patches.patch_dynamo()
+    patches.patch_accelerate()
+    if "fp8" not in torch.compiler.list_backends(exclude_tags=()):
+        dynamo.register_backend(backend, name="fp8")  # type: ignore[arg-type]
+
+
+# Is shown the rewritten joint graph, and the report's entries for it.
+Inspect = Callable[[fx.Graph, Sequence[GraphOp]], None]
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    *,
+    in_region: bool = False,
+    warned: set[str] | None = None,
+    inspect: Inspect | None = None,
+    compares: bool = False,
+) -> Callable[..., Any]:
+    """Compile one of Dynamo's graphs.
+
+    `in_region` says that `enable` has named its modules. `warned` holds the warnings that were
+    already given, and is by default shared by one `torch.compile` call. `compares` is for accuracy.
+    """
+    real = dynamo.real_inputs(module, inputs)
+    names = GraphInputs(dynamo.frame_modules(), dynamo.running_modules(), real, in_region)
+    if names.is_in_ddp and not in_region:
+        options = options.relative_to("module")
+    if warned is None:
+        warned = dynamo.compile_call_state().setdefault("warnings", set())
+    warn_once(caveats_of(inputs, options, names), warned)
+    if not in_region:
+        # `enable` has checked the patterns against the whole model, and leaves no linear eager.
+        warn_once(idle_patterns_of(inputs, options, names), warned)
+        warn_of_eager_linears(diagnostics.eager_linears(real, options))
+    reports = capture.open_reports()
+    if names.weights and not torch.is_grad_enabled():
+        dynamo.guard_on_autograd_function()
+    if names.lasting and options.cache_weights is True:
+        dynamo.guard_on_sharding()
+    lowerings.register()
+    decompose.spell_out(module)
+
+    rounds = precision_casts.is_for_fp8(options)
+    compile_part = PartCompiler(reports, options.cache_weights is True, rounds)
+
+    settings = {precision_casts.SETTING: True} if rounds else {}
+    settings.update(options.inductor, freezing=False)
+    with inductor.inductor_config.patch(settings):
+        if not inductor.inductor_config.use_joint_graph_passes:
+            raise ValueError(
+                "The fp8 backend rewrites the joint graph, and Inductor's use_joint_graph_passes "
+                "is off, as it is in mode 'lite'. Turn it on or choose another mode."
+            )
+        theirs = list(inductor.custom_passes(inductor.inductor_config.joint_custom_pre_pass))
+        decompositions = decompose.keep_matmuls(inductor.select_decomp_table())
+    key = cache_key(module, inputs, options, names, rounds)
+    ours = _JointPass(options, names, theirs, key, inspect, compares, rounds)
+
+    def compile_with_passes(always: bool) -> Any:
+        """A hit in the cache of whole compiles skips the passes, unless `always` is set."""
+        with (
+            aot.rerun_joint_passes() if always else nullcontext(),
+            aot.quick_unwrapping(StoredTensor),
+        ):
+            return inductor.compile_fx(
+                module,
+                inputs,
+                inner_compile=compile_part,
+                config_patches={**settings, "joint_custom_pre_pass": ours},
+                decompositions=decompositions,
+            )
+
+    entries_file = graph_entries.file_for(module, inputs, (ours.uuid(), sorted(settings.items())))
+    # An open report gets the rewritten graphs, which only the passes make.
+    compiled = compile_with_passes(always=bool(reports))
+    entries = graph_entries.load(entries_file) if ours.entries is None else None
+    if entries is None:
+        if ours.entries is None:
+            compiled = compile_with_passes(always=True)
+        entries = ours.entries or []
+        graph_entries.save(entries_file, entries)
+    warn_once(advice(entries), warned)
+    compiled = capture.reported(compiled, entries)
+    has_gradients = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in inputs)
+    if has_gradients and names.lasting and not compile_part.reads_cache:
+        return _dropping_copies(compiled, sorted(names.lasting))
+    return compiled
+
+
+def _dropping_copies(compiled: Callable[..., Any], positions: Sequence[int]) -> Callable[..., Any]:
+    """A training step, which first frees the FP8 copies that an evaluation has left."""
+
+    @functools.wraps(compiled)
+    def step(*inputs: Any) -> Any:
+        weight_cache.drop([inputs[position] for position in positions], frozen_tables=False)
+        return compiled(*inputs)
+
+    return step
+
+
+class _JointPass(inductor.CustomGraphPass):
+    """The user's own joint passes, then match, select and rewrite."""
+
+    def __init__(
+        self,
+        options: Options,
+        names: GraphInputs,
+        theirs: Sequence[Any],
+        key: str,
+        inspect: Inspect | None,
+        compares: bool,
+        rounds: bool,
+    ) -> None:
+        self.options, self.names = options, names
+        self.theirs, self.key, self.inspect, self.compares = theirs, key, inspect, compares
+        self.in_function = in_autograd_function()
+        self.rounds = rounds
+        # None until the pass has run.
+        self.entries: list[GraphOp] | None = None
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for their_pass in self.theirs:
+            their_pass(graph)
+        if aot.is_subgraph(graph):
+            return
+        names, options = self.names, self.options
+        # A reentrant checkpoint runs forward without gradients, and is training all the same.
+        serving = not (self.in_function or any(map(aot.is_tangent, graph.nodes)))
+        cached = (
+            weight_views.cacheable_inputs(graph, names) if options.cache_weights is True else set()
+        )
+        stored_weights.share_dequantizes(graph)
+        linears = matmuls.find_linears(graph, names, cached, serving)
+        choices = [
+            family.choose(x, options, names.is_stored, names.roles.get(x.fqn)) for x in linears
+        ]
+        choices = [profitability.review(choice, options) for choice in choices]
+        choices = review(choices, options)
+        entries = graph_entries.of_linears(choices, names)
+        comparisons = measure_error.Comparisons(graph, choices) if self.compares else None
+        if not comparisons:
+            choices = merge_backward.merge(choices)
+        dense = [x for x in choices if not x.linear.experts]
+        rewrite.rewrite_linears(graph, dense, cached, weight_views.steady_inputs(graph, names))
+        rewrite_experts(graph, [x for x in choices if x.linear.experts], cached)
+        tables = rewrite_look_ups(graph, names, options, serving)
+        if comparisons:
+            comparisons.insert([x.op for x in entries], tables)
+        stored_weights.reuse_stored_bytes(graph)
+        if self.rounds:
+            precision_casts.drop_if_idle(graph)
+        self.entries = [*graph_entries.of_tables(tables.values(), names), *entries]
+        if self.inspect:
+            self.inspect(graph, self.entries)
+
+    def uuid(self) -> Any:
+        """None turns the caches off, as a pass of the user's with no uuid would by itself."""
+        keys = [getattr(their_pass, "uuid", lambda: None)() for their_pass in self.theirs]
+        return None if None in keys else (self.key, *keys)
+
+    def __deepcopy__(self, memo: object) -> "_JointPass":
+        # Inductor copies its settings, and this one refers to the user's model.
+        return self

@@ -1,0 +1,141 @@
+"""What `save_checkpoint` adds for `load_checkpoint` alone. docs/checkpoints.md gives the format.
+
+Every later release must read what is written here: change it only under a new version.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from fp8_compile.checkpoints.files import File, Folder, parse_object
+from fp8_compile.checkpoints.quantization_config import Form, parse_block, parse_bound
+from fp8_compile.config.errors import check_bool
+from fp8_compile.config.recipes import parse_recipe
+from fp8_compile.config.row_formats import FORMATS, layout_of
+from fp8_compile.config.weight_format import Scheme
+
+KEY = "fp8_compile"
+VERSION = 1
+# A further key of a shard's metadata, which a file of this version may lack.
+DTYPES_KEY = "fp8_compile.dtypes"
+_FLOATS = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+    "float64": torch.float64,
+}
+_FLAGS = ("in_extras", "transposed", "fnuz")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Record:
+    form: Form
+    # The shard has float values, for other readers. The FP8 data and scales are in the extras.
+    in_extras: bool
+    # The parameter is the transpose of the data.
+    transposed: bool
+    # The data was rounded from a fnuz type, and the extras have the bytes that this changed.
+    fnuz: bool
+
+
+@dataclass(frozen=True)
+class TableRecord:
+    """What the bytes of a table's fused rows do not say."""
+
+    format: str
+    dim: int
+
+
+def to_metadata(
+    records: Mapping[str, Record],
+    tables: Mapping[str, TableRecord],
+    dtypes: Mapping[str, torch.dtype],
+    extras: str | None,
+) -> dict[str, str]:
+    weights = {
+        name: {
+            "recipe": asdict(record.form.scheme.recipe),
+            "block": record.form.scheme.block,
+            "block_inputs": record.form.scheme.block_inputs,
+            "input_bound": record.form.scheme.input_bound,
+            "has_input_scale": record.form.has_input_scale,
+            **{flag: getattr(record, flag) for flag in _FLAGS},
+        }
+        for name, record in records.items()
+    }
+    ours = {"version": VERSION, "extras": extras, "weights": weights}
+    if tables:
+        ours["tables"] = {name: asdict(record) for name, record in tables.items()}
+    names = {key: str(dtype).removeprefix("torch.") for key, dtype in dtypes.items()}
+    return {"format": "pt", KEY: json.dumps(ours), DTYPES_KEY: json.dumps(names)}
+
+
+def read_dtypes(shard: File) -> dict[str, torch.dtype]:
+    """The float dtype that each quantized weight and packed table of a shard stood for."""
+    where = f"The {DTYPES_KEY!r} metadata of {shard.path}"
+    names = parse_object(shard.metadata.get(DTYPES_KEY, "{}"), where)
+    return _each(_FLOATS.__getitem__, names, where)
+
+
+def read_records(
+    folder: Folder, shard: File
+) -> tuple[dict[str, tuple[Record, File]], dict[str, TableRecord]]:
+    """For each weight of a shard, its record and the file with its extras; and its tables."""
+    if KEY not in shard.metadata:
+        return {}, {}
+    where = f"The {KEY!r} metadata of {shard.path}"
+    ours = parse_object(shard.metadata[KEY], where)
+    if ours.get("version") != VERSION:
+        raise ValueError(
+            f"{where} has version {ours.get('version')!r}, and this release reads version "
+            f"{VERSION}. Upgrade fp8_compile."
+        )
+    weights, tables, name = ours.get("weights"), ours.get("tables", {}), ours.get("extras")
+    if not (
+        isinstance(weights, dict) and isinstance(tables, dict) and isinstance(name, str | None)
+    ):
+        raise ValueError(f"{where} is damaged. Save the checkpoint again.")
+    records, packed = _each(_record, weights, where), _each(_table_record, tables, where)
+    needy = next((key for key, x in records.items() if x.in_extras or x.fnuz), None)
+    extras = shard if name is None else folder.open(name, needy)
+    return {key: (record, extras) for key, record in records.items()}, packed
+
+
+def _each(parse: Callable[[Any], T], given: Mapping[str, Any], where: str) -> dict[str, T]:
+    records = {}
+    for key, fields in given.items():
+        try:
+            records[key] = parse(fields)
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(
+                f"{where} is damaged at {key!r} ({error!r}). Save the checkpoint again."
+            ) from None
+    return records
+
+
+def _table_record(fields: Any) -> TableRecord:
+    format, dim = fields["format"], fields["dim"]
+    if format not in FORMATS:
+        raise ValueError(f"the format {format!r} is none of {list(FORMATS)}")
+    if type(dim) is not int or dim <= 0 or dim % layout_of(format, dim).codec.dim_multiple:
+        raise ValueError(f"no {format!r} row has dimension {dim!r}")
+    return TableRecord(format, dim)
+
+
+def _record(fields: Any) -> Record:
+    recipe = parse_recipe(fields["recipe"])
+    if recipe is None or recipe.output is None or recipe.output.right is None:
+        raise ValueError("the recipe quantizes no weight")
+    scheme = Scheme(
+        recipe=recipe,
+        block=None if fields["block"] is None else parse_block(fields["block"], "block"),
+        block_inputs=check_bool("block_inputs", fields["block_inputs"]),
+        input_bound=parse_bound(fields["input_bound"], "input_bound"),
+    )
+    form = Form(scheme, check_bool("has_input_scale", fields["has_input_scale"]))
+    return Record(form, *(check_bool(flag, fields[flag]) for flag in _FLAGS))

@@ -1,0 +1,1 @@
+"""The private APIs of torch and of other libraries, and every patch of them."""

@@ -1,0 +1,154 @@
+"""Torch's private APIs for tensors and modules."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo import (
+    eval_frame,
+)
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._python_dispatch import _disable_current_modes as untraced
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "TorchDispatchMode",
+    "return_and_correct_aliasing",
+    "tree_leaves",
+    "tree_map_only",
+    "untraced",
+]
+
+FUSED_ATTENTION = torch._native_multi_head_attention
+FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+call_vendor_scaled_mm = torch._scaled_mm
+
+
+# Tensors and modules.
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the writes that autograd has seen. An inference tensor keeps none."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
+    written = (x for x in op._schema.arguments if x.alias_info and x.alias_info.is_write)
+    return tree_leaves([given.get(x.name) for x in written])
+
+
+class hidden_from_module_conversion:
+    """Decorates a subclass's `__tensor_unflatten__`, so that `Module.to` assigns to `.data`.
+
+    It would otherwise swap the tensors, which fails halfway through the model while any result
+    with a gradient is alive.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
+
+    def __get__(self, tensor: Any, kind: type) -> Any:
+        # Torch looks for it in `is_traceable_wrapper_subclass`, or in a helper of that.
+        caller = sys._getframe(1).f_back
+        for frame in (caller, caller and caller.f_back):
+            if frame and frame.f_code is _CONVERSION:
+                raise AttributeError(self.method.__name__)
+        return self.method
+
+
+_CONVERSION = nn.Module._apply.__code__
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP gathers this module's weights for each call, and frees them after it."""
+    return getattr(module, SHARDED, False)
+
+
+SHARDED = "_is_fsdp_managed_module"
+# The attributes under which torch's wrappers hold a module.
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def in_sharded_module() -> bool:
+    """Whether the call of any module on the stack has had FSDP gather its weights."""
+    return any(map(is_sharded, called_modules()))
+
+
+def called_modules() -> Iterator[nn.Module]:
+    """The modules whose calls are running, innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return (x.f_locals["self"] for x in frames if x.f_code is nn.Module._call_impl.__code__)
+
+
+def gathered_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """The parameters that FSDP2 puts in place of the shards during a call, and their places."""
+    for unit in (x for x in model.modules() if hasattr(type(x), "_get_fsdp_state")):
+        state = unit._get_fsdp_state()  # type: ignore[operator]
+        # Torch 2.11 has at most one group.
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for x in (x for group in filter(None, groups) for x in group.fsdp_params):
+            if hasattr(x, "_unsharded_param"):
+                yield x._module_info.module, x._module_info.param_name, x._unsharded_param
+
+
+def modules_on_stack() -> Iterator[nn.Module]:
+    """The module of each method that is running, innermost first."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        owner: Any = frame.f_code.co_varnames[:1] == ("self",) and frame.f_locals.get("self")
+        if issubclass(type(owner), nn.Module):
+            yield owner
+
+
+def viewed(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def refuse_replicas(module: nn.Module, refuse: Callable[[], None]) -> None:
+    """Have `nn.DataParallel` call `refuse` where it would copy this module to another GPU."""
+    vars(module)["_replicate_for_data_parallel"] = refuse
+
+
+def drop_own_compile(module: Any) -> None:
+    """Leave a module to whichever compile is running. Only `vars(module)` changes."""
+    vars(module).pop("_compiled_call_impl", None)
+    is_wrapper = isinstance(module, eval_frame.OptimizedModule)
+    if is_wrapper and not isinstance(module.dynamo_ctx, eval_frame.DisableContext):
+        vars(module)["forward"] = module._orig_mod.__call__
+
+
+def local_part(x: Any) -> Any:
+    """This rank's part of a DTensor, or anything else as it is."""
+    return getattr(x, "_local_tensor", x)
+
+
+def with_local_part(x: Any, part: Tensor) -> Tensor:
+    """`part`, as a DTensor that is placed like `x` if that is one."""
+    return part if local_part(x) is x else type(x)(part, x._spec, requires_grad=False)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_autograd_function() -> bool:
+    """Whether gradients are off only because this is the forward of an `autograd.Function`."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+class ModuleWithDerivedBuffers(nn.Module):
+    """Works its buffers out again after `to`, `to_empty` or the like, on it or on a parent."""
+
+    recompute_module_buffers: Any
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self.recompute_module_buffers()
+        return self

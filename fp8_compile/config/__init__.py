@@ -1,0 +1,1 @@
+"""Frozen data: options, recipes, formats, name patterns and the table of devices."""

@@ -1,0 +1,1 @@
+"""The `torch.ops.fp8` ops: each family's schemas, shapes and references in plain torch."""

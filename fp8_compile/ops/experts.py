@@ -1,0 +1,100 @@
+"""The graph nodes for experts: their schemas and result shapes. See `expert_reference`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8_compile.ops import experts_reference
+from fp8_compile.ops import linear_reference as reference
+from fp8_compile.ops.library import define
+
+
+def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    return lambda f: define(f.__name__, schema, getattr(experts_reference, f.__name__), f)
+
+
+@_define("(Tensor left, Tensor right, Tensor ends) -> Tensor")
+def grouped_matmul(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """In high precision. It is put in above autograd, so it alone has a derivative."""
+    groups = [ends.size(0)] if right.dim() == 2 else []
+    return left.new_empty(*groups, left.size(0), right.size(-1))
+
+
+def _grouped_matmul_backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    left, right, ends = context.saved_tensors
+    # The weight's gradient is laid out as the weight is.
+    if right.stride(-1) == 1:
+        grad_right = grouped_matmul(left.T, grad, ends)
+    else:
+        grad_right = grouped_matmul(grad.T, left, ends).mT
+    return grouped_matmul(grad, right.mT, ends), grad_right, None
+
+
+torch.library.register_autograd(
+    grouped_matmul,
+    _grouped_matmul_backward,
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+@_define("(Tensor ends, SymInt rows, int height) -> (Tensor, Tensor)")
+def plan_groups(ends: Tensor, rows: int, height: int) -> tuple[Tensor, Tensor]:
+    tiles = experts_reference.most_tiles(ends.size(0), rows, height)
+    return (
+        ends.new_empty(tiles, 3, dtype=torch.int32),
+        ends.new_empty(ends.size(0) + 1, 2, dtype=torch.int32),
+    )
+
+
+@_define(
+    "(Tensor x, Tensor? tiles, Tensor? starts, Tensor? amax, ScalarType dtype, bool power_of_two,"
+    " bool tensorwise, int[]? block, Tensor? plain_factor=None, Tensor? transposed_factor=None,"
+    " str? unscaled=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+def quantize_groups(
+    x: Tensor,
+    tiles: Tensor | None,
+    starts: Tensor | None,
+    amax: Tensor | None,
+    dtype: torch.dtype,
+    power_of_two: bool,
+    tensorwise: bool,
+    block: Sequence[int] | None,
+    *moved: Any,
+) -> tuple[Tensor, ...]:
+    n_tiles = None if tiles is None else tiles.size(0)
+    groups = x.size(0) if starts is None else starts.size(0) - 1
+    shapes = experts_reference.quantized_shapes(x.shape, n_tiles, groups, tensorwise, block)
+    dtypes = (dtype, torch.float32, dtype, torch.float32, torch.float32)
+    return tuple(x.new_empty(size, dtype=kind) for size, kind in zip(shapes, dtypes, strict=True))
+
+
+@_define(
+    "(Tensor weight, int[] size, int[] stride, int offset, ScalarType read_as, ScalarType dtype,"
+    " bool rowwise, bool power_of_two) -> (Tensor, Tensor)"
+)
+def quantize_stack(weight: Tensor, size: Sequence[int], *rest: Any) -> tuple[Tensor, Tensor]:
+    lines, dtype = size[0] * size[1], rest[3]
+    return (
+        weight.new_empty(lines, reference.padded(size[2]), dtype=dtype),
+        weight.new_empty(lines, 1, dtype=torch.float32),
+    )
+
+
+@_define(
+    "(Tensor left, Tensor? left_scale, Tensor right, Tensor right_scale, Tensor? tiles,"
+    " Tensor? starts, int height, ScalarType dtype, int fast_terms, int[]? blocks) -> Tensor"
+)
+def grouped_mm(left: Tensor, left_scale: Tensor | None, right: Tensor, *rest: Any) -> Tensor:
+    return left.new_empty(*left.shape[:-1], right.size(1), dtype=rest[4])
+
+
+@_define(
+    "(Tensor left, Tensor left_scale, Tensor right, Tensor right_scale, Tensor starts,"
+    " ScalarType dtype, int fast_terms, int[]? blocks) -> Tensor"
+)
+def grouped_sum_mm(left: Tensor, left_scale: Tensor, right: Tensor, *rest: Any) -> Tensor:
+    starts, dtype = rest[1:3]
+    return left.new_empty(starts.size(0) - 1, left.size(0), right.size(0), dtype=dtype)

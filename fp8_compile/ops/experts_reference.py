@@ -1,0 +1,243 @@
+"""The arithmetic of the ops for experts in plain torch. The CPU runs it, and the kernels match it.
+
+A *group* is one expert's matrix: an element of a stack `[groups, rows, columns]`, or a run of a
+matrix's rows that a plan describes. Each is quantized as `reference` would quantize it alone.
+
+A plan cuts every run into tiles of rows. `tiles[i]` is (group, first row, end row), and `starts[g]`
+is a group's (first tile, first row), with one more entry for where the last group ends.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8_compile.ops import linear_reference as reference
+
+# The rows in a tile of a plan for quantizing. Each tile fills as many terms of a transposed copy.
+TILE = 128
+
+
+def most_tiles(groups: Any, rows: Any, height: int) -> Any:
+    """The length of `tiles`, which must do for any sizes of the groups."""
+    return torch.sym_max(1, torch.sym_min(rows, (rows + groups * (height - 1)) // height))
+
+
+def grouped_matmul(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """`F.grouped_mm` of a matrix with a stack or with a matrix, for any dtype."""
+    runs = [slice(*run) for run in pairwise([0, *ends.tolist()])]
+    with torch.autocast(left.device.type, enabled=False):
+        if right.dim() == 2:
+            return torch.stack([left[:, run] @ right[run] for run in runs])
+        product = left.new_zeros(left.size(0), right.size(2))
+        for run, matrix in zip(runs, right, strict=True):
+            product[run] = left[run] @ matrix
+    return product
+
+
+def plan_groups(ends: Tensor, rows: int, height: int) -> tuple[Tensor, Tensor]:
+    """`tiles` and `starts` for groups that end at these rows. Later rows belong to none."""
+    tiles: list[tuple[int, int, int]] = []
+    starts = [(0, 0)]
+    for group, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+        if not start <= end <= rows:
+            raise ValueError(
+                f"Group {group} of a grouped matmul runs from row {start} to {end} of {rows}. "
+                "Give as offsets the running sum of the groups' sizes."
+            )
+        tiles += [(group, row, min(row + height, end)) for row in range(start, end, height)]
+        starts.append((len(tiles), end))
+    tiles += [(0, 0, 0)] * (most_tiles(len(ends), rows, height) - len(tiles))
+    return ends.new_tensor(tiles, dtype=torch.int32), ends.new_tensor(starts, dtype=torch.int32)
+
+
+def quantized_shapes(
+    shape: Sequence[Any], n_tiles: Any, groups: Any, tensorwise: bool, block: Sequence[int] | None
+) -> list[list[Any]]:
+    """The shapes of `quantize_groups`' results. `n_tiles` is None for a stack."""
+
+    def steps(terms: Any) -> Any:
+        return (terms + block[1] - 1) // block[1] if block else 1
+
+    *stack, height, columns = shape
+    rows = height * groups if stack else height
+    if stack:
+        transposed = [groups, columns, reference.padded(height)], [steps(height), groups * columns]
+    else:
+        transposed = (
+            [columns, n_tiles * TILE],
+            [steps(n_tiles * TILE) if block else groups, columns],
+        )
+    amax = 0 if block else groups if tensorwise else groups * columns + rows
+    return [
+        [*stack, height, reference.padded(columns)],
+        [steps(columns), rows],
+        *transposed,
+        [amax],
+    ]
+
+
+def quantize_groups(
+    x: Tensor,
+    tiles: Tensor | None,
+    starts: Tensor | None,
+    amax: Tensor | None,
+    dtype: torch.dtype,
+    power_of_two: bool,
+    tensorwise: bool,
+    block: Sequence[int] | None,
+    plain_factor: Tensor | None = None,
+    transposed_factor: Tensor | None = None,
+    unscaled: str | None = None,
+) -> tuple[Tensor, ...]:
+    """`data` and `scale` of each group, the same of its transpose, and the amax behind them.
+
+    A scale is stored for every line, as `[blocks along a line, lines]`. The transposes of a plan's
+    groups lie side by side, zero-padded to whole tiles. The amax is each group's, or each group's
+    columns' and then each row's. A call for a later copy may pass it back in.
+
+    A copy's factor is as in `reference`: `[1, groups * columns]` for the plain one, and `[1, rows]`
+    for the transposed one. The copy that is `unscaled`, "plain" or "transposed", has the other's
+    bytes and scales of one, as in `reference.quantize_transposed`. Its amax is not defined.
+    """
+    if starts is None:
+        groups, bounds = list(x), [(0, group * x.size(1)) for group in range(len(x) + 1)]
+    else:
+        bounds = starts.tolist()
+        groups = [x[start:end] for (_, start), (_, end) in pairwise(bounds)]
+    n_tiles, columns = None if tiles is None else len(tiles), x.size(-1)
+    shapes = quantized_shapes(x.shape, n_tiles, len(groups), tensorwise, block)
+    dtypes = (dtype, torch.float32, dtype, torch.float32, torch.float32)
+    results = [x.new_zeros(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    data, scale, data_t, scale_t, found = results
+    if amax is not None:
+        found.copy_(amax)
+    for index, (group, (tile, row)) in enumerate(zip(groups, bounds, strict=False)):
+        rows, own = slice(row, row + len(group)), slice(index * columns, (index + 1) * columns)
+        lines = [
+            y if factor is None else y.float() * factor[:, terms]
+            for y, factor, terms in ((group, plain_factor, own), (group.T, transposed_factor, rows))
+        ]
+        if block:
+            copies = [_by_blocks(y, dtype, power_of_two, block) for y in lines]
+        else:
+            row_amax, column_amax = found[len(groups) * columns :][rows], found[own]
+            if tensorwise:
+                row_amax = column_amax = found[index : index + 1]
+            if amax is None:
+                over = ["tensor" if tensorwise else "rows"]
+                row_amax[:], column_amax[:] = (reference.amax(y, over)[0].flatten() for y in lines)
+            copies = [
+                reference.quantize(y, known.view(-1, 1), dtype, power_of_two, False)
+                for y, known in zip(lines, (row_amax, column_amax), strict=True)
+            ]
+            if unscaled:
+                side = unscaled == "transposed"
+                given = lines[not side], copies[not side][1]
+                copies[side] = reference.quantize_transposed(*given, dtype, power_of_two)
+        (plain, plain_scale), (turned, turned_scale) = copies
+        data.flatten(0, -2)[rows], scale[:, rows] = plain, plain_scale.T
+        if starts is None:
+            data_t[index], scale_t[:, own] = turned, turned_scale.T
+        else:
+            step = tile * TILE // block[1] if block else index
+            data_t[:, tile * TILE :][:, : turned.size(1)] = turned
+            scale_t[step : step + turned_scale.size(1)] = turned_scale.T
+    return tuple(results)
+
+
+def _by_blocks(
+    lines: Tensor, dtype: torch.dtype, power_of_two: bool, block: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """`data`, and `scale` as `[lines, blocks along a line]`."""
+    (height, width), (count, terms) = block, lines.shape
+    whole = F.pad(lines, (0, -terms % width, 0, -count % height))
+    down, across = whole.size(0) // height, whole.size(1) // width
+    amax = whole.reshape(down, height, across, width).abs().amax((1, 3)).float()
+    amax = amax.repeat_interleave(height, 0).view(-1, 1)
+    data, scale = reference.quantize(whole.reshape(-1, width), amax, dtype, power_of_two, False)
+    data = data.view(whole.shape)[:count, : reference.padded(terms)]
+    return data, scale.view(whole.size(0), across)[:count]
+
+
+def quantize_stack(
+    weight: Tensor, size: Sequence[int], stride: Sequence[int], offset: int, *arithmetic: Any
+) -> tuple[Tensor, Tensor]:
+    """`reference.quantize_weight` of each matrix of a stack, one below another."""
+    copies = [
+        reference.quantize_weight(weight, size[1:], stride[1:], offset + i * stride[0], *arithmetic)
+        for i in range(size[0])
+    ]
+    scales = [scale.expand(size[1], 1) for _, scale in copies]
+    return torch.cat([data for data, _ in copies]), torch.cat(scales)
+
+
+def grouped_mm(
+    left: Tensor,
+    left_scale: Tensor | None,
+    right: Tensor,
+    right_scale: Tensor,
+    tiles: Tensor | None,
+    starts: Tensor | None,
+    height: int,
+    dtype: torch.dtype,
+    fast_terms: int,
+    blocks: Sequence[int] | None,
+) -> Tensor:
+    """Each group of `left` times the transpose of its matrix in the stack `right`.
+
+    With `tiles` and no `starts`, `tiles` is the group of each row. A row of no group gives zeros.
+    `blocks` is (lines of `right`, terms) that one of its scales covers.
+    """
+    rows, lines = left.flatten(0, -2), right.size(1)
+    if tiles is None:
+        runs = [(g, g * left.size(1), (g + 1) * left.size(1)) for g in range(len(left))]
+    elif starts is None:
+        runs = [(group, row, row + 1) for row, group in enumerate(tiles.tolist())]
+    else:
+        runs = [(g, *run) for g, run in enumerate(pairwise(starts[:, 1].tolist()))]
+    product = left.new_zeros(len(rows), lines, dtype=dtype)
+    for group, start, end in runs:
+        scale = None if left_scale is None else left_scale[:, start:end]
+        own = right_scale[:, group * lines : (group + 1) * lines]
+        product[start:end] = _product(rows[start:end], scale, right[group], own, blocks)
+    return product.view(*left.shape[:-1], lines)
+
+
+def grouped_sum_mm(
+    left: Tensor,
+    left_scale: Tensor,
+    right: Tensor,
+    right_scale: Tensor,
+    starts: Tensor,
+    dtype: torch.dtype,
+    fast_terms: int,
+    blocks: Sequence[int] | None,
+) -> Tensor:
+    """For each group of two transposed copies, `left @ right.T`. An empty group gives zeros."""
+    product = left.new_zeros(len(starts) - 1, len(left), len(right), dtype=dtype)
+    for group, (start, end) in enumerate(pairwise((starts[:, 0] * TILE).tolist())):
+        if start < end:
+            steps = slice(start // blocks[1], end // blocks[1]) if blocks else [group]
+            a, b = left[:, start:end], right[:, start:end]
+            product[group] = _product(a, left_scale[steps], b, right_scale[steps], blocks)
+    return product
+
+
+def _product(
+    left: Tensor,
+    left_scale: Tensor | None,
+    right: Tensor,
+    right_scale: Tensor,
+    blocks: Sequence[int] | None,
+) -> Tensor:
+    total = left.new_zeros(len(left), len(right), dtype=torch.float32)
+    for step, scale in enumerate(right_scale):
+        terms = slice(step * blocks[1], (step + 1) * blocks[1]) if blocks else slice(None)
+        own = None if left_scale is None else left_scale[step, :, None]
+        a, b = left[:, terms], right[:, terms]
+        total += reference.scaled_mm(a, own, b, scale[:, None], None, torch.float32, False)
+    return total

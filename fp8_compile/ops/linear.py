@@ -1,0 +1,154 @@
+"""The graph nodes `torch.ops.fp8.*`: their schemas and result shapes.
+
+Each op runs as its namesake in `reference` unless a lowering replaces it. They are inserted below
+autograd, so none has a derivative.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8_compile.ops import linear_reference as reference
+from fp8_compile.ops.library import define, shapes_of
+
+
+def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    """Define an op from its schema and the decorated function, which gives its result shapes."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        setattr(shapes_of, function.__name__, function)
+        return define(function.__name__, schema, getattr(reference, function.__name__), function)
+
+    return decorate
+
+
+@_define("(Tensor x, str[] over, Tensor?[]? factors=None) -> Tensor[]")
+def amax(
+    x: Tensor, over: Sequence[str], factors: Sequence[Tensor | None] | None = None
+) -> list[Tensor]:
+    shapes = {"rows": (x.size(0), 1), "columns": (x.size(1), 1), "tensor": (1,)}
+    return [x.new_empty(shapes[extent], dtype=torch.float32) for extent in over]
+
+
+@_define(
+    "(Tensor x, Tensor amax, ScalarType dtype, bool power_of_two, bool transpose,"
+    " Tensor? factor=None) -> (Tensor, Tensor)"
+)
+def quantize(
+    x: Tensor,
+    amax: Tensor,
+    dtype: torch.dtype,
+    power_of_two: bool,
+    transpose: bool,
+    factor: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    return _data(x.T if transpose else x, dtype), amax.new_empty(amax.shape)
+
+
+@_define("(Tensor x, Tensor? scale, ScalarType dtype, bool power_of_two) -> (Tensor, Tensor)")
+def quantize_transposed(
+    x: Tensor, scale: Tensor | None, dtype: torch.dtype, power_of_two: bool
+) -> tuple[Tensor, Tensor]:
+    return _data(x.T, dtype), x.new_empty(x.size(1), 1, dtype=torch.float32)
+
+
+@_define("(Tensor x) -> Tensor")
+def snapshot(x: Tensor) -> Tensor:
+    return torch.empty_like(x)
+
+
+@_define(
+    "(Tensor x, int[] block, ScalarType dtype, bool power_of_two, bool transpose,"
+    " Tensor? factor=None) -> (Tensor, Tensor)"
+)
+def quantize_blocks(
+    x: Tensor,
+    block: Sequence[int],
+    dtype: torch.dtype,
+    power_of_two: bool,
+    transpose: bool,
+    factor: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    lines = x.T if transpose else x
+    size = reference.scale_shape(lines.shape, True, block)
+    strides = (1, size[0]) if reference.lies_by_steps(block) else (size[1], 1)
+    scale = x.new_empty_strided(size, strides, dtype=reference.scale_type(block))
+    return _data(lines, dtype), scale
+
+
+@_define(
+    "(Tensor weight, int[] size, int[] stride, int offset, ScalarType read_as, ScalarType dtype,"
+    " bool rowwise, bool power_of_two, int[]? block=None) -> (Tensor, Tensor)"
+)
+def quantize_weight(
+    weight: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+    read_as: torch.dtype,
+    dtype: torch.dtype,
+    rowwise: bool,
+    power_of_two: bool,
+    block: Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor]:
+    shape = reference.scale_shape(size, rowwise, block)
+    return _data(weight.new_empty(size), dtype), weight.new_empty(
+        shape, dtype=reference.scale_type(block)
+    )
+
+
+@_define("(Tensor data, Tensor scale, SymInt columns, int[]? block, ScalarType dtype) -> Tensor")
+def dequantize_weight(
+    data: Tensor, scale: Tensor, columns: int, block: Sequence[int] | None, dtype: torch.dtype
+) -> Tensor:
+    return data.new_empty(data.size(0), columns, dtype=dtype)
+
+
+@_define("(Tensor data, Tensor scale, ScalarType dtype) -> Tensor")
+def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return data.new_empty(data.shape, dtype=dtype)
+
+
+@_define(
+    "(Tensor left, Tensor? left_scale, Tensor right, Tensor right_scale, Tensor? bias,"
+    " ScalarType dtype, bool? fast_accum, int[]? block=None) -> Tensor"
+)
+def scaled_mm(
+    left: Tensor,
+    left_scale: Tensor | None,
+    right: Tensor,
+    right_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    fast_accum: bool | None,
+    block: Sequence[int] | None = None,
+) -> Tensor:
+    return left.new_empty(left.size(0), right.size(0), dtype=dtype)
+
+
+SERVING_SCHEMA = (
+    "(Tensor left, Tensor? left_scale, Tensor[] rights, Tensor[] right_scales, Tensor?[] biases,"
+    " ScalarType dtype, bool? fast_accum, int[]? block) -> Tensor[]"
+)
+
+
+def serving_shapes(
+    left: Tensor,
+    left_scale: Tensor | None,
+    rights: Sequence[Tensor],
+    right_scales: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    dtype: torch.dtype,
+    fast_accum: bool | None,
+    block: Sequence[int] | None,
+) -> list[Tensor]:
+    return [left.new_empty(left.size(0), right.size(0), dtype=dtype) for right in rights]
+
+
+serving_mm = define("serving_mm", SERVING_SCHEMA, reference.serving_mm, serving_shapes)
+
+
+def _data(lines: Tensor, dtype: torch.dtype) -> Tensor:
+    return lines.new_empty(lines.size(0), reference.padded(lines.size(1)), dtype=dtype)

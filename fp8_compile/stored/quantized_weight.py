@@ -1,0 +1,187 @@
+"""`QuantizedWeight`: a weight that is stored as FP8 data and scales, and acts as a float tensor."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8_compile.compat.modules import hidden_from_module_conversion, make_wrapper_subclass
+from fp8_compile.config import devices
+from fp8_compile.config.recipes import parse_recipe
+from fp8_compile.config.weight_format import Scheme
+from fp8_compile.ops import linear as linear_ops
+from fp8_compile.ops import linear_reference as reference
+from fp8_compile.stored.base import StoredTensor, geometry
+
+aten = torch.ops.aten
+
+_PICKLE_VERSION = 1
+
+
+class QuantizedWeight(StoredTensor):
+    """A view of an `[out_features, columns]` matrix with value = `qdata` * `scale`.
+
+    Autograd keeps no float copy of it. In a compiled graph its values are a `dequantize_weight`
+    node, which the passes look through.
+
+    `qdata` is contiguous, with rows zero-padded to a multiple of 16. `scale` is float32, of shape
+    `[out_features, 1]`, `[1]` or one per block; under MXFP8 it is e8m0, as uint8. `input_scale`,
+    float32 `[1]`, is a static scale for the linear's inputs.
+    """
+
+    qdata: Tensor
+    scale: Tensor
+    input_scale: Tensor | None
+    scheme: Scheme
+
+    _FIELDS = ("qdata", "scale", "input_scale", "scheme", "columns")
+    _WHAT = "weight that is stored in FP8"
+    _INSTEAD = "Merge adapters before quantize_, exclude a layer that is to be trained"
+
+    @staticmethod
+    def __new__(
+        cls,
+        qdata: Tensor,
+        scale: Tensor,
+        input_scale: Tensor | None,
+        scheme: Scheme,
+        columns: int,
+        dtype: torch.dtype,
+        view: tuple[Sequence[int], Sequence[int], int] | None = None,
+    ) -> "QuantizedWeight":
+        size, stride, offset = view or ((qdata.size(0), columns), (columns, 1), 0)
+        self: Any = make_wrapper_subclass(
+            cls, size, stride, offset, dtype=dtype, device=qdata.device
+        )
+        self.qdata, self.scale, self.input_scale = qdata, scale, input_scale
+        self.scheme, self.columns = scheme.shared(), columns
+        self._context = self.scheme, columns, dtype, offset
+        return self
+
+    @classmethod
+    def of(cls, matrix: Tensor, scheme: Scheme) -> "QuantizedWeight":
+        """An `[out_features, in_features]` matrix, quantized."""
+        operand = scheme.weight
+        data, scale = reference.quantize_matrix(
+            matrix.detach(),
+            devices.facts(matrix.device).dtype(operand.dtype),
+            operand.granularity == "rowwise",
+            operand.power_of_two,
+            scheme.block,
+        )
+        return cls(data, scale, None, scheme, matrix.size(1), matrix.dtype)
+
+    def dequantize(self) -> Tensor:
+        matrix = linear_ops.dequantize_weight(
+            self.qdata, self.scale, self.columns, self.scheme.block, self.dtype
+        )
+        if geometry(self) == geometry(matrix):
+            return matrix
+        if geometry(self) == geometry(matrix, transposed=True):
+            return matrix.permute(1, 0)
+        return matrix.as_strided(*geometry(self))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"QuantizedWeight(shape={tuple(self.shape)}, dtype={self.dtype}, "
+            f"device='{self.device}', scheme={self.scheme})"
+        )
+
+    def _is_whole(self) -> bool:
+        rows = self.qdata.size(0)
+        whole = ((rows, self.columns), (self.columns, 1), 0)
+        return geometry(self) in (whole, (whole[0][::-1], whole[1][::-1], 0))
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        if self.input_scale is None:
+            return ["qdata", "scale"], self._context
+        return ["qdata", "scale", "input_scale"], self._context
+
+    @hidden_from_module_conversion
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], context: Any, size: Sequence[int], stride: Sequence[int]
+    ) -> "QuantizedWeight":
+        scheme, columns, dtype, offset = context
+        tensors = parts["qdata"], parts["scale"], parts.get("input_scale")
+        return QuantizedWeight(*tensors, scheme, columns, dtype, (size, stride, offset))
+
+    def _copy(self, device: Any, dtype: Any) -> "QuantizedWeight":
+        parts: Any = (
+            x if x is None else x.to(device or x.device, copy=True) for x in self._fields()[:3]
+        )
+        data, scale, input_scale = parts
+        data, scale = _for_device(data, scale, self.scheme)
+        fields = data, scale, input_scale, self.scheme, self.columns
+        return QuantizedWeight(*fields, dtype or self.dtype, geometry(self))
+
+    def _overwrite(self, source: Tensor) -> None:
+        if isinstance(source, QuantizedWeight):
+            has_input_scale = (source.input_scale is None) == (self.input_scale is None)
+            same = source.scheme == self.scheme and geometry(source) == geometry(self)
+            if not (same and has_input_scale):
+                raise self._stored_differently(source)
+            new = source._copy(self.device, None)
+        elif not self.scheme.has_recipes_block:
+            raise self._read_only("Copying a float tensor")
+        else:
+            source = source.to(self.device, self.dtype)
+            is_transposed = self.stride() != (self.columns, 1)
+            new = QuantizedWeight.of(source.T if is_transposed else source, self.scheme)
+        # Float values bring no input scale, so ours stays.
+        for ours, theirs in zip(self._parts(), new._parts(), strict=False):
+            ours.copy_(theirs)
+
+    def _pickled(self) -> tuple[Any, dict[str, Any]]:
+        state = dict(zip(self._FIELDS, self._fields(), strict=True), scheme=asdict(self.scheme))
+        # The pickle module alone cannot load a tensor of an FP8 type.
+        state |= {"qdata": self.qdata.view(torch.uint8), "fp8_dtype": self.qdata.dtype}
+        return unpickle, state | {"version": _PICKLE_VERSION}
+
+    @classmethod
+    def _dispatch(cls, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        table = args[0] if op is aten.embedding.default else None
+        if isinstance(table, cls) and table._is_whole() and table.stride() == (table.columns, 1):
+            return _look_up(table, args[1])
+        return None
+
+
+def unpickle(state: dict[str, Any]) -> Tensor:
+    """Saved files name this function, so it keeps its name and reads every earlier version."""
+    QuantizedWeight._check_version(state, _PICKLE_VERSION)
+    scheme = Scheme(**{**state["scheme"], "recipe": parse_recipe(state["scheme"]["recipe"])})
+    data, scale = _for_device(state["qdata"].view(state["fp8_dtype"]), state["scale"], scheme)
+    fields = data, scale, state["input_scale"], scheme, state["columns"]
+    return QuantizedWeight._unpickled(state, *fields)
+
+
+unpickle.__module__ = "fp8_compile.stored"
+torch.serialization.add_safe_globals([unpickle])
+
+
+def _for_device(data: Tensor, scale: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """The same values, in the FP8 type of the device that `data` is on."""
+    dtype = devices.facts(data.device).dtype(scheme.weight.dtype)
+    if data.dtype == dtype:
+        return data, scale
+    if data.dtype != torch.float8_e4m3fn:
+        return data.float().to(dtype), scale
+    # A byte is worth half as much in fnuz, where 0x80 is NaN and not negative zero.
+    return (data.float() / 2).to(dtype), scale + 1 if scale.dtype == torch.uint8 else scale * 2
+
+
+def _look_up(table: QuantizedWeight, indices: Tensor) -> Tensor:
+    """Rows of a head's weight, for the embedding that it is tied to."""
+    block, scale = table.scheme.block, table.scale
+    if indices.dtype == torch.int32:
+        # Inductor multiplies a row number in its own type, and a table may exceed 2^31 bytes.
+        indices = indices.long()
+    data = F.embedding(indices, table.qdata.view(torch.uint8)).view(table.qdata.dtype)
+    if scale.dim() == 2:
+        scale = scale.index_select(0, (indices // block[0] if block else indices).flatten())
+    found = linear_ops.dequantize_weight(
+        data.view(-1, data.size(-1)), scale, table.columns, block and (1, block[1]), table.dtype
+    )
+    return found.view(*indices.shape, table.columns)

@@ -1,0 +1,1 @@
+"""Triton functions and launch helpers that several kernels use."""

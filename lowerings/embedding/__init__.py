@@ -1,0 +1,1 @@
+"""Lowerings and launchers of the look-ups in packed tables."""

@@ -1,0 +1,171 @@
+"""scaled_mm with block scales. The kernel is chosen as the call runs, when all sizes are known."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8_compile.compat.modules import call_vendor_scaled_mm
+from fp8_compile.config import devices
+from fp8_compile.ops.library import define
+from fp8_compile.ops.linear_reference import ALIGNMENT, BLOCK, MX_BLOCK
+
+_HALF_TYPES = (torch.bfloat16, torch.float16)
+_BAND = 4
+
+
+def run(
+    left: Tensor,
+    left_scale: Tensor,
+    right: Tensor,
+    right_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    block: Sequence[int],
+) -> Tensor:
+    left, right, bias = aligned(left), aligned(right), None if bias is None else aligned(bias)
+    facts, (m, k), n = devices.facts(left.device), left.shape, right.size(0)
+    if not (m and n and k):
+        zeros = left.new_zeros(m, n, dtype=dtype)
+        return zeros if bias is None else zeros + bias
+    with torch.cuda.device_of(left):
+        if dtype in _HALF_TYPES and (
+            scales := _vendor_scales(left, left_scale, right, right_scale, block, facts)
+        ):
+            return call_vendor_scaled_mm(left, right.T, *scales, bias, out_dtype=dtype)
+        out = left.new_empty(m, n, dtype=dtype)
+        # Its result's rows must start on multiples of 16 bytes.
+        fits_hopper = facts.wgmma and block[1] == BLOCK and dtype in _HALF_TYPES and n % 8 == 0
+        launch = _launch_on_hopper if fits_hopper else _launch_anywhere
+        launch(left, left_scale, right, right_scale, bias, out, block, facts)
+    return out
+
+
+block_mm = define(
+    "block_mm",
+    "(Tensor left, Tensor left_scale, Tensor right, Tensor right_scale, Tensor? bias,"
+    " ScalarType dtype, int[] block) -> Tensor",
+    run,
+    lambda left, _, right, *rest: left.new_empty(left.size(0), right.size(0), dtype=rest[2]),
+)
+
+
+def aligned(x: Tensor) -> Tensor:
+    is_ready = x.is_contiguous() and x.data_ptr() % 16 == 0
+    return x if is_ready else x.clone(memory_format=torch.contiguous_format)
+
+
+def _vendor_scales(
+    left: Tensor,
+    left_scale: Tensor,
+    right: Tensor,
+    right_scale: Tensor,
+    block: Sequence[int],
+    facts: devices.Device,
+) -> tuple[Tensor, Tensor] | None:
+    """The scales as torch._scaled_mm takes them, where it is right and no slower than ours."""
+    (m, k), n = left.shape, right.size(0)
+    if not facts.has_vendor_blocks or n % ALIGNMENT or not left.dtype == right.dtype == facts.e4m3:
+        return None
+    if block[1] == MX_BLOCK:
+        # torch counts scales in tiles of 128 lines by 4 steps, also where they are not swizzled.
+        if facts.mx is None or k % 128 or (facts.mx == "plain" and (m % 128 or n % 128)):
+            return None
+        arrange = swizzled if facts.mx == "swizzled" else aligned
+        first, second = (arrange(x).view(torch.float8_e8m0fnu) for x in (left_scale, right_scale))
+        return first, second
+    # cuBLAS reads four steps' scales at a time. With any other count its result is wrong, and
+    # torch does not check. With a scale for each line of `right`, it is the slower.
+    if facts.wgmma and block[0] == BLOCK and m % 4 == right_scale.size(1) % 4 == 0:
+        return aligned(left_scale.T).T, aligned(right_scale).T
+    return None
+
+
+def swizzled(scale: Tensor) -> Tensor:
+    """Tiles of 128 lines by 4 steps, in each of which lines 32 apart are side by side."""
+    lines, steps = scale.shape
+    if lines % 128 or steps % 4:
+        scale = F.pad(scale, (0, -steps % 4, 0, -lines % 128))
+    tiles = scale.reshape(scale.size(0) // 128, 4, 32, scale.size(1) // 4, 4)
+    return tiles.permute(0, 3, 2, 1, 4).reshape(-1)
+
+
+def _launch_anywhere(
+    left: Tensor,
+    left_scale: Tensor,
+    right: Tensor,
+    right_scale: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    block: Sequence[int],
+    facts: devices.Device,
+) -> None:
+    from fp8_compile.lowerings.matmul.blockwise_kernels import fp8_block_mm
+
+    (m, n), tile = out.shape, facts.block_matmul_tile
+    is_native = block[1] == MX_BLOCK and facts.mx is not None
+    fp8_block_mm[(-(-m // tile.m) * -(-n // tile.n),)](
+        *(left, left_scale, right, right_scale, bias, out, m, n, left.size(1)),
+        *left_scale.stride(),
+        *right_scale.stride(),
+        LINES=block[0],
+        TERMS=block[1],
+        MX=is_native,
+        BLOCK_M=tile.m,
+        BLOCK_N=tile.n,
+        BLOCK_K=tile.k if is_native else block[1],
+        BAND=2 * _BAND,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+def _launch_on_hopper(
+    left: Tensor,
+    left_scale: Tensor,
+    right: Tensor,
+    right_scale: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    block: Sequence[int],
+    facts: devices.Device,
+) -> None:
+    from fp8_compile.lowerings.matmul import blockwise_sm90_kernels as kernels
+
+    (m, n), per_line = out.shape, block[0] == 1
+    height, width, terms, wave = (
+        x.value for x in (2 * kernels.HALF, kernels.WIDTH, kernels.TERMS, kernels.WAVE)
+    )
+    by_steps = left_scale.T if m % 4 == 0 else F.pad(left_scale.T, (0, -m % 4))
+    tiles = -(-m // height) * -(-n // width)
+    kernels.fp8_hopper_block_mm[(min(tiles, devices.processor_count(out.device)),)](
+        _tiles_of(left, height, terms),
+        _tiles_of(aligned(by_steps).view(-1), height),
+        _tiles_of(right, width, terms),
+        _tiles_of(aligned(right_scale.T).view(-1), width) if per_line else aligned(right_scale),
+        bias,
+        _tiles_of(out, wave, width // 2),
+        by_steps.size(1),
+        n,
+        left.size(1),
+        PER_LINE=per_line,
+        STAGES=4,
+        BAND=_BAND // 2,
+        num_warps=4,
+    )
+
+
+def _tiles_of(x: Tensor, *shape: int) -> Any:
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    return TensorDescriptor.from_tensor(x, list(shape), _shared_layout(x.dim(), x.element_size()))
+
+
+@functools.cache
+def _shared_layout(rank: int, size: int) -> Any:
+    from triton.experimental.gluon.language import NVMMASharedLayout
+
+    return NVMMASharedLayout(128 if rank == 2 else 0, 8 * size, rank)

@@ -1,0 +1,66 @@
+"""The block-scaled matmul for any card. `reference.scaled_mm` has the same arithmetic in torch."""
+
+import triton
+import triton.language as tl
+
+from fp8_compile.lowerings.matmul.small_batch_kernels import _mx_dot, _scale_values
+
+
+@triton.jit
+def fp8_block_mm(
+    left_ptr: tl.tensor,
+    left_scale_ptr: tl.tensor,
+    right_ptr: tl.tensor,
+    right_scale_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    left_line_stride: tl.tensor,
+    left_step_stride: tl.tensor,
+    right_line_stride: tl.tensor,
+    right_step_stride: tl.tensor,
+    LINES: tl.constexpr,
+    TERMS: tl.constexpr,
+    MX: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BAND: tl.constexpr,
+):
+    """left [M, K] @ right [N, K].T, both contiguous. The strides are their scales'.
+
+    A scale covers TERMS terms, of one line on the left and of LINES on the right. With MX, the
+    card's own instructions apply the scales. Without it, a step is one block.
+    """
+    # Tiles go down a band of rows and then across, so that neighbours share L2.
+    across = tl.cdiv(N, BLOCK_N)
+    band = tl.program_id(0) // (BAND * across) * BAND
+    height = tl.minimum(tl.cdiv(M, BLOCK_M) - band, BAND)
+    place = tl.program_id(0) % (BAND * across)
+    rows = ((band + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+    columns = (place // height * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
+
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for first in range(0, K, BLOCK_K):
+        terms = first + tl.arange(0, BLOCK_K)[None, :]
+        a = tl.load(left_ptr + rows * K + terms, (rows < M) & (terms < K), 0.0)
+        b = tl.load(right_ptr + columns * K + terms, (columns < N) & (terms < K), 0.0)
+        steps = (first // TERMS + tl.arange(0, BLOCK_K // TERMS)).to(tl.int64)[None, :]
+        live = steps * TERMS < K
+        a_at = rows * left_line_stride + steps * left_step_stride
+        b_at = columns // LINES * right_line_stride + steps * right_step_stride
+        a_scale = tl.load(left_scale_ptr + a_at, (rows < M) & live, 0)
+        b_scale = tl.load(right_scale_ptr + b_at, (columns < N) & live, 0)
+        if MX:
+            acc = _mx_dot(a, a_scale, b.T, b_scale, acc)
+        else:
+            acc += tl.dot(a, b.T) * (_scale_values(a_scale) * _scale_values(b_scale).T)
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + columns.T, columns.T < N, 0.0).to(tl.float32)
+    tl.store(
+        out_ptr + rows * N + columns.T,
+        acc.to(out_ptr.dtype.element_ty),
+        (rows < M) & (columns.T < N),
+    )

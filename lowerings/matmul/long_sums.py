@@ -1,0 +1,141 @@
+"""Fast accumulation that is still right where the products have one sign.
+
+Equal blocks share compiled code and weights change, so the values decide on the device, in each
+call. Two small launches follow a fast matmul. With ordinary operands, the second exits at once.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8_compile.compat import aot, inductor
+from fp8_compile.config import devices
+from fp8_compile.config.recipes import SHORT_TERMS
+
+# With fewer multiplications, precise sums cost less than the two launches.
+LEAST_PRODUCTS = 2**35
+# The rows whose leans a program finds, and the samples of each that it loads ahead.
+_ROWS, _STAGES = 16, 5
+_TILE = devices.MatmulTile(m=128, n=64, k=128, warps=4, stages=3)
+# Of the second kernel, on each processor. Its rows are shared out until there are so many.
+_PROGRAMS = 2
+
+
+def choose(
+    fast_accum: bool | None, facts: devices.Device, products: int | None, terms: Any
+) -> bool | None:
+    """Whether a sum is fast or precise, or None if it is fast and `correct` must follow.
+
+    `fast_accum` is the op's argument. `products` counts the multiplications, if that is known.
+    """
+    if fast_accum is not None:
+        return fast_accum
+    if not facts.drops_low_bits or (isinstance(terms, int) and terms <= SHORT_TERMS):
+        return True
+    return None if products is None or products >= LEAST_PRODUCTS else False
+
+
+def run(fast_accum: bool | None, facts: devices.Device, terms: Any) -> int:
+    """RUN for a kernel that has the registers to add up short runs of fast sums by itself."""
+    return {True: -1, False: 0, None: SHORT_TERMS}[choose(fast_accum, facts, None, terms)]
+
+
+def correct(
+    left: Any,
+    left_scale: Any,
+    right: Any,
+    right_scale: Any,
+    bias: Any,
+    out: Any,
+    starts: Any = None,
+) -> None:
+    """Mends `out` in place. All are contiguous, and are tensors or Inductor's buffers.
+
+    `right` may be a stack. `left` is then a stack too, or `starts` is the plan of its groups.
+    """
+    (group_rows, n_terms), (n_groups, n_lines) = left.shape[-2:], (1, *right.shape)[-3:-1]
+    launch: Callable[..., None]
+    if isinstance(left, Tensor):
+        device, launch = left.device, _launch_now
+        leans = _leans(left, partial(left.new_empty, dtype=torch.float32), launch)
+    else:
+        device, launch = left.get_device_or_error(), inductor.launch
+        # Matmuls that read one input share its leans.
+        known, key = inductor.graph_state().setdefault("leans", {}), inductor.current_node().args[0]
+        if key not in known:
+            empty = partial(inductor.empty, dtype=torch.float32, device=device)
+            known[key] = _leans(left, empty, launch)
+        leans = known[key]
+    blocks = n_groups * ((n_lines + _TILE.n - 1) // _TILE.n)
+    shares = max(1, _PROGRAMS * devices.processor_count(device) // max(1, _fixed(blocks, 64)))
+    shares = min(shares, max(1, -(-_fixed(group_rows, 2**20) // _TILE.m)))
+    launch(
+        _kernels().fp8_redo_leaning_mm,
+        blocks * shares,
+        _TILE.warps,
+        ["out_ptr"],
+        left_ptr=left,
+        left_scale_ptr=left_scale,
+        right_ptr=right,
+        right_scale_ptr=right_scale,
+        bias_ptr=bias,
+        lean_ptr=leans,
+        starts_ptr=starts,
+        out_ptr=out,
+        group_rows=group_rows,
+        n_lines=n_lines,
+        n_terms=n_terms,
+        n_shares=shares,
+        LEFT_ROWWISE=len(left_scale.shape) - 1,
+        RIGHT_ROWWISE=len(right_scale.shape) - 1,
+        LIMIT=SHORT_TERMS,
+        M=_TILE.m,
+        N=_TILE.n,
+        K=_TILE.k,
+        STAGES=min(_TILE.stages, devices.facts(device).precise_matmul_tile.stages),
+    )
+
+
+def choose_for_node(fast_accum: bool | None) -> bool | None:
+    """`choose` for the matmul that is being lowered, by the sizes that it was first seen with."""
+    node: Any = inductor.current_node()
+    result, terms = node.meta["val"], node.args[0].meta["val"].size(-1)
+    products = aot.size_hint(result.numel() * terms)
+    return choose(fast_accum, devices.facts(result.device), products, terms)
+
+
+def _leans(left: Any, empty: Callable[..., Any], launch: Callable[..., None]) -> Any:
+    n_rows, n_terms = math.prod(left.shape[:-1]), left.shape[-1]
+    leans = empty([n_rows])
+    launch(
+        _kernels().fp8_row_leans,
+        (n_rows + _ROWS - 1) // _ROWS,
+        4,
+        ["lean_ptr"],
+        data_ptr=left,
+        lean_ptr=leans,
+        n_rows=n_rows,
+        n_terms=n_terms,
+        ROWS=_ROWS,
+        STAGES=_STAGES,
+    )
+    return leans
+
+
+def _fixed(size: Any, otherwise: int) -> int:
+    return int(size) if isinstance(size, int) or size.is_number else otherwise
+
+
+def _launch_now(kernel: Any, programs: int, warps: int, _: Any, /, **arguments: Any) -> None:
+    kernel[(programs,)](**arguments, num_warps=warps)
+
+
+def _kernels() -> Any:
+    # Imported late, because the CPU path works where there is no Triton.
+    from fp8_compile.lowerings.matmul import long_sum_kernels
+
+    return long_sum_kernels

@@ -1,0 +1,175 @@
+"""The lowering of serving_mm: our kernel for few tokens, or a choice made as the call runs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8_compile.compat import inductor
+from fp8_compile.compat.inductor import TensorBox
+from fp8_compile.compat.modules import call_vendor_scaled_mm, tree_map_only
+from fp8_compile.config import devices
+from fp8_compile.lowerings.matmul import blockwise, long_sums
+from fp8_compile.lowerings.matmul.blockwise import aligned
+from fp8_compile.lowerings.matmul.scaled_mm import vendor_scales
+from fp8_compile.ops import linear as linear_ops
+from fp8_compile.ops.library import define
+from fp8_compile.ops.linear_reference import MX_BLOCK
+
+_PARTS = 3
+_DEQUANTIZE_BLOCK = 2048
+_ALL_ROWS = 2**30
+
+
+def serving_mm(left: TensorBox, left_scale: TensorBox | None, *args: Any) -> Sequence[TensorBox]:
+    tokens, device = left.get_size()[0], left.get_device_or_error()
+    if not sympy.sympify(tokens).is_number:
+        # A guard on the count would cost a recompile.
+        return inductor.fallback_handler(by_token_count, add_to_fallback_set=False)(
+            left, left_scale, *args
+        )
+    left, rights, scales, biases, dtype, fast_accum, block = tree_map_only(
+        TensorBox, lambda x: inductor.in_memory(inductor.contiguous(x)), [left, *args]
+    )
+    left_scale = None if left_scale is None else inductor.in_memory(left_scale)
+    outs = [inductor.empty([tokens, right.get_size()[0]], dtype, device) for right in rights]
+    programs, warps, arguments = _plan(
+        left, left_scale, rights, scales, biases, outs, fast_accum, block, devices.facts(device)
+    )
+    inductor.launch(_kernels().fp8_few_token_mm, programs, warps, **arguments)
+    return outs
+
+
+def _plan(
+    left: Any,
+    left_scale: Any,
+    rights: Sequence[Any],
+    scales: Sequence[Any],
+    biases: Sequence[Any],
+    outs: Sequence[Any],
+    fast_accum: bool | None,
+    block: Sequence[int] | None,
+    facts: devices.Device,
+) -> tuple[int, int, dict[str, Any]]:
+    """Programs, warps and arguments of a launch, on tensors or on Inductor's buffers."""
+    tokens, terms = map(int, left.shape)
+    widths = [int(right.shape[0]) for right in rights]
+    tiles = facts.tiles(weight_only=left_scale is None)
+    tile = next((tile for tile in tiles if tokens <= tile.m), tiles[-1])
+    if left.dtype == torch.float32:
+        # It is multiplied outside the tensor cores, and all of a tile waits in registers. Given
+        # more lines, Triton 3.6 would round it to TF32 for the tensor cores of some cards.
+        tile = tile._replace(n=min(tile.n, 32), k=min(tile.k, 64))
+    step = tile.k
+    if block and block[1] == MX_BLOCK and facts.mx and left_scale is not None:
+        lines = max(tile.n, facts.mx_lines)
+        step, tile = max(128, step * tile.n // lines), tile._replace(n=lines)
+    elif block:
+        step = min(step, block[1] & -block[1])
+    arguments = {
+        "x_ptr": left,
+        "x_scale_ptr": left_scale,
+        "n_tokens": tokens,
+        "K": terms,
+        **dict(
+            zip(("x_scale_token_stride", "x_scale_step_stride"), _strides(left_scale), strict=True)
+        ),
+        **_coverage(scales[0], block),
+        "RUN": -1 if left_scale is None or block else long_sums.run(fast_accum, facts, terms),
+        "BLOCK_M": tile.m,
+        "BLOCK_N": tile.n,
+        "BLOCK_K": step,
+        "STAGES": tile.stages,
+    }
+    for index in range(_PARTS):
+        is_used = index < len(rights)
+        for name, parts in (("weight", rights), ("scale", scales), ("bias", biases), ("out", outs)):
+            arguments[f"{name}{index}_ptr"] = parts[index] if is_used else None
+        arguments[f"N{index}"] = widths[index] if is_used else 0
+    programs = -(-tokens // tile.m) * sum(-(-width // tile.n) for width in widths)
+    return programs, tile.warps, arguments
+
+
+def _strides(scale: Any) -> Sequence[Any]:
+    if scale is None or len(scale.shape) == 1:
+        return 0, 0
+    return scale.stride() if isinstance(scale, Tensor) else scale.get_stride()
+
+
+def _coverage(scale: Any, block: Sequence[int] | None) -> dict[str, int]:
+    rows, columns = block or (1 if len(scale.shape) == 2 else _ALL_ROWS, 0)
+    return {"SCALE_ROWS": rows, "SCALE_COLUMNS": columns}
+
+
+def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> list[Tensor]:
+    left, rights, scales, biases, dtype, fast_accum, block = tree_map_only(
+        Tensor, aligned, [left, *args]
+    )
+    facts, weights = devices.facts(left.device), list(zip(rights, scales, biases, strict=True))
+    with torch.cuda.device_of(left), torch.autocast(left.device.type, enabled=False):
+        if left.size(0) > facts.own_tokens(left_scale is None, max(map(len, rights)), bool(block)):
+            if left_scale is None:
+                return [F.linear(left, dequantize(w, s, left, block), b) for w, s, b in weights]
+            if block:
+                return [blockwise.run(left, left_scale, *x, dtype, block) for x in weights]
+            left_scale = aligned(left_scale)
+            kinds = [vendor_scales(left, left_scale, *weight, dtype) for weight in weights]
+            if all(kinds):
+                return [
+                    _vendor_mm(left, left_scale, *weight, dtype, fast_accum, kind)
+                    for weight, kind in zip(weights, kinds, strict=True)
+                ]
+        outs = [left.new_empty(left.size(0), right.size(0), dtype=dtype) for right in rights]
+        programs, warps, arguments = _plan(
+            left, left_scale, rights, scales, biases, outs, fast_accum, block, facts
+        )
+        if programs:
+            _kernels().fp8_few_token_mm[(programs,)](**arguments, num_warps=warps)
+    return outs
+
+
+by_token_count = define(
+    "mm_by_token_count", linear_ops.SERVING_SCHEMA, _run_by_token_count, linear_ops.serving_shapes
+)
+
+
+def _vendor_mm(*args: Any) -> Tensor:
+    left, left_scale, right, right_scale, bias, dtype, fast_accum, kind = args
+    scales = left_scale, right_scale
+    if kind == "rowwise":
+        scales = (
+            left_scale.expand(left.size(0), 1).contiguous(),
+            right_scale.expand(right.size(0), 1).contiguous().T,
+        )
+    products = left.numel() * right.size(0)
+    fast_accum = long_sums.choose(fast_accum, devices.facts(left.device), products, left.size(1))
+    out = call_vendor_scaled_mm(
+        left, right.T, *scales, bias, out_dtype=dtype, use_fast_accum=fast_accum is not False
+    )
+    if fast_accum is None:
+        long_sums.correct(left, left_scale, right, right_scale, bias, out)
+    return out
+
+
+def dequantize(data: Tensor, scale: Tensor, x: Tensor, block: Sequence[int] | None) -> Tensor:
+    weight = x.new_empty(data.size(0), x.size(1))
+    _kernels().fp8_dequantize[(data.size(0) * -(-x.size(1) // _DEQUANTIZE_BLOCK),)](
+        data,
+        scale,
+        weight,
+        K=x.size(1),
+        **_coverage(scale, block),
+        LARGEST=torch.finfo(x.dtype).max,
+        BLOCK=_DEQUANTIZE_BLOCK,
+    )
+    return weight
+
+
+def _kernels() -> Any:
+    # Imported late, because the CPU path works where there is no Triton.
+    from fp8_compile.lowerings.matmul import small_batch_kernels as serving_kernels
+
+    return serving_kernels

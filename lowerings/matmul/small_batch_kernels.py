@@ -1,0 +1,173 @@
+"""Triton kernels for served weights. `reference.serving_mm` has the same arithmetic in torch.
+
+Inductor copies these functions' source into the code that it generates, so they can name only
+`tl` and each other.
+"""
+
+import triton
+import triton.language as tl
+
+from fp8_compile.lowerings.common.cast_kernels import _decode, _precise_dot
+
+
+@triton.jit
+def _mx_dot(a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor, acc: tl.tensor):
+    """Both scales have a row for each line, and a column for each 32 terms."""
+    A: tl.constexpr = "e5m2" if a.dtype == tl.float8e5 else "e4m3"
+    B: tl.constexpr = "e5m2" if b.dtype == tl.float8e5 else "e4m3"
+    return tl.dot_scaled(a, a_scale, A, b, b_scale, B, acc)
+
+
+@triton.jit
+def _scale_values(scale: tl.tensor):
+    if scale.dtype == tl.uint8:
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return scale
+
+
+@triton.jit
+def _pick(part: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor):
+    if second is not None:
+        first = tl.where(part == 1, second, first)
+    if third is not None:
+        first = tl.where(part == 2, third, first)
+    return first
+
+
+@triton.jit
+def _add_bias(acc: tl.tensor, bias_ptr: tl.tensor, lines: tl.tensor, mask: tl.tensor):
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + lines, mask, 0.0).to(tl.float32)
+    return acc
+
+
+@triton.jit
+def fp8_few_token_mm(
+    x_ptr: tl.tensor,
+    x_scale_ptr: tl.tensor,
+    weight0_ptr: tl.tensor,
+    scale0_ptr: tl.tensor,
+    bias0_ptr: tl.tensor,
+    out0_ptr: tl.tensor,
+    weight1_ptr: tl.tensor,
+    scale1_ptr: tl.tensor,
+    bias1_ptr: tl.tensor,
+    out1_ptr: tl.tensor,
+    weight2_ptr: tl.tensor,
+    scale2_ptr: tl.tensor,
+    bias2_ptr: tl.tensor,
+    out2_ptr: tl.tensor,
+    n_tokens: tl.tensor,
+    x_scale_token_stride: tl.tensor,
+    x_scale_step_stride: tl.tensor,
+    N0: tl.constexpr,
+    N1: tl.constexpr,
+    N2: tl.constexpr,
+    K: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    SCALE_COLUMNS: tl.constexpr,
+    RUN: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """x [n_tokens, K] times each of up to three weights [N, K], all contiguous.
+
+    With no `x_scale_ptr`, x is in high precision and the weights are decoded to its type in
+    registers. A weight's scale covers SCALE_ROWS rows, and SCALE_COLUMNS columns or, at 0, all.
+    A step takes several blocks only where the card's MXFP8 instructions apply their scales.
+    RUN is the most terms that fast accumulation may take at a time: 0 for none, and -1 for all.
+    """
+    down = (n_tokens + BLOCK_M - 1) // BLOCK_M
+    across0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
+    across1: tl.constexpr = (N1 + BLOCK_N - 1) // BLOCK_N
+    column = tl.program_id(0) // down
+    # Chosen by pointer. With a branch for each, they would not share their shared memory.
+    part = (column >= across0).to(tl.int32) + (column >= across0 + across1).to(tl.int32)
+    weight_ptr = _pick(part, weight0_ptr, weight1_ptr, weight2_ptr)
+    scale_ptr = _pick(part, scale0_ptr, scale1_ptr, scale2_ptr)
+    out_ptr = _pick(part, out0_ptr, out1_ptr, out2_ptr)
+    N = _pick(part, N0, N1, N2)
+    column -= _pick(part, 0, across0, across0 + across1)
+
+    tokens = (tl.program_id(0) % down * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
+    lines = (column * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
+    terms = tl.arange(0, BLOCK_K)
+    padded: tl.constexpr = (K + 15) // 16 * 16
+    weight_ptr += lines * padded + terms[None, :]
+    x_ptr += tokens * K + terms[:, None]
+
+    # The weight is the dot's left operand, whose least height suits it better than it does x.
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    total = tl.zeros_like(acc)
+    for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        w_mask, x_mask = lines < N, tokens < n_tokens
+        if K % BLOCK_K != 0:
+            w_mask &= first + terms[None, :] < padded
+            x_mask &= first + terms[:, None] < K
+        w = tl.load(weight_ptr + first, w_mask, 0.0)
+        x = tl.load(x_ptr + first, x_mask, 0.0)
+        if x_scale_ptr is not None and SCALE_COLUMNS == 0:
+            acc = tl.dot(w, x, acc) if RUN != 0 else _precise_dot(w, x, acc)
+            if RUN > 0 and first % RUN == RUN - BLOCK_K:
+                total += acc
+                acc = tl.zeros_like(acc)
+        elif SCALE_COLUMNS == 0:
+            acc = tl.dot(_decode(w, x.dtype), x, acc, input_precision="ieee")
+        elif BLOCK_K > SCALE_COLUMNS:
+            n_steps: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
+            steps = first // SCALE_COLUMNS + tl.arange(0, BLOCK_K // SCALE_COLUMNS)[None, :]
+            scale = tl.load(scale_ptr + lines * n_steps + steps, (lines < N) & (steps < n_steps), 0)
+            at = tokens.T * x_scale_token_stride + steps * x_scale_step_stride
+            x_scale = tl.load(x_scale_ptr + at, (n_tokens > tokens.T) & (steps < n_steps), 0)
+            acc = _mx_dot(w, scale, x, x_scale, acc)
+        else:
+            across: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
+            block = lines // SCALE_ROWS * across + first // SCALE_COLUMNS
+            scale = _scale_values(tl.load(scale_ptr + block, lines < N, 0))
+            if x_scale_ptr is None:
+                acc += tl.dot(_decode(w, x.dtype), x, input_precision="ieee") * scale
+            else:
+                at = tokens * x_scale_token_stride + first // SCALE_COLUMNS * x_scale_step_stride
+                x_scale = _scale_values(tl.load(x_scale_ptr + at, tokens < n_tokens, 0))
+                acc += tl.dot(w, x) * (scale * x_scale)
+
+    if RUN > 0:
+        acc += total
+    if SCALE_COLUMNS == 0:
+        scale = tl.load(scale_ptr + lines // SCALE_ROWS, lines < N, 0.0)
+        if x_scale_ptr is not None:
+            scale *= tl.load(x_scale_ptr + tokens * x_scale_token_stride, tokens < n_tokens, 0.0)
+        acc *= scale
+    acc = _add_bias(acc, bias0_ptr, lines, (lines < N) & (part == 0))
+    acc = _add_bias(acc, bias1_ptr, lines, (lines < N) & (part == 1))
+    acc = _add_bias(acc, bias2_ptr, lines, (lines < N) & (part == 2))
+    mask = (lines < N) & (tokens < n_tokens)
+    tl.store(out_ptr + tokens * N + lines, acc.to(out_ptr.dtype.element_ty), mask)
+
+
+@triton.jit
+def fp8_dequantize(
+    data_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    K: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    SCALE_COLUMNS: tl.constexpr,
+    LARGEST: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """`reference.dequantize_weight`, for a call whose token count is known only as it runs."""
+    steps: tl.constexpr = (K + BLOCK - 1) // BLOCK
+    line = (tl.program_id(0) // steps).to(tl.int64)
+    terms = tl.program_id(0) % steps * BLOCK + tl.arange(0, BLOCK)
+    if SCALE_COLUMNS == 0:
+        scale = tl.load(scale_ptr + line // SCALE_ROWS)
+    else:
+        across: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
+        scale = tl.load(scale_ptr + line // SCALE_ROWS * across + terms // SCALE_COLUMNS, terms < K)
+    data = tl.load(data_ptr + line * ((K + 15) // 16 * 16) + terms, terms < K, 0.0)
+    x = _decode(data, tl.float32) * _scale_values(scale)
+    x = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
+    tl.store(out_ptr + line * K + terms, x.to(out_ptr.dtype.element_ty), terms < K)

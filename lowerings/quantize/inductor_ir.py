@@ -1,0 +1,249 @@
+"""`ops.linear_reference` as Inductor IR, which fuses with the ops around it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import sympy
+import torch
+
+from fp8_compile.compat import inductor
+from fp8_compile.compat.inductor import TensorBox, scalar_ops
+from fp8_compile.config import devices
+from fp8_compile.ops import fused_quantize
+from fp8_compile.ops import linear_reference as reference
+
+aten = torch.ops.aten
+
+_LONGEST_UNSPLIT_ROW = 32768
+
+
+def padded(size: Any) -> Any:
+    """`reference.padded`, for Inductor's sizes."""
+    return inductor.ceil_div(size, reference.ALIGNMENT) * reference.ALIGNMENT
+
+
+def is_rowwise(scale: Any) -> bool:
+    return len(scale.shape) == 2
+
+
+def amax(
+    x: TensorBox, over: Sequence[str], factors: Sequence[TensorBox | None] | None = None
+) -> list[TensorBox]:
+    """Of rows or of the tensor. `passes.fuse` has taken all work along columns."""
+    node: Any = inductor.current_node().args[0]
+    if any(user.target is fused_quantize.fused for user in node.users):
+        x.realize()
+    # By rows first, which is the loop that a norm in front of it has.
+    plain = functools.cache(lambda: _row_bits(x))
+    found = []
+    for extent, factor in zip_longest(over, factors or ()):
+        bits = plain() if factor is None else _row_bits(_times(x, factor))
+        found.append(bits if extent == "rows" else inductor.lowerings[aten.amax](bits, [0], False))
+    return list(map(_floats, found))
+
+
+def snapshot(x: TensorBox) -> TensorBox:
+    copy = _pointwise(x, x.get_dtype(), x.make_loader())
+    copy.realize()
+    return copy
+
+
+def column_sums(parts: TensorBox, dtype: torch.dtype) -> TensorBox:
+    with inductor.inductor_config.patch(split_reductions=False):
+        total = inductor.lowerings[aten.sum](parts, [0], True)
+    return inductor.lowerings[torch.ops.prims.convert_element_type](total, dtype)
+
+
+def quantize(
+    x: TensorBox,
+    amax: TensorBox,
+    dtype: torch.dtype,
+    power_of_two: bool,
+    transpose: bool,
+    factor: TensorBox | None = None,
+) -> tuple[TensorBox, TensorBox]:
+    assert not transpose
+    if factor is not None:
+        x = _times(x, factor)
+    n_columns = x.get_size()[1]
+    if not inductor.known(sympy.Eq(n_columns % reference.ALIGNMENT, 0)):
+        padding = padded(n_columns) - n_columns
+        x = inductor.lowerings[aten.constant_pad_nd](x, [0, padding], 0.0)
+    load, load_amax = _stored_values(x), _per_line(amax)
+    truncates = devices.facts(x.get_device_or_error()).truncates
+
+    def scale(index: Sequence[Any]) -> Any:
+        return _scale(load_amax(index), dtype, power_of_two)
+
+    def data(index: Sequence[Any]) -> Any:
+        inverse = _reciprocal(scale(index), power_of_two)
+        scaled = scalar_ops.mul(load(index), inverse)
+        return scalar_ops.to_dtype(
+            _marked(scaled) if truncates else scaled, dtype, src_dtype=torch.float32
+        )
+
+    return _pointwise(x, dtype, data), _pointwise(amax, torch.float32, scale)
+
+
+def dequantize(data: TensorBox, scale: TensorBox, dtype: torch.dtype) -> TensorBox:
+    return dequantize_weight(data, scale, data.get_size()[1], None, dtype)
+
+
+def dequantize_weight(
+    data: TensorBox, scale: TensorBox, columns: Any, block: Sequence[int] | None, dtype: torch.dtype
+) -> TensorBox:
+    # Fused with the cast that makes it, `data` would be read before it has been rounded.
+    data.realize()
+    load, largest = data.make_loader(), min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    load_scale = _per_block(scale, block) if block else _per_line(scale)
+
+    def value(index: Sequence[Any]) -> Any:
+        if data.get_dtype() == torch.uint8:
+            x = decode_e4m3(scalar_ops.to_dtype(load(index), torch.int32, src_dtype=torch.uint8))
+        else:
+            x = scalar_ops.to_dtype(load(index), torch.float32, src_dtype=data.get_dtype())
+        x = scalar_ops.minimum(
+            scalar_ops.mul(x, load_scale(index)), scalar_ops.constant(largest, torch.float32)
+        )
+        return scalar_ops.to_dtype(
+            scalar_ops.maximum(x, scalar_ops.constant(-largest, torch.float32)), dtype
+        )
+
+    return inductor.Pointwise.create(
+        device=data.get_device(), dtype=dtype, inner_fn=value, ranges=[data.get_size()[0], columns]
+    )
+
+
+def decode_e4m3(code: Any) -> Any:
+    """The float32 value of an e4m3fn byte, which is given as an int32."""
+    magnitude = scalar_ops.bitwise_and(code, integer(0x7F))
+    normal = scalar_ops.bitwise_left_shift(
+        scalar_ops.add(magnitude, integer(120 << 3)), integer(20)
+    )
+    normal = scalar_ops.where(
+        scalar_ops.eq(magnitude, integer(0x7F)), integer(reference.NAN), normal
+    )
+    subnormal = scalar_ops.mul(
+        scalar_ops.to_dtype(magnitude, torch.float32), scalar_ops.constant(2**-9, torch.float32)
+    )
+    size = scalar_ops.where(scalar_ops.lt(magnitude, integer(8)), subnormal, as_float(normal))
+    return scalar_ops.where(scalar_ops.lt(code, integer(0x80)), size, scalar_ops.neg(size))
+
+
+def _pointwise(like: TensorBox, dtype: torch.dtype, element: Callable[..., Any]) -> Any:
+    return inductor.Pointwise.create(
+        device=like.get_device(), dtype=dtype, inner_fn=element, ranges=list(like.get_size())
+    )
+
+
+def _stored_values(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
+    """Load `x` as float32, rounded to its own dtype.
+
+    Inductor skips that rounding inside a fused kernel. The bytes would then depend on what is
+    fused, and a float16 overflow could be missing from an amax while it is in the data.
+    """
+    load, dtype = x.make_loader(), x.get_dtype()
+    if dtype == torch.float32:
+        return load
+    return lambda index: scalar_ops.to_dtype(
+        scalar_ops.to_dtype(load(index), dtype, use_compute_types=False), torch.float32
+    )
+
+
+def _times(x: TensorBox, factor: TensorBox) -> TensorBox:
+    """`x` in float32, with each column multiplied by its entry of `factor`."""
+    load, load_factor = _stored_values(x), _per_line(factor)
+    return _pointwise(
+        x, torch.float32, lambda index: scalar_ops.mul(load(index), load_factor(index[1:]))
+    )
+
+
+def _per_line(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
+    """Load the amax or the scale that covers an index."""
+    load, zero = x.make_loader(), sympy.S.Zero
+    return lambda index: load([index[0], zero] if is_rowwise(x) else [zero])
+
+
+def _per_block(x: TensorBox, block: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
+    load = x.make_loader()
+
+    def scale(index: Sequence[Any]) -> Any:
+        found = load([inductor.FloorDiv(*pair) for pair in zip(index, block, strict=True)])
+        if x.get_dtype() != torch.uint8:
+            return found
+        exponent = scalar_ops.to_dtype(found, torch.int32, src_dtype=torch.uint8)
+        return as_float(scalar_ops.bitwise_left_shift(exponent, integer(23)))
+
+    return scale
+
+
+def _row_bits(x: TensorBox) -> TensorBox:
+    """Each row's amax, as bits. Their order as integers puts NaN above infinity."""
+    load = _stored_values(x)
+    bits = _pointwise(x, torch.int32, lambda index: _magnitude_bits(load(index)))
+    # Inductor would split a few long rows over two launches, and the cast would be a third.
+    is_short = inductor.known(x.get_size()[1] <= _LONGEST_UNSPLIT_ROW)
+    with inductor.inductor_config.patch({"split_reductions": False} if is_short else {}):
+        return inductor.lowerings[aten.amax](bits, [1], True)
+
+
+def _floats(bits: TensorBox) -> TensorBox:
+    load = bits.make_loader()
+    return _pointwise(bits, torch.float32, lambda index: as_float(load(index)))
+
+
+def _scale(amax: Any, dtype: torch.dtype, power_of_two: bool) -> Any:
+    largest, amax_bits = torch.finfo(dtype).max, _magnitude_bits(amax)
+    if power_of_two:
+        excess = scalar_ops.add(
+            amax_bits, integer(reference.MANTISSA_MASK - reference.float_bits(largest))
+        )
+        exponent = scalar_ops.add(scalar_ops.bitwise_right_shift(excess, integer(23)), integer(127))
+        bits = scalar_ops.bitwise_left_shift(exponent, integer(23))
+    else:
+        bits = _magnitude_bits(
+            scalar_ops.mul(amax, scalar_ops.constant(1.0 / largest, torch.float32))
+        )
+    is_finite = scalar_ops.lt(amax_bits, integer(reference.INFINITY))
+    bits = scalar_ops.maximum(bits, integer(reference.SMALLEST_NORMAL))
+    return as_float(scalar_ops.where(is_finite, bits, integer(reference.NAN)))
+
+
+def _reciprocal(scale: Any, power_of_two: bool) -> Any:
+    """Correctly rounded, which Triton's division is not, unless the mantissa is all ones."""
+    if power_of_two:
+        bits = _magnitude_bits(scale)
+        inverse = as_float(scalar_ops.sub(integer(2 * reference.float_bits(1.0)), bits))
+        return scalar_ops.where(scalar_ops.lt(bits, integer(reference.INFINITY)), inverse, scale)
+    # Newton's steps, which the compiler can lift out of a loop as it does not a float64 division.
+    one = scalar_ops.constant(1.0, torch.float32)
+    inverse = scalar_ops.truediv(one, scale)
+    for _ in range(2):
+        inverse = scalar_ops.fma(
+            inverse, scalar_ops.fma(scalar_ops.neg(scale), inverse, one), inverse
+        )
+    return inverse
+
+
+def _marked(x: Any) -> Any:
+    """As `byte_kernels._to_fp8` prepares it for a cast that truncates."""
+    bits, low = scalar_ops.to_dtype_bitcast(x, torch.int32, torch.float32), integer(0xFFFF)
+    mark = scalar_ops.bitwise_and(
+        scalar_ops.add(scalar_ops.bitwise_and(bits, low), low), integer(0x10000)
+    )
+    return as_float(scalar_ops.bitwise_or(bits, mark))
+
+
+def _magnitude_bits(x: Any) -> Any:
+    bits = scalar_ops.to_dtype_bitcast(x, torch.int32, torch.float32)
+    return scalar_ops.bitwise_and(bits, integer(reference.MAGNITUDE_MASK))
+
+
+def as_float(bits: Any) -> Any:
+    return scalar_ops.to_dtype_bitcast(bits, torch.float32, torch.int32)
+
+
+def integer(value: int) -> Any:
+    return scalar_ops.constant(value, torch.int32)

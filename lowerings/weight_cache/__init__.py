@@ -1,0 +1,1 @@
+"""The kernels that keep cached FP8 copies of weights fresh."""

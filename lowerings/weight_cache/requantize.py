@@ -1,0 +1,199 @@
+"""Bring cached FP8 weights up to date: by kernels on a GPU, and in plain torch on the CPU.
+
+Fused optimizers and writes through `.data` leave no trace on the host. So each call compares some
+elements of every weight with those seen when it was last quantized.
+"""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8_compile.config import devices
+from fp8_compile.config.row_formats import RowLayout, layout_of
+from fp8_compile.ops import linear_reference as reference
+from fp8_compile.ops.embedding.packing import pack_rows
+
+# Spread evenly over the rows. A write to one element in a hundred is missed once in 30,000.
+SAMPLES = 1024
+# A prime, so that the samples fall in different columns.
+_SAMPLE_STEP = 1_000_003
+# The programs that share a weight. They are launched on every call, to find nothing to do.
+_PROGRAMS = 32
+# The values that a program packs at a time.
+_TABLE_TILE = 2048
+
+# A new state's ticket is 1.
+_tickets = itertools.count(2)
+
+_TRITON_TYPES = {
+    torch.float8_e4m3fn: "float8e4nv",
+    torch.float8_e5m2: "float8e5",
+    torch.float8_e4m3fnuz: "float8e4b8",
+    torch.float8_e5m2fnuz: "float8e5b16",
+}
+
+
+class Target(NamedTuple):
+    """Where an FP8 copy goes. `scale` has a row per line or block, even if all are equal."""
+
+    data: Tensor
+    scale: Tensor
+    state: Tensor
+    read_as: torch.dtype
+    rowwise: bool
+    power_of_two: bool
+    block: tuple[int, ...] | None
+    # Set where `data` is a packed embedding table, which has no `scale`.
+    format: str | None
+
+
+def new_state(device: torch.device) -> Tensor:
+    """The state of a copy that is yet to be made."""
+    return torch.ones(SAMPLES + 3, dtype=torch.int32, device=device)
+
+
+def mark_stale(state: Tensor) -> None:
+    state[SAMPLES].fill_(1)
+
+
+def new_ticket() -> int:
+    """Forces the first launch that has it to refresh, and none of that launch's replays."""
+    return next(_tickets)
+
+
+def launches(matrices: Sequence[Tensor], targets: Sequence[Target]) -> list[Callable[..., None]]:
+    """What to call, in order and perhaps with a `ticket`, to refresh the targets.
+
+    They hold addresses, and not the matrices.
+    """
+    groups: dict[Any, list[list[int]]] = defaultdict(list)
+    for x, target in zip(matrices, targets, strict=True):
+        addresses = [tensor.data_ptr() for tensor in (x, target.state, target.data, target.scale)]
+        entry = [*addresses[:2], *x.stride(), *x.shape, *addresses[2:]]
+        if target.format:
+            kind: Any = _repack, layout_of(target.format, x.size(1))
+        else:
+            held_as = devices.facts(x.device).in_kernels(target.data.dtype)
+            kind = _requantize, _unit_stride(x), target.data.dtype, held_as, *target[3:7]
+        groups[x.device, x.dtype, *kind].append(entry)
+    return [
+        functools.partial(_launch, *_tables(rows, key[0]), *key) for key, rows in groups.items()
+    ]
+
+
+def refresh_on_host(x: Tensor, target: Target) -> None:
+    sample = torch.arange(SAMPLES, device=x.device)
+    now = x[sample * x.size(0) // SAMPLES, sample * _SAMPLE_STEP % x.size(1)]
+    bits = now.float().view(torch.int32)
+    if target.state[SAMPLES] or not torch.equal(bits, target.state[:SAMPLES]):
+        if target.format:
+            data = pack_rows(x, target.format)
+        else:
+            data, scale = reference.quantize_matrix(
+                x.to(target.read_as), target.data.dtype, *target[4:7]
+            )
+            target.scale.copy_(scale)
+        target.data.copy_(data)
+        target.state[:SAMPLES], target.state[SAMPLES:] = bits, 0
+
+
+def _unit_stride(x: Tensor) -> int:
+    for dim in (1, 0):
+        others = x.data_ptr(), x.stride(1 - dim), *x.shape
+        if x.stride(dim) == 1 and all(number % 16 == 0 for number in others):
+            return dim
+    return -1
+
+
+def _tables(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    table = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    stale = torch.empty(len(rows), dtype=torch.int32, device=device)
+    return table.to(device, non_blocking=True), stale
+
+
+def triton_type(dtype: torch.dtype) -> Any:
+    return getattr(_kernels().tl, _TRITON_TYPES.get(dtype) or str(dtype).removeprefix("torch."))
+
+
+def _launch(
+    table: Tensor,
+    stale: Tensor,
+    device: torch.device,
+    dtype: torch.dtype,
+    refresh: Callable[..., None],
+    *kind: Any,
+    ticket: int = 0,
+) -> None:
+    count, fields = table.shape
+    shared = {
+        "table_ptr": table,
+        "stale_ptr": stale,
+        "WEIGHT": triton_type(dtype),
+        "FIELDS": fields,
+    }
+    with torch.cuda.device_of(table):
+        _kernels().fp8_check_weights[(count,)](
+            **shared, ticket=ticket, SAMPLES=SAMPLES, SAMPLE_STEP=_SAMPLE_STEP
+        )
+        refresh((count, _PROGRAMS), devices.facts(device).cast_tiles[0], shared, *kind)
+
+
+def _requantize(
+    grid: tuple[int, int],
+    tile: devices.Tile,
+    shared: dict[str, Any],
+    unit_stride: int,
+    fp8_dtype: torch.dtype,
+    held_as: torch.dtype,
+    read_as: torch.dtype,
+    rowwise: bool,
+    power_of_two: bool,
+    block: tuple[int, int] | None,
+) -> None:
+    if block:
+        tile = tile._replace(rows=max(tile.rows, block[0]), columns=reference.BLOCK)
+    for step in ("blocks",) if block else ("rowwise",) if rowwise else ("amax", "tensorwise"):
+        _kernels().fp8_refresh_weights[grid](
+            **shared,
+            READ_AS=triton_type(read_as),
+            FP8=triton_type(held_as),
+            SAMPLES=SAMPLES,
+            FP8_MAX=torch.finfo(fp8_dtype).max,
+            POWER_OF_TWO=power_of_two,
+            TRUNCATES=devices.facts(shared["table_ptr"].device).truncates,
+            STEP=step,
+            BLOCK=block,
+            SCALE=triton_type(reference.scale_type(block)),
+            UNIT_STRIDE=unit_stride,
+            LINES=tile.rows,
+            TERMS=tile.columns,
+            num_warps=tile.warps,
+        )
+
+
+def _repack(
+    grid: tuple[int, int], tile: devices.Tile, shared: dict[str, Any], layout: RowLayout
+) -> None:
+    columns = max(4, devices.next_power_of_two(layout.dim))
+    _kernels().fp8_refresh_tables[grid](
+        **shared,
+        CODEC=layout.codec,
+        DIM=layout.dim,
+        WIDTH=layout.width,
+        SCALE_AT=layout.scale_at,
+        ROWS=max(1, _TABLE_TILE // columns),
+        COLUMNS=columns,
+        num_warps=tile.warps,
+    )
+
+
+def _kernels() -> Any:
+    # Imported late, because the CPU path works where there is no Triton.
+    from fp8_compile.lowerings.weight_cache import requantize_kernels as refresh_kernels
+
+    return refresh_kernels

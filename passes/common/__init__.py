@@ -1,0 +1,1 @@
+"""The passes that serve every op family."""

@@ -1,0 +1,180 @@
+"""quantize_weight(parameter) -> new inputs of the graph, which the weight cache supplies.
+
+Projections of one input get one FP8 buffer between them, and become one matmul:
+
+    scaled_mm(x, q), scaled_mm(x, k) -> slices of scaled_mm(x, [q; k])
+"""
+
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8_compile.compat import aot
+from fp8_compile.config.weight_format import Part
+from fp8_compile.ops import experts as expert_ops
+from fp8_compile.ops import linear as linear_ops
+from fp8_compile.ops.embedding import lookup as lookup_ops
+from fp8_compile.ops.linear_reference import ALIGNMENT, scale_shape
+from fp8_compile.passes.graph.nodes import (
+    argument,
+    emit,
+    evaluate,
+    is_view,
+    results,
+    rows_of,
+    value,
+)
+from fp8_compile.passes.graph.shared_input import cached_weight, sharing_an_input, takes_any_strides
+
+aten = torch.ops.aten
+
+
+def hoist_weights(module: fx.GraphModule, merge: bool) -> list[tuple[Part, ...]]:
+    """Returns what the graph now takes after its old inputs.
+
+    That is `data` and `scale` for each group of weights, and the rows for each table.
+    """
+    graph = module.graph
+    tables = graph.find_nodes(op="call_function", target=lookup_ops.pack_table)
+    stacks = graph.find_nodes(op="call_function", target=expert_ops.quantize_stack)
+    if not (
+        tables or stacks or graph.find_nodes(op="call_function", target=linear_ops.quantize_weight)
+    ):
+        return []
+    inputs = _NewInputs(graph)
+    for group in list(sharing_an_input(graph, _kind)) if merge else ():
+        if len(group) > 1:
+            _merge(group, inputs)
+    for node in graph.find_nodes(op="call_function", target=linear_ops.quantize_weight):
+        for index, result in results(node).items():
+            result.replace_all_uses_with(inputs.of([node])[index])
+    for node in stacks:
+        for index, result in results(node).items():
+            result.replace_all_uses_with(inputs.stack(node)[index])
+    for node in tables:
+        node.replace_all_uses_with(inputs.table(node))
+    graph.eliminate_dead_code()
+    graph.lint()
+    module.recompile()
+    return list(inputs.groups)
+
+
+class _NewInputs:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self.old = {node: i for i, node in enumerate(graph.find_nodes(op="placeholder"))}
+        self.last = list(self.old)[-1]
+        self.groups: dict[tuple[Part, ...], list[fx.Node]] = {}
+
+    def of(self, quantizes: Sequence[fx.Node]) -> list[fx.Node]:
+        group = tuple(map(self._part, quantizes))
+        if group not in self.groups:
+            data, scale = value(quantizes[0])
+            rows = sum(part.size[0] for part in group)
+            is_rowwise = group[0].rowwise or len(group) > 1
+            shape = scale_shape((rows, group[0].size[1]), is_rowwise, group[0].block)
+            with aot.detect_fake_mode([data]):  # type: ignore[union-attr]
+                self.groups[group] = [
+                    self._add("weight", data.new_empty(rows, data.size(1))),
+                    self._add("scale", scale.new_empty(shape)),
+                ]
+        return self.groups[group]
+
+    def stack(self, node: fx.Node) -> list[fx.Node]:
+        whole = self._part(node)
+        one = whole._replace(size=whole.size[1:], stride=whole.stride[1:])
+        offsets = (whole.offset + index * whole.stride[0] for index in range(whole.size[0]))
+        group = tuple(one._replace(offset=offset) for offset in offsets)
+        if group not in self.groups:
+            self.groups[group] = list(map(self._add, ("weight", "scale"), value(node)))
+        return self.groups[group]
+
+    def table(self, pack: fx.Node) -> fx.Node:
+        weight, size, stride, offset, format = (argument(pack, index) for index in range(5))
+        view = self.old[weight], tuple(size), tuple(stride), offset
+        group = (Part(*view, value(weight).dtype, torch.uint8, True, False, None, format),)
+        if group not in self.groups:
+            self.groups[group] = [self._add("table", value(pack))]
+        return self.groups[group][0]
+
+    def _part(self, node: fx.Node) -> Part:
+        weight, size, stride, *rest = (argument(node, index) for index in range(len(node.args)))
+        return Part(self.old[weight], tuple(size), tuple(stride), *rest[:5], *map(tuple, rest[5:]))
+
+    def _add(self, name: str, example: torch.Tensor) -> fx.Node:
+        with self.graph.inserting_after(self.last):
+            self.last = self.graph.placeholder(f"fp8_{name}_{len(self.groups)}")
+        self.last.meta["val"] = example
+        return self.last
+
+
+def _kind(matmul: fx.Node) -> Hashable | None:
+    weight = argument(matmul, 2)
+    # Each part must start at an aligned address, in the buffer and in the result.
+    height = _block_height(matmul)
+    if cached_weight(weight) is None or value(weight).size(0) % max(ALIGNMENT, height):
+        return None
+    return value(weight).dtype
+
+
+def _merge(group: Sequence[fx.Node], inputs: _NewInputs) -> None:
+    first = group[0]
+    quantizes: list[Any] = [cached_weight(argument(node, 2)) for node in group]
+    if len(set(quantizes)) < len(quantizes):
+        return
+    data, scale = inputs.of(quantizes)
+    stops = list(accumulate(value(node).size(1) for node in group))
+    spans = list(zip(group, [0, *stops], stops, strict=False))
+    if not all(map(_may_be_a_slice, group)):
+        # Copies of the slices would cost more than one matmul saves. The buffer is still shared,
+        # so that another graph with these weights finds it.
+        height = _block_height(first)
+        for node, start, stop in spans:
+            with node.graph.inserting_before(node):
+                node.update_arg(2, rows_of(node, data, start, stop))
+                node.update_arg(3, rows_of(node, scale, start // height, stop // height))
+        return
+    with first.graph.inserting_before(first):
+        arguments = *first.args[:2], data, scale, _joined_bias(group), *first.args[5:]
+        merged = emit(first, linear_ops.scaled_mm, *arguments)
+    for node, start, stop in spans:
+        with node.graph.inserting_before(node):
+            columns = emit(node, aten.slice.Tensor, merged, 1, start, stop)
+        node.replace_all_uses_with(columns)
+        node.graph.erase_node(node)
+        _evaluate_views(columns)
+
+
+def _may_be_a_slice(matmul: fx.Node) -> bool:
+    own = value(matmul)
+    with aot.detect_fake_mode([own]):  # type: ignore[union-attr]
+        matmul.meta["val"] = own.new_empty(own.size(0), 2 * own.size(1))[:, : own.size(1)]
+    answer = takes_any_strides(matmul)
+    matmul.meta["val"] = own
+    _evaluate_views(matmul)
+    return answer
+
+
+def _block_height(matmul: fx.Node) -> int:
+    return argument(matmul, 7)[0] if len(matmul.args) > 7 else 1
+
+
+def _joined_bias(group: Sequence[fx.Node]) -> fx.Node | None:
+    if all(node.args[4] is None for node in group):
+        return None
+    like = {"dtype": value(group[0]).dtype, "device": value(group[0]).device}
+    with aot.detect_fake_mode([value(group[0])]):  # type: ignore[union-attr]
+        biases = [
+            node.args[4] or emit(node, aten.full.default, [value(node).size(1)], 0, **like)
+            for node in group
+        ]
+    return emit(group[0], aten.cat.default, biases)
+
+
+def _evaluate_views(node: fx.Node) -> None:
+    for user in filter(is_view, node.users):
+        evaluate(user)
+        _evaluate_views(user)

@@ -1,0 +1,61 @@
+"""quantize(dequantize_weight(data, scale)) -> data, scale, where the same scales serve.
+
+So `grad_input` reads the bytes of a stored or gathered weight, transposed and not rounded again.
+"""
+
+from typing import Any
+
+from torch import fx
+
+from fp8_compile.ops import linear as linear_ops
+from fp8_compile.passes.graph.nodes import argument, chain, origin, results, rows_of, value
+from fp8_compile.passes.graph.recompute import never_save
+from fp8_compile.passes.graph.weight_views import is_whole_weight, rows_read, transposed_copy
+
+_QUANTIZES = (linear_ops.quantize, linear_ops.quantize_blocks)
+
+
+def reuse_stored_bytes(graph: fx.Graph) -> None:
+    reused = False
+    for node in [node for node in graph.nodes if node.target in _QUANTIZES]:
+        with graph.inserting_before(node):
+            if parts := _stored_parts(node):
+                for index, result in results(node).items():
+                    result.replace_all_uses_with(parts[index])
+                reused = True
+    if reused:
+        graph.eliminate_dead_code()
+
+
+def _stored_parts(quantize: fx.Node) -> list[fx.Node] | None:
+    matrix, extent, dtype, _, is_transposed = (argument(quantize, index) for index in range(5))
+    weight = origin(matrix)
+    if weight.target is not linear_ops.dequantize_weight or not is_whole_weight(weight):
+        return None
+    data, scale = (origin(argument(weight, index)) for index in (0, 1))
+    columns, block = argument(weight, 2), argument(weight, 3)
+    if isinstance(extent, fx.Node):
+        has_same_scales = value(extent).dim() == value(scale).dim() == 1
+    else:
+        has_same_scales = block and list(block) == list(extent) == list(block)[::-1]
+    rows = rows_read(matrix, 0, block)
+    is_same_type = (value(data).dtype, value(data).device) == (dtype, value(matrix).device)
+    if not (has_same_scales and is_same_type and rows):
+        return None
+    data = rows_of(quantize, data, rows.start, rows.stop)
+    if block:
+        scale = rows_of(quantize, scale, rows.start // block[0], -(-rows.stop // block[0]))
+    never_save(*(part for part in (data, scale) if part.op != "placeholder"))
+    return transposed_copy(quantize, data, scale, columns) if is_transposed else [data, scale]
+
+
+def share_dequantizes(graph: fx.Graph) -> None:
+    """One node per stored weight, whose result forward never keeps for backward."""
+    first: dict[Any, fx.Node] = {}
+    for node in graph.find_nodes(op="call_function", target=linear_ops.dequantize_weight):
+        if (same := first.setdefault(node.args, node)) is not node:
+            node.replace_all_uses_with(same)
+            graph.erase_node(node)
+        elif is_whole_weight(node):
+            copies = [x for part in node.all_input_nodes for x in list(chain(part))[:-1]]
+            never_save(node, *copies)

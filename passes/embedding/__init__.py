@@ -1,0 +1,1 @@
+"""The family of look-ups in embedding tables."""

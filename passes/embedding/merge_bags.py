@@ -1,0 +1,122 @@
+"""Make one op of all the bags in a graph, apart from those that wait for another's result.
+
+embedding_bags(a), embedding_bags(b)          -> embedding_bags(a, b)
+cat([embedding_bags(a), embedding_bags(b)], 1) -> the same, writing both into one result
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8_compile.ops.embedding import lookup as lookup_ops
+from fp8_compile.passes.graph.nodes import CAST, argument, emit, results, unpack, value
+
+aten = torch.ops.aten
+
+# What the `arange` that gives the offsets of a 2-D input is traced as.
+_RANGE_STEPS = (torch.ops.prims.iota.default, aten.mul.Tensor, aten.add.Tensor, CAST)
+
+
+def merge_bags(module: fx.GraphModule) -> None:
+    graph = module.graph
+    if len(graph.find_nodes(op="call_function", target=lookup_ops.embedding_bags)) < 2:
+        return
+    _share_offsets(graph)
+    waits: dict[fx.Node, int] = {}
+    groups: dict[Hashable, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        waits[node] = max((waits[source] for source in node.all_input_nodes), default=0)
+        if (
+            node.target is lookup_ops.embedding_bags
+            and len(argument(node, 0)) == 1
+            and results(node)
+        ):
+            waits[node] += 1
+            groups[waits[node], value(node)[0].device, node.args[-1]].append(node)
+    for group in groups.values():
+        _merge([results(node)[0] for node in group])
+    _sort(graph)
+    graph.eliminate_dead_code()
+    graph.lint()
+    module.recompile()
+
+
+def _share_offsets(graph: fx.Graph) -> None:
+    """Equal ranges become one, since each would take a launch of its own."""
+    first: dict[Hashable, fx.Node] = {}
+    for node in graph.nodes:
+        if node.target is lookup_ops.embedding_bags:
+            (bag, *others) = lookup_ops.from_arguments(node.args)
+            if not others and (key := _range_key(bag.offsets)) is not None:
+                node.replace_input_with(bag.offsets, first.setdefault(key, bag.offsets))
+
+
+def _range_key(x: Any) -> Hashable | None:
+    """What a value is computed from, or None if that is anything but sizes."""
+    if not isinstance(x, fx.Node):
+        return str(x)
+    if isinstance(value(x), int | torch.SymInt):
+        return str(value(x))
+    if x.target not in _RANGE_STEPS:
+        return None
+    parts = [_range_key(part) for part in (*x.args, *x.kwargs.values())]
+    return None if None in parts else (x.target, *x.kwargs, *parts)
+
+
+def _merge(pooled: Sequence[fx.Node]) -> None:
+    first = argument(pooled[0], 0)
+    cats = dict.fromkeys(filter(None, map(_only_cat, pooled)))
+    runs = {
+        cat: [(is_ours, list(run)) for is_ours, run in groupby(argument(cat, 0), _joins(pooled))]
+        for cat in cats
+    }
+    parts = [run for own in runs.values() for is_ours, run in own if is_ours]
+    parts += [[result] for result in pooled if _only_cat(result) is None]
+    bags = [lookup_ops.from_arguments(argument(x, 0).args)[0] for part in parts for x in part]
+    with first.graph.inserting_before(first):
+        arguments = *lookup_ops.as_arguments(bags), list(map(len, parts)), first.args[-1]
+        merged = unpack(emit(first, lookup_ops.embedding_bags, *arguments))
+    for part, result in zip(parts, merged, strict=True):
+        part[0].replace_all_uses_with(result)
+    joined = {x for part in parts for x in part[1:]}
+    for cat in cats:
+        cat.update_arg(0, [x for x in argument(cat, 0) if x not in joined])
+        if len(argument(cat, 0)) == 1:
+            cat.replace_all_uses_with(argument(cat, 0)[0])
+
+
+def _joins(pooled: Sequence[fx.Node]) -> Callable[[fx.Node], bool]:
+    return lambda node: node in pooled and _only_cat(node) is not None
+
+
+def _only_cat(result: fx.Node) -> fx.Node | None:
+    """The `cat` along the columns that is all that reads a result, and reads it once."""
+    (user, *others) = result.users
+    if others or user.target is not aten.cat.default or argument(user, 0).count(result) != 1:
+        return None
+    dim = user.args[1] if len(user.args) > 1 else user.kwargs.get("dim", 0)
+    return user if dim in (1, -1) and value(user).dtype == value(result).dtype else None
+
+
+def _sort(graph: fx.Graph) -> None:
+    """Move each node after its arguments. Apart from that, the order stays."""
+    placed: dict[fx.Node, None] = {}
+    waiting: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            missing = next((x for x in node.all_input_nodes if x not in placed), None)
+            if missing is None:
+                placed[node] = None
+                pending += reversed(waiting.pop(node, []))
+            else:
+                waiting[missing].append(node)
+    output = graph.output_node()
+    for node in placed:
+        if node is not output:
+            output.prepend(node)

@@ -1,0 +1,202 @@
+"""bmm or grouped_mm(x, weights) -> grouped_mm(quantize_groups(x), quantize_groups(weights)).
+
+A weight's gradient over groups of rows becomes `grouped_sum_mm`. Where a weight was picked for
+each row, the rows are sorted by expert instead, and no weight is copied.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8_compile.config import devices
+from fp8_compile.config.recipes import FAST_TERMS, SHORT_TERMS, Matmul, block_of, moves_scales
+from fp8_compile.ops import experts as expert_ops
+from fp8_compile.ops.experts_reference import TILE
+from fp8_compile.passes.experts.operands import Operands
+from fp8_compile.passes.experts.profitability import rows_each
+from fp8_compile.passes.family import Choice
+from fp8_compile.passes.graph.matmuls import Linear, Site
+from fp8_compile.passes.graph.nodes import CAST, addend, argument, emit, operands, origin, value
+from fp8_compile.passes.graph.recompute import is_saved, may_be_saved, snapshot_weights
+from fp8_compile.passes.graph.stacked_weights import as_picked, group_ends, is_grouped, uncovered
+
+aten = torch.ops.aten
+
+
+def rewrite_experts(graph: fx.Graph, choices: Sequence[Choice], cached: set[fx.Node]) -> None:
+    planned = {
+        site.node: (choice.linear, site, matmul)
+        for choice in choices
+        for site, matmul in choice.matmuls()
+    }
+    made = Operands(cached)
+    linears = [choice.linear for choice in choices if choice.recipe]
+    snapshot_weights([_weight(linear) for linear in linears])
+    saved = {id(linear) for linear in linears if _is_saved(linear)}
+    for node in [node for node in graph.nodes if node in planned]:
+        with graph.inserting_before(node):
+            made.is_saved = id(planned[node][0]) in saved
+            old, new = _Rewrite(*planned[node], made).replacement()
+        old.replace_all_uses_with(new)
+    if planned:
+        graph.eliminate_dead_code()
+
+
+def _weight(linear: Linear) -> fx.Node:
+    return operands(linear.sites[0].node)[linear.sites[0].right]
+
+
+def _is_saved(linear: Linear) -> bool:
+    """Whether backward must have forward's weight, because autograd would save a copy of it."""
+    weight = _weight(linear)
+    if linear.experts and linear.experts.is_picked:
+        has_grad_input = any(site.role == "grad_input" for site in linear.sites)
+        return has_grad_input and may_be_saved(origin(weight))
+    return is_saved(weight)
+
+
+class _Rewrite:
+    """The nodes that replace one matmul of experts."""
+
+    def __init__(self, linear: Linear, site: Site, matmul: Matmul, made: Operands) -> None:
+        self.linear, self.site, self.matmul, self.made = linear, site, matmul, made
+        self.node, self.dtype = site.node, value(site.node).dtype
+        made.matmul, made.is_backward = site.node, site.role != "output"
+        left, right = operands(self.node)
+        # Each has its rows along the sum: the product is a @ b.T.
+        self.lines = left, made.transpose(right)
+
+    def replacement(self) -> tuple[fx.Node, fx.Node]:
+        """(the node that goes, the one that takes its place)"""
+        ends, side = group_ends(self.node), self.site.right
+        if self.linear.experts and self.linear.experts.is_picked:
+            if self.site.role == "grad_weight":
+                return self.picked_sum()
+            product = self.picked(self.lines[1 - side], self.lines[side])
+        elif ends is not None and self.site.role == "grad_weight":
+            product = self.sum(
+                self.made.transpose(self.lines[0]), operands(self.node)[1], ends, side
+            )
+        elif ends is None and self.matmul.left is not None and not self.linear.is_served:
+            product = self.product(*self.lines, None, side)
+        else:
+            product = self.product(self.lines[1 - side], self.lines[side], ends, 1)
+            product = product if side else self.contiguous(self.made.transpose(product))
+        return self.node, self.as_grouped(product) if is_grouped(self.node) else self.added(product)
+
+    def product(
+        self, a: fx.Node, b: fx.Node, ends: fx.Node | None, right: int, picks: fx.Node | None = None
+    ) -> fx.Node:
+        """Each group of `a` times its matrix of `b`. `right` is 1 where `b` is the recipe's."""
+        x, other = (a, b) if right else (b, a)
+        other_copy, factor = self.right_copy(other, ends)
+        copy: list[Any]
+        if self.matmul.left is None:
+            copy = [x, None]
+        elif picks is not None:
+            stack = self.made.op(aten.unsqueeze.default, x, 0)
+            data, scale = self.made.activation(stack, None, self.matmul.left)
+            copy = [self.made.op(aten.select.int, data, 0, 0), scale]
+        else:
+            copy = self.made.activation(x, ends, self.matmul.left, factor=factor)
+        copies = [*copy, *other_copy] if right else [*other_copy, *copy]
+        height = self.height()
+        plan = self.made.plan(ends, a, height) if picks is None else [picks, None]
+        return self.multiply(expert_ops.grouped_mm, right, *copies, *plan, height)
+
+    def sum(self, a: fx.Node, b: fx.Node, ends: fx.Node, right: int) -> fx.Node:
+        """a.T @ b over each group of their rows."""
+        assert self.matmul.left is not None
+        gradient, x = (a, b) if right else (b, a)
+        second, factor = self.right_copy(x, ends, transposed=True)
+        first = self.made.activation(gradient, ends, self.matmul.left, True, factor)
+        first, second = (first, second) if right else (second, first)
+        _, starts = self.made.plan(ends, a, TILE)
+        return self.multiply(expert_ops.grouped_sum_mm, right, *first, *second, starts)
+
+    def right_copy(
+        self, lines: fx.Node, ends: fx.Node | None, transposed: bool = False
+    ) -> tuple[list[fx.Node], fx.Node | None]:
+        """The copy of the recipe's right operand, and the factor that it gives the left one."""
+        operand, moves = self.matmul.right, moves_scales(self.matmul, self.site.role)
+        assert operand is not None
+        if self.site.role != "grad_weight":
+            if moves:
+                return self.made.weight_without_scales(lines, self.dtype, operand)
+            return self.made.weight(lines, self.dtype, operand), None
+        if moves:
+            return self.made.activation_without_scales(lines, ends, operand, transposed)
+        return self.made.activation(lines, ends, operand, transposed), None
+
+    def multiply(self, target: Any, right: int, *arguments: Any) -> fx.Node:
+        default = SHORT_TERMS if self.site.role == "grad_weight" else FAST_TERMS
+        fast_terms = {None: default, True: -1, False: 0}[self.matmul.fast_accum]
+        block = block_of(self.matmul.right if right else self.matmul.left)
+        product = emit(self.node, target, *arguments, self.dtype, fast_terms, block and list(block))
+        for key in ("recompute", "ac_graph_id"):
+            if key in self.node.meta:
+                product.meta[key] = self.node.meta[key]
+        return product
+
+    def height(self) -> int:
+        """Rows to a tile: few for few tokens, with room for an expert that gets twice its share."""
+        rows, is_weight_only = rows_each(self.linear), self.matmul.left is None
+        if rows is None or block_of(self.matmul.right):
+            return TILE
+        if not (self.linear.is_served or is_weight_only):
+            return TILE
+        heights = [tile.m for tile in devices.facts(self.linear.device).tiles(is_weight_only)]
+        return next((height for height in heights if 2 * rows <= height), TILE)
+
+    def picked(self, x: fx.Node, weights: fx.Node) -> fx.Node:
+        picked = as_picked(weights)
+        assert picked is not None
+        stack, count = (
+            self.made.transpose(picked.stack, picked.transposed),
+            value(picked.stack).size(0),
+        )
+        rows = self.made.op(aten.select.int, x, 1, 0)
+        by_row = self.matmul.left is None or self.matmul.left.granularity == "rowwise"
+        if self.linear.is_served and by_row and (rows_each(self.linear) or TILE) <= 1:
+            # So few rows seldom share an expert, and sorting them would cost more than it saves.
+            product = self.product(rows, stack, None, 1, self.made.checked(picked.picks, count))
+        else:
+            order, inverse, ends = self.made.sorting(picked.picks, count)
+            product = self.product(self.made.in_order(rows, order), stack, ends, 1)
+            product = self.made.op(aten.index.Tensor, product, [inverse])
+        return self.made.op(aten.unsqueeze.default, product, 1 if self.site.right else 2)
+
+    def picked_sum(self) -> tuple[fx.Node, fx.Node]:
+        """zeros[picks] += bmm(a, b) -> the sum of each expert's rows, with no outer products."""
+        total = self.site.total
+        assert total is not None
+        order, _, ends = self.made.sorting(argument(total, 1)[0], value(total).size(0))
+        rows = [self.made.op(aten.select.int, lines, 2, 0) for lines in self.lines]
+        a, b = (self.made.in_order(x, order) for x in rows)
+        _, transposed = uncovered(argument(total, 2))
+        a, b = (b, a) if transposed else (a, b)
+        product = self.sum(a, b, ends, self.site.right ^ transposed)
+        if value(total).dtype != self.dtype:
+            product = self.made.op(CAST, product, value(total).dtype)
+        return total, product
+
+    def added(self, product: fx.Node) -> fx.Node:
+        alpha, beta = (self.node.kwargs.get(name, 1) for name in ("alpha", "beta"))
+        if alpha != 1:
+            product = self.made.op(aten.mul.Tensor, product, alpha)
+        if beta != 0 and addend(self.node) is not None:
+            product = self.made.op(aten.add.Tensor, product, addend(self.node), alpha=beta)
+        return product
+
+    def as_grouped(self, product: fx.Node) -> fx.Node:
+        """With the padded rows that torch's grouped matmul gives, and that another one needs."""
+        width, pitch = value(self.node).size(-1), value(self.node).stride(-2)
+        if not isinstance(width, int) or pitch == width:
+            return product
+        padded = self.made.op(aten.constant_pad_nd.default, product, [0, pitch - width])
+        return self.made.op(aten.slice.Tensor, padded, -1, 0, width)
+
+    def contiguous(self, x: fx.Node) -> fx.Node:
+        return self.made.op(aten.clone.default, x, memory_format=torch.contiguous_format)

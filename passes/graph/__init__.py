@@ -1,0 +1,1 @@
+"""Helpers that read and build the nodes of a graph. None of them is a pass."""

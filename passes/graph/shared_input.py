@@ -1,0 +1,88 @@
+"""Matmuls that read one input, such as q, k and v, and what it takes to run them as one."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+
+import torch
+from torch import fx
+
+from fp8_compile.ops import linear as linear_ops
+from fp8_compile.passes.graph.nodes import argument, chain, evaluate, is_view, matrix_key, origin
+
+aten = torch.ops.aten
+
+# Enough for q, k and v. With no limit, every expert's result would be in memory at once.
+MOST_MERGED = 3
+
+
+def sharing_an_input(
+    graph: fx.Graph, kind: Callable[[fx.Node], Hashable | None]
+) -> Iterator[list[fx.Node]]:
+    """Each scaled_mm that has a `kind`, in groups with the same kind, input and arithmetic.
+
+    The weights and biases of a group are all defined before its first matmul.
+    """
+    groups: dict[Hashable, list[fx.Node]] = defaultdict(list)
+    for node in graph.find_nodes(op="call_function", target=linear_ops.scaled_mm):
+        if (own := kind(node)) is not None:
+            alone = None if all(map(_can_move, _weight_arguments(node))) else node
+            groups[own, alone, matrix_key(argument(node, 0)), node.args[1], node.args[5:]].append(
+                node
+            )
+    for group in groups.values():
+        for start in range(0, len(group), MOST_MERGED):
+            first, *others = group[start : start + MOST_MERGED]
+            for source in (x for node in others for x in _weight_arguments(node)):
+                for step in reversed(list(chain(source))):
+                    if step > first:
+                        first.prepend(step)
+            yield [first, *others]
+
+
+def _weight_arguments(matmul: fx.Node) -> list[fx.Node]:
+    """Those of weight, scale and bias that will still be in the graph after `hoist`."""
+    given = (x for x in matmul.args[2:5] if isinstance(x, fx.Node))
+    return [x for x in given if cached_weight(x) is None]
+
+
+def _can_move(node: fx.Node) -> bool:
+    steps = list(chain(node))
+    return origin(node).op == "placeholder" and all(len(x.all_input_nodes) <= 1 for x in steps)
+
+
+def cached_weight(node: fx.Node) -> fx.Node | None:
+    """The `quantize_weight` that `node` is a result of."""
+    source = argument(node, 0) if node.target is operator.getitem else None
+    return source if source is not None and source.target is linear_ops.quantize_weight else None
+
+
+def takes_any_strides(node: fx.Node) -> bool:
+    """Whether all that reads `node` is still right now that its strides have changed."""
+    for user in node.users:
+        if is_view(user) and user.target is not aten.as_strided.default:
+            try:
+                evaluate(user)
+            except (RuntimeError, ValueError):  # A view that these strides do not allow.
+                return False
+            if not takes_any_strides(user):
+                return False
+        elif _depends_on_strides(user, node):
+            return False
+    return True
+
+
+def may_take_any_strides(node: fx.Node) -> bool:
+    """A forecast of `takes_any_strides`, which tries no view."""
+    return all(
+        not _depends_on_strides(user, node) and (not is_view(user) or may_take_any_strides(user))
+        for user in node.users
+    )
+
+
+def _depends_on_strides(user: fx.Node, node: fx.Node) -> bool:
+    if getattr(user.target, "namespace", None) not in ("aten", "prims", "fp8"):
+        return True  # The graph's output, or an op that we know nothing of.
+    # A scatter gives its result the strides of its first argument.
+    reads_strides = "as_strided" in str(user.target) or "_scatter" in str(user.target)
+    return reads_strides and user.args[0] is node

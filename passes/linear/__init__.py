@@ -1,0 +1,1 @@
+"""The family of linears: one weight matrix, and up to three matmuls."""

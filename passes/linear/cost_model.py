@@ -1,0 +1,193 @@
+"""How long a linear is expected to take, in microseconds, with a recipe and without."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from fp8_compile.config.devices import Device, fits_one_read
+from fp8_compile.config.recipes import Matmul, Operand, block_of, fast_terms, is_mx
+
+# A precise sum's speed over a fast one's.
+_PRECISE = 0.94
+# The matmuls that read each tensor, and on which side.
+_READERS = {
+    "input": (("output", "left"), ("grad_weight", "right")),
+    "weight": (("output", "right"), ("grad_input", "right")),
+    "gradient": (("grad_input", "left"), ("grad_weight", "left")),
+}
+
+
+class Time(NamedTuple):
+    gpu: float = 0
+    # What it takes to launch the kernels, which the host does while the GPU runs earlier ones.
+    host: float = 0
+
+
+class Rest(NamedTuple):
+    """A graph's other ops that take kernels of their own, with their bytes and multiplications."""
+
+    kernels: int = 0
+    moved: int = 0
+    products: int = 0
+
+
+def total(times: Iterable[Time]) -> Time:
+    return Time(*map(sum, zip(*times, strict=True)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """All that a linear's time depends on."""
+
+    tokens: int
+    in_features: int
+    out_features: int
+    # Of an element in high precision.
+    size: int = 2
+    # Each matmul that the graph has, by role. None keeps it in high precision.
+    matmuls: tuple[tuple[str, Matmul | None], ...]
+    is_served: bool = False
+    # Whether its weight is quantized ahead of the call.
+    is_ready: bool = False
+    # Of "input" and "gradient", those that a quantize kernel can work out without reading them.
+    fused: frozenset[str] = frozenset()
+    # Where backward runs as one with its siblings', the outputs of them all.
+    merged: int = 0
+    # Where its kept weight shares a buffer with theirs, the outputs of the matmul that it is in.
+    joined: int = 0
+
+    def sides(self, role: str) -> tuple[int, int, int]:
+        """The result's rows and columns, and the terms of each sum."""
+        m, n, k = self.tokens, self.out_features, self.in_features
+        return {"output": (m, n, k), "grad_input": (m, k, n), "grad_weight": (n, k, m)}[role]
+
+
+def plain(work: Work, facts: Device) -> Time:
+    # Siblings' input gradients are added up, which a merged matmul spares.
+    size = work.tokens * work.in_features * work.size
+    adding = work.merged and facts.rates.added * size * (1 - work.out_features / work.merged)
+    matmuls = (_plain_matmul(work, role, facts) for role, _ in work.matmuls)
+    return total([Time(adding / facts.rates.bytes), *matmuls])
+
+
+def own(work: Work, facts: Device) -> Time:
+    """With its recipe, less what is `shared`."""
+    forward, *backward = work.matmuls
+    if not work.merged:
+        matmuls = (_matmul(work, *item, facts) for item in work.matmuls)
+        copies = (_copies([work], tensor, facts) for tensor in ("weight", "gradient"))
+        return total(
+            [*matmuls, *copies, Time(-facts.rates.few_token_launch * _is_one_launch(work))]
+        )
+    # It has its share of one wide linear's backward.
+    wide = replace(work, out_features=work.merged, matmuls=tuple(backward), merged=0)
+    share = Time(*(x * work.out_features / work.merged for x in own(wide, facts)))
+    return total([own(replace(work, matmuls=(forward,), merged=0), facts), share])
+
+
+def shared(works: Sequence[Work], facts: Device) -> Time:
+    """What linears with one input pay once between them."""
+    launch = Time(facts.rates.few_token_launch * any(map(_is_one_launch, works)))
+    return total([launch, _copies(works, "input", facts)])
+
+
+def overhead(works: Sequence[Work], facts: Device) -> Time:
+    """What a whole graph pays once: to keep its weights fresh, and to clear its amaxes."""
+    refresh = Time(facts.rates.refresh * any(x.is_ready for x in works))
+    return total([refresh, _launches(2 * any(not x.is_served for x in works), facts)])
+
+
+def beside(rest: Rest, facts: Device) -> Time:
+    """What a graph takes with no linears."""
+    rates = facts.rates
+    gpu = rest.moved / rates.bytes + rest.products / rates.plain
+    return Time(gpu, rates.host_call + rest.kernels * rates.host_other)
+
+
+def _is_one_launch(work: Work) -> bool:
+    """Whether it shares its matmul's launch with the others that read its input."""
+    return work.is_served and work.is_ready
+
+
+def _launches(count: int, facts: Device, moved: float = 0) -> Time:
+    rates = facts.rates
+    return Time(count * rates.launch + moved / rates.bytes, count * rates.host_kernel)
+
+
+def _overlapped(arithmetic: float, memory: float) -> float:
+    return (arithmetic**4 + memory**4) ** 0.25
+
+
+def _plain_matmul(work: Work, role: str, facts: Device) -> Time:
+    (m, n, k), rates = work.sides(role), facts.rates
+    # Float32 is taken to run as TF32, its fastest.
+    arithmetic = max(m * n, rates.plain_results) * k / rates.plain * work.size / 2
+    memory = (m * k + n * k + m * n) * work.size / rates.bytes
+    return Time(rates.plain_launch + _overlapped(arithmetic, memory), rates.host_plain)
+
+
+def _matmul(work: Work, role: str, matmul: Matmul | None, facts: Device) -> Time:
+    if matmul is None:
+        return _plain_matmul(work, role, facts)
+    (m, n, k), rates = work.sides(role), facts.rates
+    is_weight_only = role == "output" and matmul.left is None
+    memory = (m * k + n * k + m * n * work.size) / rates.bytes
+    if (work.is_served or is_weight_only) and m <= facts.few_tokens(is_weight_only, n):
+        # A narrow weight leaves a part of the card idle, unless others are in its launch.
+        rows = max(n, rates.few_token_rows * n / (work.joined or n))
+        arithmetic = m * rows * k / (rates.weight_only if is_weight_only else rates.few_tokens)
+        memory = max(memory, rows * k / rates.bytes)
+        return Time(rates.few_token_launch + _overlapped(arithmetic, memory), rates.host_kernel)
+    if matmul.left is None or matmul.right is None:
+        decoding = _launches(1, facts, (m if matmul.left else n) * k * (1 + work.size))
+        return total([decoding, _plain_matmul(work, role, facts)])
+    columns = work.joined or n
+    if block_of(matmul.right) and not is_mx(matmul.right):
+        rate, host = rates.blocks, rates.host_blocks
+        results = max(m * columns, rates.blocks_results)
+    else:
+        rate = rates.fp8 * (1 if k <= fast_terms(matmul, role) else _PRECISE)
+        host, results = rates.host_fp8, max(m * columns, rates.fp8_results)
+        # A shared buffer has a scale for each row, whatever the recipe.
+        by_rows = work.joined or "rowwise" in (matmul.left.granularity, matmul.right.granularity)
+        if by_rows and facts.row_scale_wave:
+            results = _in_whole_waves(m, columns, *facts.row_scale_wave)
+    arithmetic = n / columns * results * (k + rates.fp8_terms) / rate
+    return Time(rates.fp8_launch + _overlapped(arithmetic, memory), host)
+
+
+def _in_whole_waves(rows: int, columns: int, tiles: int, side: int) -> int:
+    """How many results a matmul could have given in the same time."""
+    needed = math.ceil(rows / side) * math.ceil(columns / side)
+    return math.ceil(needed / tiles) * tiles * side**2
+
+
+def _copies(works: Sequence[Work], tensor: str, facts: Device) -> Time:
+    """Making the FP8 copies of a tensor that all of `works` read."""
+    copies: set[tuple[str, Operand]] = {
+        (role, operand)
+        for work in works
+        for role, side in _READERS[tensor]
+        if (operand := getattr(dict(work.matmuls).get(role), side, None))
+    }
+    if not copies or (tensor == "weight" and works[0].is_ready):
+        return Time()
+    work, count, rates = works[0], len(copies), facts.rates
+    m, n, k = work.sides("output")
+    rows, columns = {"input": (m, k), "weight": (n, k), "gradient": (m, n)}[tensor]
+    # Backward reads a weight again for its second copy, and an input that has scales by lines.
+    by_blocks = all(block_of(operand) for _, operand in copies)
+    casts = 1 if tensor == "gradient" or (by_blocks and tensor == "input") else count
+    if by_blocks:
+        has_amax = False
+    elif any(operand.granularity == "tensorwise" for _, operand in copies):
+        has_amax = True
+    elif all(role == "output" for role, _ in copies):
+        has_amax = False
+    else:
+        has_amax = tensor == "gradient" or count == 1 or not fits_one_read(rows, columns)
+    size = rows * columns * work.size
+    is_fused = tensor in work.fused
+    moved = (casts + has_amax * rates.again - is_fused * rates.fused) * size
+    return _launches(casts + has_amax, facts, moved + count * rows * columns)

@@ -1,0 +1,47 @@
+import math
+import re
+import runpy
+import sys
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from helpers import reasons, rewritten
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fp8_compile
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_distilgpt2_keeps_its_perplexity(no_codegen):
+    name = "distilbert/distilgpt2"
+    model = AutoModelForCausalLM.from_pretrained(name).eval()
+    prose = " ".join(" ".join(topics[key] for key in ("objects", "execmodel", "import")).split())
+    ids = AutoTokenizer.from_pretrained(name)(prose, return_tensors="pt", verbose=False).input_ids
+    ids = ids[0, : 2 * 512].view(2, 512)
+
+    def perplexity(model):
+        with torch.no_grad():
+            return math.exp(model(input_ids=ids, labels=ids, use_cache=False).loss)
+
+    with fp8_compile.capture() as report:
+        ratio = perplexity(torch.compile(model, backend="fp8")) / perplexity(model)
+    parts = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
+    assert rewritten(report) == [f"transformer.h.{i}.{part}" for i in range(6) for part in parts]
+    assert list(reasons(report)) == ["lm_head"]
+    assert 1e-5 < abs(ratio - 1) < 0.03
+
+
+def test_the_example_trains_on_the_cpu(no_codegen, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    # For its bf16 run, which names no backend.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(sys, "argv", ["train_llama.py", "--steps", "20"])
+    runpy.run_path(str(ROOT / "examples" / "train_llama.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert "14 of 15 ops run in FP8" in output
+    first, *_, held_out = map(float, re.search(r"^fp8 (.*) \S+$", output, re.MULTILINE)[1].split())
+    assert held_out < 0.8 * first
+    assert abs(float(re.search(r"held-out loss (\S+)%", output)[1])) < 1

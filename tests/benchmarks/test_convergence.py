@@ -43,6 +43,7 @@ def test_a_card_trains_no_recipe_that_it_only_emulates(pretend_to_be):
     assert convergence.training_recipes(torch.device("cuda")) == []
 
 
+@pytest.mark.slow
 def test_a_recipe_follows_the_bf16_run_of_its_seed(no_codegen, tmp_path):
     size = Size(64, 64, 2, VOCABULARY, 4, 16, steps=10, held_out_steps=1, learning_rate=3e-3)
     for first in range(0, 800, 100):

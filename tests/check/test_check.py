@@ -42,6 +42,7 @@ def command(monkeypatch, capsys):
     return lambda: (runner.main(["--workers", "1"]), capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_sound_card_passes(command, monkeypatch):
     chosen = [("blockwise", "training"), ("rowwise", "decoding")]
     assert set(chosen) < set(recipes.trials(devices.DEVICES["gfx942"]))
@@ -54,6 +55,7 @@ def test_a_sound_card_passes(command, monkeypatch):
     assert "blockwise, training, 128 tokens" in output and "checks passed" in output
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_a_wrong_kernel(command, monkeypatch):
     right = small_batch.dequantize
     monkeypatch.setattr(small_batch, "dequantize", lambda *args: right(*args).roll(1, 0))

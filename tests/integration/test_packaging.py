@@ -61,6 +61,7 @@ def git_url(checkout):
     return f"git+{checkout.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_an_install_works_with_no_import(checkout, tmp_path, source):
     site = tmp_path / "site"

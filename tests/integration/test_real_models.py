@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import pytest
 import torch
 from helpers import reasons, rewritten
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -15,6 +16,7 @@ import fp8_compile
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_distilgpt2_keeps_its_perplexity(no_codegen):
     name = "distilbert/distilgpt2"
     model = AutoModelForCausalLM.from_pretrained(name).eval()
@@ -34,6 +36,7 @@ def test_distilgpt2_keeps_its_perplexity(no_codegen):
     assert 1e-5 < abs(ratio - 1) < 0.03
 
 
+@pytest.mark.slow
 def test_the_example_trains_on_the_cpu(no_codegen, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     # For its bf16 run, which names no backend.

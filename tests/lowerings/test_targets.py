@@ -123,6 +123,7 @@ def largest_expert_tiles(e4m3, heights, x):
     return amax, [expert_ops.grouped_mm(*operands, rows, x.dtype, -1, None) for rows in heights]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", TARGETS)
 def test_every_kernel_compiles_for_the_card(card):
     facts, launched = devices.DEVICES[card], defaultdict(set)

@@ -124,7 +124,7 @@ def compile_graph(
         """A hit in the cache of whole compiles skips the passes, unless `always` is set."""
         with (
             aot.rerun_joint_passes() if always else nullcontext(),
-            aot.quick_unwrapping(StoredTensor),
+            patches.patch_subclass_unwrapping(StoredTensor),
         ):
             return inductor.compile_fx(
                 module,

@@ -1,20 +1,16 @@
 """The private APIs for AOTAutograd's graphs and their symbolic sizes."""
 
-import functools
 import traceback
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchSubclassWrapper
-from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
 
 __all__ = ["HigherOrderOperator", "OpOverload", "detect_fake_mode", "statically_known_true"]
 EMBEDDING_BAGS = (
@@ -28,60 +24,13 @@ TO_COPY = torch.ops.aten._to_copy.default
 PER_SAMPLE_WEIGHTS_BACKWARD = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
 
 
-# AOTAutograd's graphs.
-
-
 def rerun_joint_passes() -> AbstractContextManager[Any]:
-    """Skip the cache that holds whole compiles. The one for generated code still serves."""
+    """Skip AOTAutograd's cache, so that the joint passes run. Inductor's cache is still used."""
     return functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
-def quick_unwrapping(kind: type[Tensor]) -> AbstractContextManager[Any]:
-    """Have a graph that is compiled within take inputs of this subclass apart with no checks.
-
-    Torch 2.11 inspects each again on every call, which for a whole model takes about as long as
-    the GPU does to decode a token. Dynamo has guarded on their parts. Later versions generate code.
-    """
-    if torch.__version__ >= "2.12.0.dev0":
-        return nullcontext()
-    theirs = AOTDispatchSubclassWrapper.post_compile
-
-    def post_compile(wrapper: Any, compiled: Any, config: Any, *, runtime_metadata: Any) -> Any:
-        given = dict(_subclasses(runtime_metadata.subclass_inp_meta))
-        if (
-            not given
-            or not all(_is_only_parts(meta, kind) for meta in given.values())
-            or _subclasses(runtime_metadata.subclass_fw_graph_out_meta)
-        ):
-            return theirs(wrapper, compiled, config, runtime_metadata=runtime_metadata)
-        last_first = [(index, tuple(given[index].attrs)) for index in reversed(given)]
-
-        @functools.wraps(compiled)
-        def unwrapping(inputs: list[Any]) -> Any:
-            for index, names in last_first:
-                inputs[index : index + 1] = [getattr(inputs[index], name) for name in names]
-            return tuple(compiled(inputs))
-
-        return boxed(unwrapping)
-
-    return mock.patch.object(AOTDispatchSubclassWrapper, "post_compile", post_compile)
-
-
-def _subclasses(metas: Sequence[Any]) -> list[tuple[int, Any]]:
-    return [(index, x) for index, x in enumerate(metas) if isinstance(x, SubclassCreationMeta)]
-
-
-def _is_only_parts(meta: Any, kind: type[Tensor]) -> bool:
-    """Whether the graph takes a `kind` as its plain tensors, with no size besides."""
-    return (
-        issubclass(meta.original_subclass_type or type(meta.original_subclass), kind)
-        and meta.arg_count == len(meta.attrs)
-        and not _subclasses(list(meta.attrs.values()))
-    )
-
-
 def input_index(placeholder: fx.Node) -> int | None:
-    """Which of Dynamo's inputs a placeholder is, or is the local part of."""
+    """The position among Dynamo's inputs of a placeholder, or of the subclass that holds it."""
     return _index(placeholder.meta.get("desc"))
 
 
@@ -138,35 +87,33 @@ def written_as(node: fx.Node) -> object:
 
 
 def size_hint(size: int | torch.SymInt) -> int | None:
-    """The size first seen, with no guard added. None where it depends on data."""
+    """The value that a size had in the trace, or None if it depends on data. It adds no guard."""
     hint = size.node.hint if isinstance(size, torch.SymInt) else size
     # The ragged size of a nested tensor is its own hint.
     return None if hint is None or isinstance(hint, torch.SymInt) else int(hint)
 
 
 def size_symbols(size: int | torch.SymInt) -> set[Any]:
-    """The dynamic sizes that a size is computed from. Empty too where it depends on data."""
+    """The symbols that a size is computed from. It is empty for a static or data-dependent size."""
     is_dynamic = isinstance(size, torch.SymInt) and size_hint(size) is not None
     return set(size.node.expr.free_symbols) if is_dynamic else set()  # type: ignore[union-attr]
 
 
 def size_at(size: Any, values: dict[Any, int]) -> int | None:
-    """A size where its symbols have these values, and any other is 2. No guard is added."""
+    """Evaluate a size with these values for its symbols, and 2 for any other. It adds no guard."""
     if not (symbols := size_symbols(size)):
         return size_hint(size)
     try:
         return max(1, int(size.node.expr.xreplace({x: values.get(x, 2) for x in symbols})))
-    except ZeroDivisionError:  # The values are too small for the model, as for its patches.
+    except ZeroDivisionError:  # An image that is smaller than one patch, for example.
         return 1
 
 
 def promised_range(size: Any) -> tuple[float, float] | None:
-    """The least and the most that a dynamic size can be, if no guard may narrow that.
+    """The bounds of a dynamic size if no guard may narrow them, and otherwise None.
 
-    That is so after `mark_dynamic` with bounds, and for code that is compiled ahead of time.
+    They are fixed by `mark_dynamic` with bounds, and in code that is compiled ahead of time.
     """
-    from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
-
     shapes = size.node.shape_env
     bounded = {
         symbol
@@ -183,7 +130,7 @@ def promised_range(size: Any) -> tuple[float, float] | None:
 
 
 def size_key(size: int | torch.SymInt) -> Hashable:
-    """Equal for sizes that are the same expression, with no guard added."""
+    """A value that is equal for sizes with the same expression. It adds no guard."""
     return str(size.node.expr if isinstance(size, torch.SymInt) else size)
 
 

@@ -31,12 +31,9 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_leaves
 
-from fp8_compile.compat.modules import SHARDED, in_autograd_function, is_sharded
+from fp8_compile.compat.modules import SHARDED, in_autograd_function, is_sharded, modules_called_in
 
 __all__ = ["mark_static_address", "register_backend"]
-
-
-# Dynamo. The functions that read the current frame work only while a backend is being called.
 
 
 def frame_modules() -> list[nn.Module]:
@@ -67,13 +64,16 @@ def _frame_modules() -> list[tuple[nn.Module, Any]]:
 
 def _traced_frame() -> Any:
     """What Dynamo knows of the frame whose graph is being compiled."""
-    if ahead := _ahead_of_time():
+    if ahead := _aot_compile_variables():
         return ahead["graph_capture_output"].output_graph
     return InstructionTranslator.current_tx().output
 
 
-def _ahead_of_time() -> dict[str, Any]:
-    """The variables of `aot_compile`, if that is the caller. It ends the trace before compiling."""
+def _aot_compile_variables() -> dict[str, Any]:
+    """The local variables of `aot_compile` if that is the caller, and otherwise an empty dict.
+
+    `aot_compile` ends the trace before it calls the backend, so only it still has the frame.
+    """
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return next((x.f_locals for x in frames if x.f_code.co_name == "aot_compile_fullgraph"), {})
 
@@ -95,9 +95,9 @@ def guard_on_sharding() -> None:
 
 
 def real_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
-    """The user's tensors, where DDP has split the graph and given its pieces fake ones.
+    """`inputs`, with the user's tensors in place of the fake ones that DDP gives a split graph.
 
-    A result of an earlier piece stays fake, with the history that it had before the split.
+    An input that an earlier piece of the graph computes stays fake, and keeps its `grad_fn`.
     """
     found = []
     for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
@@ -110,7 +110,7 @@ def real_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
 
 def guard_on_autograd_function() -> None:
     """Have the frame compiled again where `in_autograd_function` gives another answer."""
-    if _ahead_of_time():
+    if _aot_compile_variables():
         return
     module = InstructionTranslator.current_tx().import_source(__name__)
     answer = CallFunctionNoArgsSource(AttrSource(module, in_autograd_function.__name__))
@@ -118,19 +118,16 @@ def guard_on_autograd_function() -> None:
 
 
 def running_modules() -> list[nn.Module]:
-    """The modules of this `torch.compile` call that graph breaks have left on the stack."""
-    calls = (x for x in _frames_of_call() if x.f_code is nn.Module._call_impl.__code__)
-    return [frame.f_locals["self"] for frame in calls]
+    """The modules that are running inside this `torch.compile` call, because of graph breaks."""
+    return list(modules_called_in(_frames_of_call()))
 
 
 def backend_of_running_call() -> Any:
     """The backend of the innermost `torch.compile` call on the stack, or None."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    for frame in frames:
-        if (frame.f_code.co_name, frame.f_code.co_filename) == _COMPILE_CALL:
-            call = eval_frame.innermost_backend(frame.f_locals["callback"])
-            return getattr(call, "compiler_fn", call)
-    return None
+    if not (frames := _frames_of_call()):
+        return None
+    call = eval_frame.innermost_backend(frames[0].f_locals["callback"])
+    return getattr(call, "compiler_fn", call)
 
 
 def is_compiling() -> bool:
@@ -155,12 +152,13 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
 
 
 def compiled_call_arguments() -> list[Any]:
+    """The leaves of the arguments of the innermost running call of a compiled function."""
     given = [(x.f_locals["args"], x.f_locals["kwargs"]) for x in _frames_of_call()[:1]]
     return tree_leaves(given)
 
 
 def _frames_of_call() -> list[FrameType]:
-    """The stack from the innermost call of a compiled function on."""
+    """The Python frames from the innermost call of a compiled function down to the caller."""
     frames = []
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         frames.append(frame)
@@ -178,8 +176,8 @@ def compile_call_state() -> dict[str, Any]:
 
 
 def _backend_of_call() -> Any:
-    backend = _ahead_of_time().get("backend") or _traced_frame().compiler_fn
-    # Under DDP it is a method of an object that splits the graph, made anew for each frame.
+    backend = _aot_compile_variables().get("backend") or _traced_frame().compiler_fn
+    # Under DDP, this is a method of the graph splitter, which is made anew for each frame.
     return getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)
 
 
@@ -206,10 +204,10 @@ def _compiled_functions() -> dict[int, CodeType]:
 
 def is_split_by_ddp() -> bool:
     """Whether the graph that is being compiled is a piece that DDP has cut out of a frame's."""
-    return getattr(torch._guards.TracingContext.try_get(), "ddp_optimizer_ctx", None) is not None
+    return getattr(TracingContext.try_get(), "ddp_optimizer_ctx", None) is not None
 
 
 def with_static_sizes(kind: Any) -> Any:
-    """Decorates a tensor subclass, whose sizes and offset Dynamo is then never to make dynamic."""
+    """Decorate a tensor subclass, so that Dynamo never makes its sizes or its offset dynamic."""
     kind._dynamo_static_indices = set(range(8))
     return kind

@@ -1,10 +1,8 @@
 """Inductor's private APIs: its entry points, its IR and its launches of Triton kernels."""
 
 import functools
-import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
@@ -12,11 +10,9 @@ from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import config as inductor_config
 from torch._inductor import ir, list_mode_options
 from torch._inductor.codecache import PyCodeCache, write_atomic
-from torch._inductor.codegen.wrapper import AllocateLine, PythonWrapperCodegen
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.dependencies import Dep, ReadWrites, StarDep
 from torch._inductor.ir import Pointwise, TensorBox
 from torch._inductor.kernel.mm import aten__fp8_mm as vendor_scaled_mm
 from torch._inductor.lowering import empty_strided, fallback_handler, lowerings, register_lowering
@@ -29,8 +25,9 @@ from torch._inductor.select_algorithm import (
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch._inductor.virtualized import ops as scalar_ops
-from torch.utils._ordered_set import OrderedSet
 from torch.utils._sympy.functions import FloorDiv, Max
+
+from fp8_compile.compat import patches
 
 __all__ = [
     "CustomGraphPass",
@@ -59,75 +56,20 @@ def reset_cuda_graphs() -> None:
     reset_cudagraph_trees()
 
 
-# Inductor's IR.
+def custom_passes(setting: Any) -> Iterable[Any]:
+    """The passes in one of Inductor's custom pass settings: none, one or a list."""
+    return setting if isinstance(setting, list | tuple) else filter(None, [setting])
 
 
 def generate_code(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-    # torch 2.14 passes our decompositions on, cannot hash them, and would then cache nothing.
+    """Compile one partitioned graph with Inductor."""
+    # Torch 2.14 passes our decompositions here. It cannot hash them, and would cache nothing.
     kwargs.pop("get_decomp_fn", None)
-    with (
-        mock.patch.object(PythonWrapperCodegen, "define_kernel", _define_for_static_launch),
-        mock.patch.object(PythonWrapperCodegen, "generate_kernel_call", _call_with_allocator),
-        mock.patch.object(AllocateLine, "should_reuse_buffer", _reuses_unless_large_copy),
-    ):
+    with patches.patch_wrapper_codegen():
         return compile_fx_inner(graph, inputs, **kwargs)
 
 
-_should_reuse_buffer = AllocateLine.should_reuse_buffer
-_LARGE_COPY_BYTES = 2**24
-
-
-def _reuses_unless_large_copy(allocation: Any, freed: Any, size: int) -> bool:
-    """Inductor holds a dead buffer for the next layer, even through attention's backward, whose own
-    memory it does not see. That spares the host an allocation, which counts only for a small one.
-    """
-    dtype = allocation.node.get_dtype()
-    is_large_copy = dtype.is_floating_point and dtype.itemsize == 1 and size >= _LARGE_COPY_BYTES
-    return not is_large_copy and _should_reuse_buffer(allocation, freed, size)
-
-
-_define_kernel = PythonWrapperCodegen.define_kernel
-_QUANTIZE_KERNEL = re.compile(
-    r"fp8_(amax|cast|cast_blocks|quantize_rows|row_leans|redo_leaning_mm)_\d+"
-)
-_AS_USER_KERNEL = re.compile(
-    r"user_autotune\((\s+)configs=\[(\{[^{}]*\})?\],(.*?)\s+custom_kernel=True,", re.DOTALL
-)
-
-
-def _define_for_static_launch(wrapper: Any, name: str, body: str, *args: Any, **kwargs: Any) -> Any:
-    """Declare a quantize kernel as Inductor declares one of its own that has a single config.
-
-    For a user's kernel, Triton builds a launcher with the C compiler, which takes as long as the
-    kernel itself and is slower to call. Inductor's setting against that does not reach its workers.
-    """
-    if _QUANTIZE_KERNEL.fullmatch(name):
-        body = _AS_USER_KERNEL.sub(
-            lambda x: f"fixed_config({x[1]}config={x[2] or {}},{x[3]}", body, count=1
-        )
-    if "make_tensor_descriptor" in body:
-        graph_state().setdefault("with descriptors", set()).add(name)
-    return _define_kernel(wrapper, name, body, *args, **kwargs)
-
-
-_generate_kernel_call = PythonWrapperCodegen.generate_kernel_call
-
-
-def _call_with_allocator(wrapper: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    """Give Triton its allocator before each launch of a kernel that builds TMA descriptors.
-
-    Each thread and each asyncio task has an allocator of its own. Torch 2.11 sets it before every
-    launch, and torch 2.14 only before a kernel's first.
-    """
-    is_python = not (V.graph.cpp_wrapper or V.graph.fx_wrapper)
-    if is_python and name in graph_state().get("with descriptors", ()):
-        device = V.graph.get_current_device_or_throw().type
-        allocate = f"lambda size, *_: torch.empty(size, dtype=torch.int8, device={device!r})"
-        wrapper.writeline(f"triton.set_allocator({allocate})")
-    return _generate_kernel_call(wrapper, name, *args, **kwargs)
-
-
-# In the `meta` of a node whose operands and result Inductor rounds under `emulate_precision_casts`.
+# This `meta` key makes Inductor round a node's operands and result under `emulate_precision_casts`.
 ROUNDS = "low_precision_pointwise_barrier"
 
 
@@ -168,14 +110,14 @@ def empty(size: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tens
 
 
 def in_memory(x: TensorBox) -> TensorBox:
-    """`x` written out, if it is not yet, with strides that no longer change."""
+    """Have `x` stored in a buffer, if it is not yet, and fix its strides."""
     stored = ir.ExternKernel.realize_input(x)
     ir.as_storage_and_layout(stored, freeze=True)
     return TensorBox(stored)
 
 
 def contiguous(x: TensorBox) -> Any:
-    """`x` as a matmul's input: written out, contiguous, and at an aligned address."""
+    """Make `x` fit to be a matmul's input: in a contiguous buffer, at an aligned address."""
     stored = ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(x))
     if not V.graph.sizevars.statically_known_multiple_of(stored.get_layout().offset, 16):
         stored = ir.ExternKernel.require_contiguous(ir.ExternKernel.copy_input(stored))
@@ -200,9 +142,9 @@ def fastest(name: str, choices: list[Any], inputs: list[Any], layout: Any) -> Te
 
 
 def load_source(source: str) -> Any:
-    """A module with a file in Inductor's cache, since Triton reads its functions from files.
+    """Import source code from a file in Inductor's cache, since Triton reads kernels from files.
 
-    Do not keep it for another compile: the cache's folder may be gone by then.
+    Do not keep the module for another compile, because the cache's folder may be gone by then.
     """
     return PyCodeCache.load(source)
 
@@ -212,11 +154,10 @@ def launch(
 ) -> None:
     """Add a launch of a hand-written Triton kernel to the code that Inductor is generating.
 
-    `written` names all the arguments that it stores to. Without them, they are worked out.
+    `written` names all the arguments that it stores to. If it is empty, Inductor finds them.
     """
     table = triton_kernel_wrap.kernel_side_table
-    analysis = functools.partial(_declared, written) if written else _analyze_once
-    with mock.patch.object(triton_kernel_wrap, _ANALYSIS, analysis):
+    with patches.patch_write_analysis(written):
         lowerings[triton_kernel_wrap.triton_kernel_wrapper_mutation](
             kernel_idx=table.add_kernel(_with_warps(kernel, warps)),
             constant_args_idx=table.add_constant_args({}),
@@ -224,35 +165,6 @@ def launch(
             tma_descriptor_metadata={},
             kwargs=arguments,
         )
-
-
-# To learn which arguments a kernel writes, Inductor runs Triton's front end for every launch. Even
-# once for each quantize kernel, that is a fifth of a compile.
-_ANALYSIS = next(
-    name
-    for name in ("identify_accessed_tensors", "identify_mutated_tensors")
-    if hasattr(triton_kernel_wrap, name)
-)
-_analyze = getattr(triton_kernel_wrap, _ANALYSIS)
-_analyses: dict[Hashable, Any] = {}
-
-
-def _declared(written: Sequence[str], kernel: Any, arguments: dict[str, Any], *_: Any) -> Any:
-    accesses = getattr(triton_kernel_wrap, "TensorAccesses", None)
-    if accesses is None:
-        return list(written)
-    tensors = [name for name, value in arguments.items() if isinstance(value, TensorBox)]
-    reads, writes = (OrderedSet[Dep](map(StarDep, names)) for names in (tensors, written))
-    return accesses(ReadWrites(reads, writes, OrderedSet()), can_fuse_epilogue=False)
-
-
-def _analyze_once(kernel: Any, arguments: dict[str, Any], *rest: Any) -> Any:
-    """For our kernels, the answer depends only on which pointers are None."""
-    source = getattr(kernel, "src", None) or kernel.fn.src
-    key = source, frozenset(name for name, value in arguments.items() if value is None)
-    if key not in _analyses:
-        _analyses[key] = _analyze(kernel, arguments, *rest)
-    return _analyses[key]
 
 
 @functools.cache
@@ -263,8 +175,3 @@ def _with_warps(kernel: Any, warps: int) -> Any:
     if warps == triton.Config({}).num_warps:
         return kernel
     return triton.autotune([triton.Config({}, num_warps=warps)], key=[])(kernel)
-
-
-def custom_passes(setting: Any) -> Iterable[Any]:
-    """The passes in one of Inductor's custom pass settings: none, one or a list."""
-    return setting if isinstance(setting, list | tuple) else filter(None, [setting])

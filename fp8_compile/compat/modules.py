@@ -2,14 +2,13 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo import (
-    eval_frame,
-)
+from torch._dynamo import eval_frame
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._python_dispatch import _disable_current_modes as untraced
@@ -28,13 +27,14 @@ FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 call_vendor_scaled_mm = torch._scaled_mm
-
-
-# Tensors and modules.
+# FSDP sets this attribute on each module whose weights it shards.
+SHARDED = "_is_fsdp_managed_module"
+# The attributes under which torch's wrappers hold a module.
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def version(tensor: Tensor) -> int:
-    """A count of the writes that autograd has seen. An inference tensor keeps none."""
+    """How many writes to a tensor autograd has seen, or -1 for an inference tensor."""
     return -1 if tensor.is_inference() else tensor._version
 
 
@@ -71,11 +71,6 @@ def is_sharded(module: nn.Module) -> bool:
     return getattr(module, SHARDED, False)
 
 
-SHARDED = "_is_fsdp_managed_module"
-# The attributes under which torch's wrappers hold a module.
-WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-
-
 def in_sharded_module() -> bool:
     """Whether the call of any module on the stack has had FSDP gather its weights."""
     return any(map(is_sharded, called_modules()))
@@ -83,12 +78,15 @@ def in_sharded_module() -> bool:
 
 def called_modules() -> Iterator[nn.Module]:
     """The modules whose calls are running, innermost first."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return modules_called_in(frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def modules_called_in(frames: Iterable[FrameType]) -> Iterator[nn.Module]:
     return (x.f_locals["self"] for x in frames if x.f_code is nn.Module._call_impl.__code__)
 
 
 def gathered_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """The parameters that FSDP2 puts in place of the shards during a call, and their places."""
+    """The module, name and value of each full weight that FSDP2 swaps in for a call."""
     for unit in (x for x in model.modules() if hasattr(type(x), "_get_fsdp_state")):
         state = unit._get_fsdp_state()  # type: ignore[operator]
         # Torch 2.11 has at most one group.
@@ -117,7 +115,7 @@ def refuse_replicas(module: nn.Module, refuse: Callable[[], None]) -> None:
 
 
 def drop_own_compile(module: Any) -> None:
-    """Leave a module to whichever compile is running. Only `vars(module)` changes."""
+    """Undo a module's own `compile`, so that an outer one traces it. Only its `vars` change."""
     vars(module).pop("_compiled_call_impl", None)
     is_wrapper = isinstance(module, eval_frame.OptimizedModule)
     if is_wrapper and not isinstance(module.dynamo_ctx, eval_frame.DisableContext):
@@ -144,7 +142,7 @@ def in_autograd_function() -> bool:
 
 
 class ModuleWithDerivedBuffers(nn.Module):
-    """Works its buffers out again after `to`, `to_empty` or the like, on it or on a parent."""
+    """A module that recomputes its buffers after `to` or `to_empty`, on it or on a parent."""
 
     recompute_module_buffers: Any
 

@@ -1,21 +1,25 @@
-"""The patches of other libraries that last longer than one compile.
+"""Every patch of another library: Dynamo, AOTAutograd, Inductor, Accelerate and Hugging Face.
 
-None of them changes what another backend does.
+None of them changes what another backend does. Each has a test in tests/compat/test_patches.py that
+shows the library's behaviour without it. When that test fails, the patch can be deleted.
 """
 
 import copy
+import functools
 import importlib.abc
 import importlib.util
+import inspect
 import re
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch._dynamo.eval_frame import (
@@ -24,15 +28,37 @@ from torch._dynamo.eval_frame import (
     set_code_exec_strategy,
 )
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchSubclassWrapper
+from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
+from torch._higher_order_ops import triton_kernel_wrap
+from torch._inductor.codegen.wrapper import AllocateLine, PythonWrapperCodegen
+from torch._inductor.dependencies import Dep, ReadWrites, StarDep
+from torch._inductor.ir import TensorBox
+from torch._inductor.virtualized import V
+from torch.utils._ordered_set import OrderedSet
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fp8_compile.compat.modules import modules_on_stack
+from fp8_compile.compat.aot import boxed
+from fp8_compile.compat.modules import is_sharded, modules_on_stack
+
+
+@contextmanager
+def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+# Dynamo: patched from the import of this package on.
 
 
 class TracedBackend:
     """A backend for which Dynamo traces frames with the settings below."""
 
-    # How many versions of a frame each module may have, if the user's limit is lower.
+    # Each module may have at least this many compiled versions of a frame, whatever Dynamo's limit.
     least_versions = 0
     # The names of integer attributes whose values must not be compiled into a graph.
     dynamic_attributes: Sequence[str] = ()
@@ -66,16 +92,16 @@ class _FrameCallback(CatchErrorsWrapper):
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         backend = innermost_backend(self).compiler_fn  # type: ignore[attr-defined]
-        # Dynamo counts a frame's versions over all modules of a class, and blocks that differ in
-        # an attribute such as `layer_idx` each need their own. So the limits count per module.
+        # Dynamo counts a frame's versions over all modules of a class, but blocks that differ in
+        # an attribute such as `layer_idx` each need a version. So each module adds to the limits.
         callers = _callers.setdefault(frame.f_code, set())
         callers.add(id(next(modules_on_stack(), None)))
         versions = len(callers) * max(dynamo_config.recompile_limit, backend.least_versions)
         settings: dict[str, Any] = {
             "recompile_limit": versions,
             "accumulated_recompile_limit": max(dynamo_config.accumulated_recompile_limit, versions),
-            # Without this, a checkpointed block that writes to outside state runs eagerly, as those
-            # of transformers do. The write happens in forward, and is not repeated in backward.
+            # A checkpointed block of transformers writes to outside state, and would run eagerly
+            # without this. With it, the write happens in forward and is not repeated in backward.
             "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
             # Without these guards, a block with a hook inside gets the graph of one without it.
             "skip_nnmodule_hook_guards": False,
@@ -103,8 +129,9 @@ class _FrameCallback(CatchErrorsWrapper):
 def _yield_to_earlier_versions(guards: Any, frame: Any, callback: Any) -> None:
     """Have a new version of a frame refuse the calls that an earlier version accepts.
 
-    Inside a checkpoint, backward calls the frame again and must get the version that forward got,
-    or other tensors are saved. Dynamo would try a later version for dynamic sizes first.
+    Under activation checkpointing, backward calls the frame again. It must get the version that
+    forward got, or it saves other tensors. Dynamo tries the newest version first, and one that was
+    compiled for dynamic sizes would accept the call.
     """
     earlier = [
         entry.guard_manager
@@ -125,7 +152,8 @@ def _yield_to_earlier_versions(guards: Any, frame: Any, callback: Any) -> None:
 def patch_dynamo() -> None:
     """Have `torch.compile` copy our options at once, and trace with `_FrameCallback`.
 
-    Dynamo itself tells a backend nothing until it has traced the first graph.
+    Dynamo calls a backend only after it has traced the first graph. By then the settings for
+    tracing come too late, and the user may have edited the dict of options.
     """
     original = CatchErrorsWrapper.__init__
 
@@ -141,13 +169,173 @@ def patch_dynamo() -> None:
 
 
 def _copy_in_order(value: Any) -> Any:
-    """Dynamo shares code between calls with equal options, and the first of `overrides` wins.
+    """A copy of options that equals another only if their keys are in the same order.
 
-    Two `OrderedDict`s are equal only if their orders are.
+    Dynamo shares code between calls with equal options, but the order of `overrides` matters.
     """
     if isinstance(value, dict):
         return OrderedDict((key, _copy_in_order(item)) for key, item in value.items())
     return copy.copy(value) if isinstance(value, list | set) else value
+
+
+# AOTAutograd and Inductor: patched only while one of our graphs is compiled.
+
+
+def patch_subclass_unwrapping(kind: type[Tensor]) -> AbstractContextManager[Any]:
+    """Have graphs that are compiled in the block unwrap inputs of the class `kind` with no checks.
+
+    This is for torch 2.11 only, which inspects each such input again on every call. For a whole
+    model that takes about as long as the GPU needs to decode a token. The checks are redundant,
+    because Dynamo has guarded on the inner tensors.
+    """
+    if torch.__version__ >= "2.12.0.dev0":
+        return nullcontext()
+    original = AOTDispatchSubclassWrapper.post_compile
+
+    def post_compile(wrapper: Any, compiled: Any, config: Any, *, runtime_metadata: Any) -> Any:
+        given = dict(_subclasses(runtime_metadata.subclass_inp_meta))
+        if (
+            not given
+            or not all(_is_only_inner_tensors(meta, kind) for meta in given.values())
+            or _subclasses(runtime_metadata.subclass_fw_graph_out_meta)
+        ):
+            return original(wrapper, compiled, config, runtime_metadata=runtime_metadata)
+        last_first = [(index, tuple(given[index].attrs)) for index in reversed(given)]
+
+        @functools.wraps(compiled)
+        def unwrapping(inputs: list[Any]) -> Any:
+            for index, names in last_first:
+                inputs[index : index + 1] = [getattr(inputs[index], name) for name in names]
+            return tuple(compiled(inputs))
+
+        return boxed(unwrapping)
+
+    return _replaced(AOTDispatchSubclassWrapper, "post_compile", post_compile)
+
+
+def _subclasses(metas: Sequence[Any]) -> list[tuple[int, Any]]:
+    return [(index, x) for index, x in enumerate(metas) if isinstance(x, SubclassCreationMeta)]
+
+
+def _is_only_inner_tensors(meta: Any, kind: type[Tensor]) -> bool:
+    """Whether an input is a `kind` that the graph takes as plain tensors, with no dynamic size."""
+    return (
+        issubclass(meta.original_subclass_type or type(meta.original_subclass), kind)
+        and meta.arg_count == len(meta.attrs)
+        and not _subclasses(list(meta.attrs.values()))
+    )
+
+
+@contextmanager
+def patch_wrapper_codegen() -> Iterator[None]:
+    """Apply the next three patches to the Python code that Inductor writes around its kernels."""
+    with (
+        _replaced(AllocateLine, "should_reuse_buffer", _reuses_unless_large_copy),
+        _replaced(PythonWrapperCodegen, "define_kernel", _define_for_static_launch),
+        _replaced(PythonWrapperCodegen, "generate_kernel_call", _call_with_allocator),
+    ):
+        yield
+
+
+_should_reuse_buffer = AllocateLine.should_reuse_buffer
+_LARGE_COPY_BYTES = 2**24
+
+
+def _reuses_unless_large_copy(allocation: Any, freed: Any, size: int) -> bool:
+    """Have Inductor free a large FP8 buffer after its last use, and not hold it for reuse.
+
+    Inductor would hold it even through attention's backward, whose memory it does not see, and so
+    raise the peak. Reuse saves the host one allocation, which matters only for a small buffer.
+    """
+    dtype = allocation.node.get_dtype()
+    is_large_copy = dtype.is_floating_point and dtype.itemsize == 1 and size >= _LARGE_COPY_BYTES
+    return not is_large_copy and _should_reuse_buffer(allocation, freed, size)
+
+
+_define_kernel = PythonWrapperCodegen.define_kernel
+_QUANTIZE_KERNEL = re.compile(
+    r"fp8_(amax|cast|cast_blocks|quantize_rows|row_leans|redo_leaning_mm)_\d+"
+)
+_AS_USER_KERNEL = re.compile(
+    r"user_autotune\((\s+)configs=\[(\{[^{}]*\})?\],(.*?)\s+custom_kernel=True,", re.DOTALL
+)
+
+
+def _define_for_static_launch(wrapper: Any, name: str, body: str, *args: Any, **kwargs: Any) -> Any:
+    """Declare a quantize kernel as one of Inductor's own, so that it gets the static launcher.
+
+    For a user's kernel, Triton builds a launcher with the C compiler. That takes as long as
+    compiling the kernel, and the launcher is slower to call. Inductor has a setting against this,
+    but the setting does not reach its compile workers.
+    """
+    if _QUANTIZE_KERNEL.fullmatch(name):
+        body = _AS_USER_KERNEL.sub(
+            lambda x: f"fixed_config({x[1]}config={x[2] or {}},{x[3]}", body, count=1
+        )
+    if "make_tensor_descriptor" in body:
+        _kernels_with_descriptors().add(name)
+    return _define_kernel(wrapper, name, body, *args, **kwargs)
+
+
+def _kernels_with_descriptors() -> set[str]:
+    return vars(V.graph).setdefault("_fp8_compile_descriptor_kernels", set())
+
+
+_generate_kernel_call = PythonWrapperCodegen.generate_kernel_call
+
+
+def _call_with_allocator(wrapper: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Give Triton its allocator before each launch of a kernel that builds TMA descriptors.
+
+    Each thread and each asyncio task has an allocator of its own. Torch 2.11 sets it before every
+    launch, but torch 2.14 sets it only before a kernel's first launch.
+    """
+    is_python = not (V.graph.cpp_wrapper or V.graph.fx_wrapper)
+    if is_python and name in _kernels_with_descriptors():
+        device = V.graph.get_current_device_or_throw().type
+        allocate = f"lambda size, *_: torch.empty(size, dtype=torch.int8, device={device!r})"
+        wrapper.writeline(f"triton.set_allocator({allocate})")
+    return _generate_kernel_call(wrapper, name, *args, **kwargs)
+
+
+_ANALYSIS = next(
+    name
+    for name in ("identify_accessed_tensors", "identify_mutated_tensors")
+    if hasattr(triton_kernel_wrap, name)
+)
+_analyze = getattr(triton_kernel_wrap, _ANALYSIS)
+_analyses: dict[Hashable, Any] = {}
+
+
+def patch_write_analysis(written: Sequence[str]) -> AbstractContextManager[None]:
+    """Tell Inductor that a kernel writes the arguments `written`, or else analyze it only once.
+
+    To learn which arguments a kernel writes, Inductor runs Triton's front end for every launch.
+    Even one such run for each quantize kernel takes a fifth of a compile.
+    """
+    analysis = functools.partial(_declared, written) if written else _analyze_once
+    return _replaced(triton_kernel_wrap, _ANALYSIS, analysis)
+
+
+def _declared(written: Sequence[str], kernel: Any, arguments: dict[str, Any], *_: Any) -> Any:
+    accesses = getattr(triton_kernel_wrap, "TensorAccesses", None)
+    if accesses is None:
+        return list(written)
+    tensors = [name for name, value in arguments.items() if isinstance(value, TensorBox)]
+    reads, writes = (OrderedSet[Dep](map(StarDep, names)) for names in (tensors, written))
+    return accesses(ReadWrites(reads, writes, OrderedSet()), can_fuse_epilogue=False)
+
+
+def _analyze_once(kernel: Any, arguments: dict[str, Any], *rest: Any) -> Any:
+    """What one of our kernels writes depends only on its source and on which pointers are None."""
+    source = getattr(kernel, "src", None) or kernel.fn.src
+    key = source, frozenset(name for name, value in arguments.items() if value is None)
+    if key not in _analyses:
+        _analyses[key] = _analyze(kernel, arguments, *rest)
+    return _analyses[key]
+
+
+# Accelerate, transformers and diffusers: patched until the process ends.
 
 
 def patch_accelerate() -> None:
@@ -163,7 +351,7 @@ def _add_backend_name(module: ModuleType) -> None:
 
 
 def _after_import(name: str, action: Callable[[ModuleType], None]) -> None:
-    """Run `action` on a module once something else has imported it, which takes seconds."""
+    """Run `action` on a module once something else imports it, since importing takes seconds."""
     if name in sys.modules:
         action(sys.modules[name])
         return
@@ -185,6 +373,68 @@ def _after_import(name: str, action: Callable[[ModuleType], None]) -> None:
 
     sys.meta_path.insert(0, Finder())
 
+
+_SAVING_CLASSES = {
+    "transformers.modeling_utils": "PreTrainedModel",
+    "diffusers.models.modeling_utils": "ModelMixin",
+    "diffusers.pipelines.pipeline_utils": "DiffusionPipeline",
+}
+_patched_modules: set[str] = set()
+
+
+def patch_save_pretrained(quantized: type[Tensor]) -> None:
+    """Have `save_pretrained` refuse a model with `quantized` tensors before it writes anything.
+
+    transformers and diffusers overwrite a folder's `config.json` first and fail at the weights
+    later, which leaves the old weights beside a config that does not describe them. Neither has a
+    hook that runs before the write. Only libraries that are already imported are patched.
+    """
+    for module, name in _SAVING_CLASSES.items():
+        base = getattr(sys.modules.get(module), name, None)
+        if base and module not in _patched_modules:
+            _patched_modules.add(module)
+            base.save_pretrained = _guarded_save(base.save_pretrained, quantized)
+
+
+def _guarded_save(save: Callable[..., Any], quantized: type[Tensor]) -> Callable[..., Any]:
+    def first_quantized(tensors: Iterator[tuple[str, Any]]) -> str | None:
+        return next((name for name, tensor in tensors if isinstance(tensor, quantized)), None)
+
+    @functools.wraps(save)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if first_quantized(_named_parameters(self)) is not None:
+            given = inspect.signature(save).bind(self, *args, **kwargs).arguments
+            if (
+                name := first_quantized(_tensors_to_save(self, given.get("state_dict")))
+            ) is not None:
+                raise RuntimeError(
+                    f"save_pretrained cannot write the quantized weight {name!r}, and has left "
+                    "the folder as it was. Save the model that holds it with "
+                    "fp8_compile.save_checkpoint(model, folder)."
+                )
+        return save(self, *args, **kwargs)
+
+    return save_pretrained
+
+
+def _named_parameters(owner: Any) -> Iterator[tuple[str, Any]]:
+    """The parameters of a model, or of the models in a pipeline."""
+    for prefix, model in ({"": owner} if isinstance(owner, nn.Module) else vars(owner)).items():
+        if isinstance(model, nn.Module):
+            for fqn, module in model.named_modules(prefix=prefix):
+                # FSDP may hold a gathered FP8 weight here, and saves the float shards.
+                if not is_sharded(module):
+                    yield from module.named_parameters(prefix=fqn, recurse=False)
+
+
+def _tensors_to_save(owner: Any, state: dict[str, Any] | None) -> Iterator[tuple[str, Any]]:
+    # Of a model that has adapters, transformers saves only those.
+    if hasattr(owner, "get_adapter_state_dict") and getattr(owner, "_hf_peft_config_loaded", False):
+        state = owner.get_adapter_state_dict(state_dict=state)
+    return _named_parameters(owner) if state is None else iter(state.items())
+
+
+# The dispatcher: patched while a report is open.
 
 # Each matmul op, and the positions of its two operands.
 _MATMULS = {

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from fp8_compile.compat import aot, dynamo, pretrained_guard
+from fp8_compile.compat import aot, dynamo, patches
 from fp8_compile.compat.modules import (
     NO_TORCH_FUNCTION,
     return_and_correct_aliasing,
@@ -53,7 +53,7 @@ class StoredTensor(Tensor):
 
     def __init__(self, *_: Any) -> None:
         # Here, because every way of giving a model a quantized weight makes one of these.
-        pretrained_guard.install(StoredTensor)
+        patches.patch_save_pretrained(StoredTensor)
 
     def dequantize(self) -> Tensor:
         """Its values, as a plain tensor."""

@@ -15,7 +15,7 @@ from torch._inductor.utils import run_and_get_code
 from benchmarks.layers import Projections
 from benchmarks.models import Block, Size
 from fp8_compile import quantize_
-from fp8_compile.compat import inductor
+from fp8_compile.compat import patches
 
 pytest.importorskip("triton")
 import simulator
@@ -106,14 +106,14 @@ def test_a_kernel_that_builds_descriptors_has_an_allocator_in_any_thread(monkeyp
 
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
 def test_a_quantize_kernel_declares_all_that_triton_sees_it_write(recipe, monkeypatch):
-    declared, pairs = inductor._declared, []
+    declared, pairs = patches._declared, []
 
     def both(written, *launch):
-        found = declared(written, *launch), inductor._analyze_once(*launch)
+        found = declared(written, *launch), patches._analyze_once(*launch)
         pairs.append([x if isinstance(x, list) else list(x.read_writes.writes) for x in found])
         return found[0]
 
-    monkeypatch.setattr(inductor, "_declared", both)
+    monkeypatch.setattr(patches, "_declared", both)
     launches(mlp(512, 1024), randn(2048, 512), recipe=recipe)
     assert len(pairs) >= 4 and all(own == seen for own, seen in pairs)
 

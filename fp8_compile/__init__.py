@@ -18,6 +18,10 @@ from fp8_compile.model.quantize import quantize_
 from fp8_compile.ops.embedding.packing import pack_rows, unpack_rows
 from fp8_compile.tools.enable import enable
 from fp8_compile.tools.explain import explain
+from fp8_compile.tools.summarize import summarize
+
+# pyproject.toml reads the version from this line.
+__version__ = "0.1.0"
 
 __all__ = [
     "BoundsCheckMode",
@@ -37,6 +41,7 @@ __all__ = [
     "pack_rows",
     "quantize_",
     "save_checkpoint",
+    "summarize",
     "unpack_rows",
 ]
 

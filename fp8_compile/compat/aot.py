@@ -29,6 +29,11 @@ def rerun_joint_passes() -> AbstractContextManager[Any]:
     return functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
+def schema_arguments(op: Any) -> list[Any]:
+    """The arguments in an op's schema. Each has a `name`, a `type` and `has_default_value()`."""
+    return list(op._schema.arguments)
+
+
 def input_index(placeholder: fx.Node) -> int | None:
     """The position among Dynamo's inputs of a placeholder, or of the subclass that holds it."""
     return _index(placeholder.meta.get("desc"))

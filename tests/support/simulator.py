@@ -29,9 +29,8 @@ from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
-from fp8_compile.compat import inductor
 from fp8_compile.config import devices
-from fp8_compile.lowerings.matmul import blockwise
+from fp8_compile.lowerings.matmul import blockwise, small_batch
 from fp8_compile.ops import linear_reference as reference
 
 TARGETS = {
@@ -444,7 +443,8 @@ def simulate(name, run=True):
                 "_scaled_mm",
                 functools.partial(_vendor_scaled_mm, gpu),
             ),
-            (inductor, "call_vendor_scaled_mm", functools.partial(_vendor_scaled_mm, gpu)),
+            (blockwise, "call_vendor_scaled_mm", functools.partial(_vendor_scaled_mm, gpu)),
+            (small_batch, "call_vendor_scaled_mm", functools.partial(_vendor_scaled_mm, gpu)),
             (blockwise, "_launch_on_hopper", hopper),
             (triton.JITFunction, "run", lambda *args, **kw: _launch_directly(gpu, *args, **kw)),
             *((triton_heuristics, kind, heuristic(kind)) for kind in _HEURISTICS),

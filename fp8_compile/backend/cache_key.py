@@ -23,7 +23,7 @@ def cache_key(
     names: GraphInputs,
     rounds: bool,
 ) -> str:
-    """All that decides the generated code and that torch's own cache keys leave out."""
+    """A hash of everything that affects the generated code and is not in torch's own cache keys."""
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     callers = [names.caller(aot.module_ids(node)) for graph in graphs for node in graph.nodes]
     ranges = [
@@ -32,7 +32,7 @@ def cache_key(
         if isinstance(size, torch.SymInt) and aot.size_symbols(size)
     ]
     facts = (
-        _source_hash(),
+        source_hash(Path(__file__).parents[1]),
         options,
         rounds,
         callers,
@@ -53,13 +53,13 @@ def cache_key(
 
 
 @functools.cache
-def _source_hash() -> str:
-    # In a checkout the last two are symlinks, which `rglob` does not follow.
-    package = Path(__file__).parents[1]
+def source_hash(package: Path) -> str:
+    """A hash of the package's code, which is the same for a checkout and for its wheel."""
+    # In a checkout the last two folders are symlinks, which `rglob` does not follow. In a wheel
+    # they are real, and the set keeps their files from counting twice.
     folders = package, package / "passes", package / "lowerings"
-    files = [file for folder in folders for file in sorted(folder.rglob("*.py*"))]
-    files = [file for file in files if "__pycache__" not in file.parts]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    files = {x for folder in folders for glob in ("*.py", "*.jinja") for x in folder.rglob(glob)}
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 
 def devices_of(inputs: Sequence[Any]) -> list[devices.Device]:

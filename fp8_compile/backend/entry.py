@@ -156,7 +156,7 @@ def _dropping_copies(compiled: Callable[..., Any], positions: Sequence[int]) -> 
 
     @functools.wraps(compiled)
     def step(*inputs: Any) -> Any:
-        weight_cache.drop([inputs[position] for position in positions], frozen_tables=False)
+        weight_cache.CACHE.drop([inputs[position] for position in positions], frozen_tables=False)
         return compiled(*inputs)
 
     return step

@@ -1,16 +1,15 @@
-"""The quantized copies of weights and tables that `cache_weights=True` keeps between calls.
+"""The cached FP8 copies of weights, and packed copies of tables, for `cache_weights=True`.
 
-All compiled graphs share a copy. It belongs to its weight's storage and is freed with it. It is
-refreshed in place, so that CUDA graphs keep their addresses.
+All compiled graphs share a weight's copy, which is freed together with the weight's storage. A
+stale copy is quantized again in place, so that the addresses in CUDA graphs stay valid.
 """
 
-import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,17 +27,18 @@ from fp8_compile.ops.embedding.packing import check_rows_fit
 
 @dataclass(eq=False)
 class _Copy:
-    """One matrix's rows in a buffer."""
+    """The cached copy of one matrix, which is a range of rows in a `_Buffer`."""
 
     key: Hashable
-    storage: int
-    start: int
+    storage_id: int
+    first_row: int
     target: requantize.Target
+    # The weight's version when it was last quantized. None forces it to be quantized again.
     version: int | None
 
 
 class _Binding:
-    """A weight, and the memory that it was bound to when a graph asked for its copy."""
+    """A weight, and the memory that it pointed to when a graph asked for its copy."""
 
     def __init__(self, weight: Tensor) -> None:
         self.weight, self.memory = weakref.ref(weight), self._memory(weight)
@@ -54,24 +54,25 @@ class _Binding:
 
 @dataclass(eq=False)
 class _Buffer:
-    """The copies of projections that run as one matmul, or a single one."""
+    """The memory for one copy, or for the copies of projections that run as one matmul."""
 
     data: Tensor
     scale: Tensor
     copies: list[_Copy]
-    # For each graph that has asked for some of the copies, the weights that it read them for.
+    # For each graph that reads some of the copies, the weights that those stand for.
     readers: list[list[_Binding]] = field(default_factory=list)
-    # What a user's CUDA graph has captured. It must stay until the weights themselves go.
+    # The plans that a user's CUDA graph has captured. They must live as long as the weights.
     captured: list["_Plan"] = field(default_factory=list)
 
     def find(self, keys: Sequence[Hashable]) -> list[_Copy] | None:
+        """The consecutive copies with these keys, if the buffer has them."""
         runs = (self.copies[i : i + len(keys)] for i in range(len(self.copies)))
         return next((run for run in runs if [copy.key for copy in run] == list(keys)), None)
 
 
 @dataclass(eq=False)
 class _Plan:
-    """What one graph needs, for one set of weights."""
+    """The extra inputs of one graph for one set of weights, and how to bring them up to date."""
 
     inputs: list[Tensor] = field(default_factory=list)
     buffers: set[_Buffer] = field(default_factory=set)
@@ -82,35 +83,49 @@ class _Plan:
     versions: list[int] | None = None
 
 
-# By the `id` of a storage: its address, and the buffers that hold copies of it.
-_storages: dict[int, tuple[int, list[_Buffer]]] = {}
-_graphs: "weakref.WeakSet[CachedWeights]" = weakref.WeakSet()
-# By GPU: the stream of the last refresh, and an event after it.
-_last_refresh: dict[torch.device, tuple[Any, Any]] = {}
-# Rises when an optimizer has changed a weight that has a copy.
-_optimizer_steps = 0
-_lock = threading.RLock()
+class _Storage(NamedTuple):
+    """Where a weight's storage was when it was last seen, and the buffers that copy from it."""
+
+    address: int
+    buffers: list[_Buffer]
 
 
 class CachedWeights:
-    """A compiled graph, called with the FP8 weights that `hoist` took out of it."""
+    """A compiled graph, which is given the cached FP8 copies as further inputs on each call."""
 
     def __init__(self, graph: Callable[[list[Any]], Any], groups: Sequence[Sequence[Part]]) -> None:
         self.graph, self.groups = graph, groups
         self.positions = sorted({part.input for group in groups for part in group})
+        # The key is the addresses of the weights, since blocks of one class share a graph.
         self.plans: dict[tuple[int, ...], _Plan] = {}
-        _graphs.add(self)
+        CACHE.graphs.add(self)
 
     def __call__(self, inputs: list[Any]) -> Any:
-        with _lock:
-            inputs += self._fresh_copies(inputs)
+        with CACHE.lock:
+            inputs += CACHE.fresh_copies(self, inputs)
         return self.graph(inputs)
 
-    def _fresh_copies(self, inputs: Sequence[Any]) -> list[Tensor]:
-        weights = [inputs[position] for position in self.positions]
+
+class WeightCache:
+    """Makes, refreshes and frees the copies. The process has one, `CACHE`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.graphs: weakref.WeakSet[CachedWeights] = weakref.WeakSet()
+        # The key is the `id` of a weight's storage.
+        self.storages: dict[int, _Storage] = {}
+        # For each GPU, the stream of the last refresh and an event that was recorded after it.
+        self._last_refresh: dict[torch.device, tuple[Any, Any]] = {}
+        # This rises whenever an optimizer changes a weight that has a copy.
+        self._optimizer_steps = 0
+        self._optimizer_hook: object = None
+
+    def fresh_copies(self, graph: CachedWeights, inputs: Sequence[Any]) -> list[Tensor]:
+        """The data and scales that `graph` reads, after any stale ones are quantized again."""
+        weights = [inputs[position] for position in graph.positions]
         addresses = tuple(map(Tensor.data_ptr, weights))
         is_capturing = weights[0].is_cuda and torch.cuda.is_current_stream_capturing()
-        plan = self.plans.get(addresses)
+        plan = graph.plans.get(addresses)
         if plan is None:
             if is_capturing:
                 raise RuntimeError(
@@ -118,16 +133,16 @@ class CachedWeights:
                     "once before the capture, or compile it without cache_weights=True."
                 )
             with torch.inference_mode(False), torch.no_grad():
-                plan = _plan(self.groups, inputs)
-            self.plans[addresses] = plan
+                plan = self._plan(graph.groups, inputs)
+            graph.plans[addresses] = plan
         for buffer in plan.buffers if is_capturing else ():
             buffer.captured += [] if plan in buffer.captured else [plan]
-        with _in_turn(() if is_capturing else plan.gpus):
-            versions = [_optimizer_steps, *map(modules.version, weights)]
+        with self._after_last_refresh(() if is_capturing else plan.gpus):
+            versions = [self._optimizer_steps, *map(modules.version, weights)]
             ticket = 0
             if is_capturing:
-                # A captured mark would requantize on every replay, and one on another stream
-                # might come after the first.
+                # A ticket forces one refresh, on the first replay. A captured `mark_stale` would
+                # force one on every replay, and one on another stream might come too late.
                 ticket = requantize.new_ticket() if _changed(plan, inputs) else 0
             elif versions != plan.versions:
                 _mark_changed(plan, inputs)
@@ -137,6 +152,171 @@ class CachedWeights:
         for copy in plan.on_host:
             requantize.refresh_on_host(_matrix(inputs, plan.parts[copy]), copy.target)
         return plan.inputs
+
+    def drop(self, tensors: Sequence[Any], frozen_tables: bool = True) -> None:
+        """Free the copies of these weights, except those that a CUDA graph reads.
+
+        With `frozen_tables=False`, the copies of tables that need no gradient stay too.
+        """
+        if self.storages:
+            with self.lock:
+                found = {buffer for buffer in self.buffers_of(tensors) if not buffer.captured}
+                if found and not frozen_tables:
+                    trained = self.buffers_of(x for x in tensors if x.requires_grad)
+                    found = {x for x in found if x in trained or not x.copies[0].target.format}
+                self.remove(found)
+
+    @contextmanager
+    def temporary_copies(self) -> Iterator[None]:
+        """Free the copies that are made inside the block, when it ends."""
+        before = self.buffers()
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.remove(self.buffers() - before)
+
+    def buffers(self) -> set[_Buffer]:
+        return self._buffers_in(list(self.storages))
+
+    def buffers_of(self, tensors: Iterable[Any]) -> set[_Buffer]:
+        return self._buffers_in(_storage_ids(tensors))
+
+    def remove(self, buffers: set[_Buffer]) -> None:
+        # The garbage collector may call this in the middle of any loop, even one of these.
+        if not buffers:
+            return
+        for storage_id in {copy.storage_id for buffer in buffers for copy in buffer.copies}:
+            if storage := self.storages.get(storage_id):
+                others = [buffer for buffer in storage.buffers if buffer not in buffers]
+                self.storages[storage_id] = _Storage(storage.address, others)
+        for graph in list(self.graphs):
+            for key, plan in list(graph.plans.items()):
+                if not buffers.isdisjoint(plan.buffers):
+                    graph.plans.pop(key, None)
+        for buffer in buffers:
+            buffer.captured = []
+
+    def _buffers_in(self, storage_ids: Iterable[int]) -> set[_Buffer]:
+        return {x for found in map(self.storages.get, storage_ids) if found for x in found.buffers}
+
+    @contextmanager
+    def _after_last_refresh(self, gpus: Iterable[torch.device]) -> Iterator[None]:
+        """Make the block's kernels wait for the last refresh, if that was on another stream."""
+        streams, last = {gpu: torch.cuda.current_stream(gpu) for gpu in gpus}, self._last_refresh
+        for gpu, stream in streams.items():
+            if gpu in last and last[gpu][0] != stream:
+                stream.wait_event(last[gpu][1])
+        yield
+        for gpu, stream in streams.items():
+            last[gpu] = stream, stream.record_event(last[gpu][1] if gpu in last else None)
+
+    def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """Mark the copies of the weights that an optimizer has changed as stale.
+
+        A fused step does not raise a weight's version. With sparse gradients it may also miss the
+        elements that the refresh samples.
+        """
+        groups = optimizer.param_groups if self.storages else ()
+        stepped = _storage_ids(p for group in groups for p in group["params"] if p.grad is not None)
+        with self.lock:
+            for buffer in self._buffers_in(stepped):
+                self._optimizer_steps += 1
+                for copy in (copy for copy in buffer.copies if copy.storage_id in stepped):
+                    copy.version = None
+                    if buffer.captured:
+                        requantize.mark_stale(copy.target.state)
+
+    def _remove_abandoned(self, weights: Sequence[Tensor]) -> None:
+        """Free the copies that these weights, or others in their storages, no longer use.
+
+        A weight abandons its copy when it is replaced or its `.data` is set. Its old storage may
+        live on, for example as part of a larger tensor, so the copy cannot wait for that to end.
+        """
+        ids, nearby, abandoned = set(map(id, weights)), self.buffers_of(weights), set()
+        for buffer in self.buffers():
+            if buffer in nearby or any(id(x.weight()) in ids for xs in buffer.readers for x in xs):
+                buffer.readers = [xs for xs in buffer.readers if all(x.holds() for x in xs)]
+                if not (buffer.readers or buffer.captured):
+                    abandoned.add(buffer)
+        self.remove(abandoned)
+
+    def _track(self, weight: Tensor) -> int:
+        """Have a weight's copies freed together with its storage, and return that storage's id."""
+        storage = weight.untyped_storage()
+        if id(storage) not in self.storages:
+            weakref.finalize(storage, self._forget, id(storage)).atexit = False
+            self.storages[id(storage)] = _Storage(storage.data_ptr(), [])
+        address, buffers = self.storages[id(storage)]
+        if address != storage.data_ptr():  # It was resized, or moved to shared memory.
+            self.remove(set(buffers))
+            self.storages[id(storage)] = _Storage(storage.data_ptr(), [])
+        return id(storage)
+
+    def _forget(self, storage_id: int) -> None:
+        with self.lock:
+            self.remove(set(self.storages.pop(storage_id).buffers))
+
+    def _plan(self, groups: Sequence[Sequence[Part]], inputs: Sequence[Any]) -> _Plan:
+        if self._optimizer_hook is None:
+            hook = torch.compiler.disable(self._after_optimizer_step)
+            self._optimizer_hook = register_optimizer_step_post_hook(hook)
+        self._remove_abandoned([inputs[part.input] for group in groups for part in group])
+        plan = _Plan()
+        for group in groups:
+            buffer, copies = self._find_or_make(group, inputs)
+            positions, first = dict.fromkeys(part.input for part in group), group[0]
+            buffer.readers.append([_Binding(inputs[position]) for position in positions])
+            rows = slice(copies[0].first_row, copies[-1].first_row + group[-1].size[0])
+            has_one_scale = len(group) == 1 and not (first.rowwise or first.block)
+            scale = buffer.scale[rows.start if has_one_scale else _scale_rows(rows, first)]
+            plan.inputs += [buffer.data] if first.format else [buffer.data[rows], scale]
+            plan.buffers.add(buffer)
+            plan.parts.update(zip(copies, group, strict=True))
+        plan.gpus = {x.device for x in plan.inputs if x.is_cuda}
+        by_kernel = [x for x in plan.parts if devices.facts(x.target.data.device).runs_triton]
+        plan.on_host = [copy for copy in plan.parts if copy not in by_kernel]
+        matrices = [_matrix(inputs, plan.parts[copy]) for copy in by_kernel]
+        plan.launches = requantize.launches(matrices, [copy.target for copy in by_kernel])
+        return plan
+
+    def _find_or_make(
+        self, group: Sequence[Part], inputs: Sequence[Any]
+    ) -> tuple[_Buffer, list[_Copy]]:
+        weights = [inputs[part.input] for part in group]
+        storage_ids = list(map(self._track, weights))
+        keys = [
+            (storage_id, x.dtype, part._replace(input=0, offset=x.storage_offset() + part.offset))
+            for storage_id, x, part in zip(storage_ids, weights, group, strict=True)
+        ]
+        for buffer in self.storages[storage_ids[0]].buffers:
+            if copies := buffer.find(keys):
+                return buffer, copies
+        buffer = _new_buffer(group, keys, storage_ids, weights[0].device)
+        # A graph that ran some of these projections separately will now read the new buffer too.
+        older = (old for old in self.buffers_of(weights) if not old.captured)
+        self.remove({old for old in older if buffer.find([copy.key for copy in old.copies])})
+        for storage_id in set(storage_ids):
+            self.storages[storage_id].buffers.append(buffer)
+        return buffer, buffer.copies
+
+
+CACHE = WeightCache()
+
+
+def invalidate(model: nn.Module) -> None:
+    """Have the model's weights quantized again at its next call.
+
+    Only `cache_weights=True` needs this, after a write that changes only a few elements and that
+    autograd does not see, such as one through `.data` or NumPy.
+    """
+    model = unwrapped(model, "invalidate")
+    tensors = [*model.parameters(), *model.buffers()]
+    with CACHE.lock:
+        CACHE.drop(tensors)
+        for buffer in CACHE.buffers_of(tensors):
+            for copy in buffer.copies:
+                requantize.mark_stale(copy.target.state)
 
 
 def _changed(plan: _Plan, inputs: Sequence[Any]) -> dict[_Copy, int]:
@@ -154,142 +334,17 @@ def _mark_changed(plan: _Plan, inputs: Sequence[Any]) -> None:
         copy.version = version
 
 
-@contextmanager
-def _in_turn(gpus: Iterable[torch.device]) -> Iterator[None]:
-    """Put this refresh after the last one, which may have been on another stream."""
-    streams = {gpu: torch.cuda.current_stream(gpu) for gpu in gpus}
-    for gpu, stream in streams.items():
-        if gpu in _last_refresh and _last_refresh[gpu][0] != stream:
-            stream.wait_event(_last_refresh[gpu][1])
-    yield
-    for gpu, stream in streams.items():
-        event = _last_refresh[gpu][1] if gpu in _last_refresh else None
-        _last_refresh[gpu] = stream, stream.record_event(event)
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    """A fused step counts no write, and with sparse gradients the samples may miss it too."""
-    register_optimizer_step_post_hook(torch.compiler.disable(_after_optimizer_step))
-
-
-def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    global _optimizer_steps
-    groups = optimizer.param_groups if _storages else ()
-    stepped = _storages_of(p for group in groups for p in group["params"] if p.grad is not None)
-    with _lock:
-        for buffer in _buffers_in(stepped):
-            _optimizer_steps += 1
-            for copy in (copy for copy in buffer.copies if copy.storage in stepped):
-                copy.version = None
-                if buffer.captured:
-                    requantize.mark_stale(copy.target.state)
-
-
-@contextmanager
-def temporary_copies() -> Iterator[None]:
-    """Free the copies that are made inside the block."""
-    before = _buffers_in(list(_storages))
-    try:
-        yield
-    finally:
-        with _lock:
-            _remove(_buffers_in(list(_storages)) - before)
-
-
-def invalidate(model: nn.Module) -> None:
-    """Have the model's weights quantized again at its next call.
-
-    Only `cache_weights=True` needs this, after a write that reaches only a few elements and goes
-    around autograd, as through `.data` or NumPy.
-    """
-    model = unwrapped(model, "invalidate")
-    tensors = [*model.parameters(), *model.buffers()]
-    with _lock:
-        drop(tensors)
-        for buffer in _buffers_of(tensors):
-            for copy in buffer.copies:
-                requantize.mark_stale(copy.target.state)
-
-
-def drop(tensors: Sequence[Any], frozen_tables: bool = True) -> None:
-    """Free the copies of these weights, apart from those that a CUDA graph reads."""
-    if _storages:
-        with _lock:
-            found = {buffer for buffer in _buffers_of(tensors) if not buffer.captured}
-            if found and not frozen_tables:
-                trained = _buffers_of(x for x in tensors if x.requires_grad)
-                found = {x for x in found if x in trained or not x.copies[0].target.format}
-            _remove(found)
-
-
 def _check_table(table: Tensor, format: str) -> None:
-    """Raise the error that `pack_rows` would, which a kernel cannot. This waits for the GPU."""
+    """Raise the error that `pack_rows` would, since a kernel cannot. This waits for the GPU."""
     try:
         check_rows_fit(table, format)
     except ValueError as error:
         raise ValueError(f"In the {table.size(0)} x {table.size(1)} table: {error}") from None
 
 
-def _storages_of(tensors: Iterable[Any]) -> set[int]:
+def _storage_ids(tensors: Iterable[Any]) -> set[int]:
     plain = (x for x in tensors if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided)
     return {id(x.untyped_storage()) for x in plain}
-
-
-def _buffers_in(storages: Iterable[int]) -> set[_Buffer]:
-    return {buffer for storage in storages for buffer in _storages.get(storage, (0, ()))[1]}
-
-
-def _buffers_of(tensors: Iterable[Any]) -> set[_Buffer]:
-    return _buffers_in(_storages_of(tensors))
-
-
-def _remove(buffers: set[_Buffer]) -> None:
-    # The garbage collector may call this in the middle of any loop, itself included.
-    if not buffers:
-        return
-    for storage in {copy.storage for buffer in buffers for copy in buffer.copies}:
-        if entry := _storages.get(storage):
-            _storages[storage] = entry[0], [buffer for buffer in entry[1] if buffer not in buffers]
-    for graph in list(_graphs):
-        for key, plan in list(graph.plans.items()):
-            if not buffers.isdisjoint(plan.buffers):
-                graph.plans.pop(key, None)
-    for buffer in buffers:
-        buffer.captured = []
-
-
-def _remove_abandoned(weights: Sequence[Tensor]) -> None:
-    """Free the copies that these weights, or others in their storages, have left behind.
-
-    A weight leaves its copy when it is replaced or its `.data` is set. The old values may live on,
-    as one slice of a larger tensor does, so the end of their storage would come too late.
-    """
-    ids, nearby, abandoned = set(map(id, weights)), _buffers_of(weights), set()
-    for buffer in _buffers_in(list(_storages)):
-        if buffer in nearby or any(id(x.weight()) in ids for own in buffer.readers for x in own):
-            buffer.readers = [own for own in buffer.readers if all(x.holds() for x in own)]
-            if not (buffer.readers or buffer.captured):
-                abandoned.add(buffer)
-    _remove(abandoned)
-
-
-def _forget(storage: int) -> None:
-    with _lock:
-        _remove(set(_storages.pop(storage)[1]))
-
-
-def _watch(weight: Tensor) -> int:
-    """The `id` of a weight's storage, which from now on takes its copies with it."""
-    storage = weight.untyped_storage()
-    if id(storage) not in _storages:
-        weakref.finalize(storage, _forget, id(storage)).atexit = False
-        _storages[id(storage)] = storage.data_ptr(), []
-    address, buffers = _storages[id(storage)]
-    if address != storage.data_ptr():  # It was resized, or moved to shared memory.
-        _remove(set(buffers))
-        _storages[id(storage)] = storage.data_ptr(), []
-    return id(storage)
 
 
 def _matrix(inputs: Sequence[Any], part: Part) -> Tensor:
@@ -297,69 +352,27 @@ def _matrix(inputs: Sequence[Any], part: Part) -> Tensor:
     return weight.as_strided(part.size, part.stride, weight.storage_offset() + part.offset)
 
 
-def _plan(groups: Sequence[Sequence[Part]], inputs: Sequence[Any]) -> _Plan:
-    _watch_optimizers()
-    _remove_abandoned([inputs[part.input] for group in groups for part in group])
-    plan = _Plan()
-    for group in groups:
-        buffer, copies = _find_or_make(group, inputs)
-        positions = dict.fromkeys(part.input for part in group)
-        buffer.readers.append([_Binding(inputs[position]) for position in positions])
-        rows = slice(copies[0].start, copies[-1].start + group[-1].size[0])
-        has_one_scale = len(group) == 1 and not (group[0].rowwise or group[0].block)
-        scale = (
-            buffer.scale[rows.start] if has_one_scale else buffer.scale[_of_scales(rows, group[0])]
-        )
-        plan.inputs += [buffer.data] if group[0].format else [buffer.data[rows], scale]
-        plan.buffers.add(buffer)
-        plan.parts.update(zip(copies, group, strict=True))
-    plan.gpus = {x.device for x in plan.inputs if x.is_cuda}
-    by_kernel = [copy for copy in plan.parts if devices.facts(copy.target.data.device).runs_triton]
-    plan.on_host = [copy for copy in plan.parts if copy not in by_kernel]
-    matrices = [_matrix(inputs, plan.parts[copy]) for copy in by_kernel]
-    plan.launches = requantize.launches(matrices, [copy.target for copy in by_kernel])
-    return plan
-
-
-def _of_scales(rows: slice, part: Part) -> slice:
+def _scale_rows(rows: slice, part: Part) -> slice:
+    """The rows of a buffer's scales that cover these rows of its data."""
     height = part.block[0] if part.block else 1
     return slice(rows.start // height, -(-rows.stop // height))
 
 
-def _find_or_make(group: Sequence[Part], inputs: Sequence[Any]) -> tuple[_Buffer, list[_Copy]]:
-    weights = [inputs[part.input] for part in group]
-    storages = list(map(_watch, weights))
-    keys = [
-        (
-            storage,
-            weight.dtype,
-            part._replace(input=0, offset=weight.storage_offset() + part.offset),
-        )
-        for storage, weight, part in zip(storages, weights, group, strict=True)
-    ]
-    for buffer in _storages[storages[0]][1]:
-        if copies := buffer.find(keys):
-            return buffer, copies
-
-    device, rows = weights[0].device, sum(part.size[0] for part in group)
-    format, columns = group[0].format, group[0].size[1]
+def _new_buffer(
+    group: Sequence[Part], keys: Sequence[Hashable], storage_ids: list[int], device: torch.device
+) -> _Buffer:
+    rows, format, columns = sum(part.size[0] for part in group), group[0].format, group[0].size[1]
     width = layout_of(format, columns).width if format else reference.padded(columns)
     data = torch.empty(rows, width, dtype=group[0].dtype, device=device)
     shape = (rows, 0) if format else reference.scale_shape((rows, columns), True, group[0].block)
     scale = torch.empty(shape, dtype=reference.scale_type(group[0].block), device=device)
-    buffer = _Buffer(data, scale, [])
-    start = 0
-    for key, storage, part in zip(keys, storages, group, strict=True):
+    buffer, start = _Buffer(data, scale, []), 0
+    for key, storage_id, part in zip(keys, storage_ids, group, strict=True):
         own = slice(start, start + part.size[0])
-        arithmetic = part.read_as, part.rowwise, part.power_of_two, part.block, format
+        settings = part.read_as, part.rowwise, part.power_of_two, part.block, format
         target = requantize.Target(
-            data[own], scale[_of_scales(own, part)], requantize.new_state(device), *arithmetic
+            data[own], scale[_scale_rows(own, part)], requantize.new_state(device), *settings
         )
-        buffer.copies.append(_Copy(key, storage, start, target, version=None))
+        buffer.copies.append(_Copy(key, storage_id, start, target, version=None))
         start = own.stop
-    # A graph that ran some of these projections apart will read them from here too.
-    older = (old for old in _buffers_of(weights) if not old.captured)
-    _remove({old for old in older if buffer.find([copy.key for copy in old.copies])})
-    for storage in set(storages):
-        _storages[storage][1].append(buffer)
-    return buffer, buffer.copies
+    return buffer

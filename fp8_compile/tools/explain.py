@@ -83,7 +83,7 @@ def explain(
         recording() as recorder,
     ):
         recorder.know(modules[:1])
-        undo.enter_context(weight_cache.temporary_copies())
+        undo.enter_context(weight_cache.CACHE.temporary_copies())
         # After a graph break, as at each of FSDP's blocks, a block would go to its own backend.
         for module in modules:
             drop_own_compile(module)

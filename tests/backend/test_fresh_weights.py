@@ -73,7 +73,7 @@ def test_each_call_sees_every_write(quick_device, kind, context):
             model.load_state_dict({name: weight.roll(1, -1)}, strict=False)
 
         assert_follows(model, x, lambda: compiled(x), {**WRITES, "load": load}, options)
-    assert rewritten(report) and not weight_cache._buffers_of(model.parameters())
+    assert rewritten(report) and not weight_cache.CACHE.buffers_of(model.parameters())
 
 
 @pytest.mark.usefixtures("no_codegen")

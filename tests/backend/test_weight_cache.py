@@ -24,18 +24,14 @@ def fp8(model, dynamic=None, **options):
     return helpers.fp8(model, dynamic, **{"cache_weights": True, **options})
 
 
-def buffers():
-    return {buffer for _, held in weight_cache._storages.values() for buffer in held}
-
-
 def cached_bytes():
-    return sum(buffer.data.numel() for buffer in buffers())
+    return sum(buffer.data.numel() for buffer in weight_cache.CACHE.buffers())
 
 
 @pytest.fixture(autouse=True)
 def empty_cache():
     gc.collect()
-    weight_cache._remove(buffers())
+    weight_cache.CACHE.remove(weight_cache.CACHE.buffers())
 
 
 def step(model, **kind):
@@ -146,7 +142,7 @@ def test_the_refresh_kernels_give_the_references_bytes(
         for factor in (1, 0.3):
             model.w.data.mul_(factor)
             compiled(torch.ones(2, shape[1], device=kernel_device, dtype=dtype))
-            (buffer,) = buffers()
+            (buffer,) = weight_cache.CACHE.buffers()
             lines = (model.w.T if transposed else model.w).cpu()
             data, scale = ops_linear_reference.quantize_matrix(
                 lines, buffer.data.dtype, recipe != "tensorwise", recipe == "weight_only"
@@ -173,7 +169,7 @@ def test_shapes_and_blocks_share_one_copy_that_goes_with_the_model(quantizations
             for block in blocks:
                 fp8(block)(torch.ones(tokens, 32))
     assert len(quantizations) == 3 and cached_bytes() == 3 * 32 * 32
-    copies = [weakref.ref(buffer.data.untyped_storage()) for buffer in buffers()]
+    copies = [weakref.ref(buffer.data.untyped_storage()) for buffer in weight_cache.CACHE.buffers()]
     del blocks, block
     gc.collect()
     assert not any(copy() is not None for copy in copies)
@@ -208,7 +204,7 @@ def test_a_weight_that_is_bound_to_many_tensors_in_turn_has_one_copy(how, share_
             REBINDS[how](model[0], values)
             assert torch.equal(compiled(x), uncached(x))
     assert cached_bytes() == 32 * 32
-    assert sum(len(graph.plans) for graph in weight_cache._graphs) == 1
+    assert sum(len(graph.plans) for graph in weight_cache.CACHE.graphs) == 1
 
 
 def test_weights_that_are_slices_of_one_tensor_each_keep_their_copy(quantizations):
@@ -254,7 +250,7 @@ def test_nothing_is_cached_unless_that_is_asked_for(quantizations, setting):
     with torch.no_grad():
         fp8(model, cache_weights=setting)(x)
     checkpoint(fp8(model, cache_weights=setting), x, use_reentrant=True)
-    assert not quantizations and not buffers()
+    assert not quantizations and not weight_cache.CACHE.buffers()
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
@@ -264,10 +260,11 @@ def test_copies_kept_between_micro_batches(quick_device, recipe):
     for _ in range(2):
         expected = results(plain, x)
         got = results(cached, x)
-        kept = buffers()
+        kept = weight_cache.CACHE.buffers()
         torch.testing.assert_close([got, results(cached, x)], [expected] * 2, atol=0, rtol=0)
         # Under `rowwise`, backward transposes forward's copy.
-        assert cached_bytes() == (1 + (recipe != "rowwise")) * 64 * 96 and buffers() == kept
+        assert cached_bytes() == (1 + (recipe != "rowwise")) * 64 * 96
+        assert weight_cache.CACHE.buffers() == kept
         step(model, fused=True)
         got = results(cached, x)
         torch.testing.assert_close(got, results(plain, x), atol=0, rtol=0)
@@ -316,7 +313,7 @@ def test_a_computed_or_sharded_weight_is_not_cached():
     sharded._is_fsdp_managed_module = True
     with torch.no_grad():
         fp8(nn.Sequential(normed, copy.deepcopy(sharded)))(torch.ones(4, 32))
-    assert not buffers()
+    assert not weight_cache.CACHE.buffers()
 
 
 @pytest.mark.usefixtures("no_codegen")
@@ -330,7 +327,7 @@ def test_projections_merged_in_one_graph_and_apart_in_another_have_one_copy():
         first = compiled(x, True)
         compiled(x, False)
         assert torch.equal(compiled(x, True), first)
-    assert len(buffers()) == 1 and cached_bytes() == 3 * 32 * 32
+    assert len(weight_cache.CACHE.buffers()) == 1 and cached_bytes() == 3 * 32 * 32
 
 
 @pytest.mark.usefixtures("no_codegen")
@@ -349,13 +346,13 @@ def test_a_model_that_has_trained_is_freed_with_its_copies(quantizations):
     reference = weakref.ref(model)
     del model
     gc.collect()
-    assert quantizations and reference() is None and not buffers()
+    assert quantizations and reference() is None and not weight_cache.CACHE.buffers()
 
 
 def test_explain_keeps_no_copy(quantizations):
     model = mlp(32, 32)
     fp8_compile.explain(model, (torch.ones(4, 32),), options={"cache_weights": True})
-    assert quantizations and not buffers()
+    assert quantizations and not weight_cache.CACHE.buffers()
 
 
 @pytest.mark.usefixtures("no_codegen")

@@ -133,9 +133,9 @@ def test_ddp_serves_fresh_weights_between_steps(mesh):
     model, optimizer = fp8(ddp, cache_weights=True), torch.optim.SGD(ddp.parameters(), 1e-3)
     with torch.no_grad():
         before = model(x)
-    assert weight_cache._buffers_of(net.parameters())
+    assert weight_cache.CACHE.buffers_of(net.parameters())
     step(fp8(ddp), x)
-    assert not weight_cache._buffers_of(net.parameters())
+    assert not weight_cache.CACHE.buffers_of(net.parameters())
     optimizer.step()
     with torch.no_grad():
         assert sqnr(before, model(x)) < 20 < sqnr(net(x), model(x))
@@ -290,11 +290,11 @@ def test_evaluating_under_fsdp_caches_no_weight(mesh):
         # Its code, which keeps copies, is not to serve the sharded model.
         unsharded = Outer()
         unsharded(x)
-        copies = len(weight_cache._storages)
+        copies = len(weight_cache.CACHE.storages)
         assert copies
         for model in (Outer(), Functional()):
             fully_shard(model, mesh=mesh)(x)
-            assert len(weight_cache._storages) == copies
+            assert len(weight_cache.CACHE.storages) == copies
 
 
 @pytest.mark.parametrize("checkpointing", [None, "selective"])

@@ -81,7 +81,7 @@ def test_the_device_packs_the_bytes_of_pack_rows(kernel_device, format, dim):
     table[5], table[6] = 0, 1.5
     model = Model(lambda m, ids: m.table(ids), table=nn.Embedding.from_pretrained(table))
     fp8(model.to(kernel_device), embedding=format)(torch.zeros(1, device=kernel_device).long())
-    (buffer,) = weight_cache._buffers_of(model.parameters())
+    (buffer,) = weight_cache.CACHE.buffers_of(model.parameters())
     assert torch.equal(buffer.data.cpu(), pack_rows(table, format))
 
 
@@ -223,7 +223,7 @@ def test_tables_are_packed_once_and_stay_fresh(where):
         ):
             write(model.tables[1].weight)
             torch.testing.assert_close(compiled(*inputs), rounded(model, formats)(*inputs))
-        assert len(weight_cache._buffers_of(model.parameters())) == 3
+        assert len(weight_cache.CACHE.buffers_of(model.parameters())) == 3
         model.tables[2].weight[7, 1] = torch.inf
         for _ in range(2):
             with pytest.raises(ValueError, match=r"52 x 16 table.*row 7.*inf"):
@@ -242,12 +242,12 @@ def test_frozen_tables_are_rewritten_in_training_and_trained_ones_are_reported()
         "being trained" in reasons(report)["tables.0"] and "excluded" in reasons(report)["tables.2"]
     )
     assert model.tables[0].weight.grad.any()
-    kept = weight_cache._buffers_of(model.tables.parameters())
+    kept = weight_cache.CACHE.buffers_of(model.tables.parameters())
     compiled = fp8(model, recipe=None, embedding="fp8", exclude="tables.2")
     with torch.no_grad():
         compiled(*inputs)
     compiled(*inputs)
-    assert len(kept) == 1 and weight_cache._buffers_of(model.tables.parameters()) == kept
+    assert len(kept) == 1 and weight_cache.CACHE.buffers_of(model.tables.parameters()) == kept
 
 
 @pytest.mark.usefixtures("no_codegen")

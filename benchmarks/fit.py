@@ -14,7 +14,7 @@ import torch
 from benchmarks import command, layers
 from benchmarks.layers import FORCED, PLAIN, Timing
 from fp8_compile.config import devices
-from fp8_compile.passes.linear import cost_model
+from fp8_compile.passes import cost_model
 
 WIDTHS = (256, 512, 1024, 2048, 3072, 4096, 6144, 8192)
 TOKENS = (1, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)

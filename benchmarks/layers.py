@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 import fp8_compile
 from benchmarks import measure
-from fp8_compile.passes.linear import cost_model, profitability
+from fp8_compile.passes import cost_model
+from fp8_compile.passes.linear import profitability
 
 PLAIN, DEFAULT, FORCED = "bf16", "default", "force"
 # Served models take turns until they have read this much, so that no weight is still in L2.

@@ -54,6 +54,19 @@ class OpReport:
     flushed: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
+@dataclass(eq=False)
+class GraphOp:
+    """An op of a graph. Equal blocks share the graph, so only a call shows whose op it is."""
+
+    op: OpReport
+    # Which of the graph's inputs its weight comes from.
+    weight: int | None = None
+    # How many levels above the weight's module lies the one that names the op, if it is above it.
+    levels_up: int | None = None
+    # Tells apart the linears that read different slices of one parameter.
+    part: int = 0
+
+
 @dataclass(eq=False, repr=False)
 class Report:
     # Entries are named only when they are read, since a later call may show a wider model.

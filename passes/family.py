@@ -1,109 +1,144 @@
-"""Choose a recipe for each linear, or say why it stays in high precision."""
+"""What an op family provides, and the selection that all families share."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
 
-from fp8_compile.compat import aot
-from fp8_compile.config import devices
+from torch import fx
+
+from fp8_compile.config import devices, selection
 from fp8_compile.config.options import Options
-from fp8_compile.config.recipes import RECIPES, ROLES, Matmul, Recipe, as_served
-from fp8_compile.config.selection import (
-    DTYPES,
-    HEAD,
-    ROUTER,
-    check_stored,
-    lacks,
-    override_for,
-    wanted,
-)
-from fp8_compile.passes.graph.matmuls import Linear, Site
-from fp8_compile.passes.graph.nodes import is_always
-from fp8_compile.report import OpReport
+from fp8_compile.config.recipes import RECIPES, Matmul, Recipe, as_served
+from fp8_compile.config.weight_format import Part
+from fp8_compile.model.graph_inputs import GraphInputs
+from fp8_compile.passes.graph.candidates import Candidate, Site
+from fp8_compile.report import GraphOp
+
+C = TypeVar("C", bound=Candidate)
 
 
 @dataclass(frozen=True)
-class Choice:
-    """A linear with its recipe, or with the reason that it has none."""
+class Choice(Generic[C]):
+    """An op with its recipe or its row format, or with the reason that it has neither."""
 
-    linear: Linear
+    op: C
     recipe: Recipe | None = None
     reason: str | None = None
+    format: str | None = None
     speedup: float | None = None
 
     def matmuls(self) -> list[tuple[Site, Matmul]]:
-        recipe = as_served(self.recipe) if self.recipe and self.linear.is_served else self.recipe
-        pairs = ((site, getattr(recipe, site.role, None)) for site in self.linear.sites)
+        """The op's matmuls that the recipe quantizes."""
+        recipe = as_served(self.recipe) if self.recipe and self.op.is_served else self.recipe
+        pairs = ((site, getattr(recipe, site.role, None)) for site in self.op.sites)
         return [(site, matmul) for site, matmul in pairs if matmul is not None]
 
-    def entry(self) -> OpReport:
-        linear, hint = self.linear, aot.size_hint
-        roles = {site.role for site, _ in self.matmuls()}
-        return OpReport(
-            fqn=linear.fqn,
-            kind="linear",
-            rewritten=self.recipe is not None,
-            reason=self.reason,
-            input_shape=(hint(linear.tokens), hint(linear.in_features)),
-            weight_shape=(hint(linear.out_features), hint(linear.in_features)),
-            recipe=self.recipe,
-            matmuls=tuple(role for role in ROLES if role in roles),
-            expected_speedup=self.speedup,
+    def sites(self) -> list[Site]:
+        """The nodes that the rewrite replaces."""
+        if self.format and not self.op.packed_as:
+            return self.op.sites
+        return [site for site, _ in self.matmuls()]
+
+    def declined(self, reason: str | None) -> "Choice[C]":
+        """The op in high precision, if there is a reason for that."""
+        return replace(self, recipe=None, format=None, reason=reason) if reason else self
+
+
+@dataclass(frozen=True)
+class Family:
+    """A kind of op, and the three things that the pipeline does with it."""
+
+    # Its name in the report.
+    kind: str
+    # Finds its ops in a joint graph.
+    match: Callable[[fx.Graph, "Context"], Sequence[Candidate]]
+    # Declines the selected ops that have no kernel, or are not expected to be faster.
+    profitability: Callable[[Sequence[Choice[Any]], "Context"], list[Choice[Any]]]
+    # Replaces the nodes of the ops that are left, and returns how many it has replaced.
+    rewrite: Callable[[fx.Graph, Sequence[Choice[Any]], "Context"], int]
+
+
+@dataclass(kw_only=True)
+class Context:
+    """All that the passes know besides the graph. It is plain data, and one compile shares it."""
+
+    options: Options
+    inputs: GraphInputs
+    user_passes: Sequence[Callable[[fx.Graph], None]] = ()
+    # A reentrant checkpoint runs forward inside such a function without gradients, and is training.
+    in_autograd_function: bool = False
+    # Whether FSDP frees the graph's weights after forward.
+    in_sharded_module: bool = False
+    # Whether the graph is one of the pieces into which DDP has cut a frame.
+    is_split_by_ddp: bool = False
+    # Whether the backend has turned on Inductor's `emulate_precision_casts`.
+    emulates_casts: bool = False
+    # Whether each rewritten op also runs in high precision, for `explain(accuracy=True)`.
+    measures_error: bool = False
+    # Each of these lists gets a copy of each partitioned graph.
+    graph_lists: Sequence[list[fx.GraphModule]] = ()
+
+    # The steps on the joint graph fill in the following.
+    is_served: bool = False
+    # The inputs that get cached FP8 copies.
+    cached: set[fx.Node] = field(default_factory=set)
+    choices: dict[Family, list[Choice[Any]]] = field(default_factory=dict)
+    # None until the joint graph has been through the pipeline.
+    entries: list[GraphOp] | None = None
+    # For measuring errors: each op that is rewritten, and the node that keeps its arguments alive.
+    originals: dict[fx.Node, tuple[GraphOp, str, fx.Node]] = field(default_factory=dict)
+    nodes_before_rewrite: set[fx.Node] = field(default_factory=set)
+
+    # These describe the partitioned graph that is being worked on.
+    is_inference: bool = False
+    # The cached copies that it takes after its own inputs.
+    hoisted: list[tuple[Part, ...]] = field(default_factory=list)
+
+
+def select(op: C, context: Context) -> Choice[C]:
+    """Give an op the recipe or the format that the options and its weight call for."""
+    return _select_format(op, context.options) if op.is_table else _select_recipe(op, context)
+
+
+def _select_format(op: C, options: Options) -> Choice[C]:
+    format, reason = selection.wanted_format(op.fqn, options)
+    if op.packed_as and op.scheme is None and format not in (None, op.packed_as):
+        raise ValueError(
+            f"The table of {op.fqn or 'the model'} is stored as {op.packed_as!r}, which conflicts "
+            "with the embedding option. Leave that out, or start again from the float table."
         )
+    if op.packed_as:
+        return Choice(op, format=op.packed_as)
+    return Choice(op, format=format).declined(op.caveat or reason or op.obstacle)
 
 
-def choose(
-    linear: Linear, options: Options, model_is_stored: bool, role: str | None = None
-) -> Choice:
-    """`model_is_stored` says whether any weight of the model is stored in FP8.
-
-    `role` is the one that the model's structure gives the linear.
-    """
-    scheme, fqn = linear.stored.scheme if linear.stored else None, linear.fqn
-    is_asked = options.has_recipe or override_for(fqn, options) is not None
-    if scheme is None:
-        role = HEAD if linear.reads_embedding else role
-        role = role or (ROUTER if linear.picks_top_k else None)
-        recipe, reason = wanted(fqn, options, role)
-        if model_is_stored and not is_asked and role != HEAD:
-            reason = reason or "it was left out when the model was stored in FP8; see recipe"
-    else:
-        # Whoever stored a head or a router has asked for it.
-        recipe, reason = wanted(fqn, options, None)
-        if recipe is not None and is_asked:
-            check_stored(fqn, scheme, recipe)
-        recipe = recipe if is_asked else scheme.recipe
-    reason = reason or _impossible(linear)
-    device = devices.facts(linear.device)
-    if not reason and not options.force and (lack := lacks(device, recipe)):
-        if scheme is not None and device.runs_triton:
-            return Choice(linear, RECIPES["weight_only"], f"it runs weight-only: {lack}")
+def _select_recipe(op: C, context: Context) -> Choice[C]:
+    recipe, reason = _wanted_recipe(op, context)
+    reason, device = reason or op.obstacle, devices.facts(op.device)
+    if not reason and not context.options.force and (lack := selection.lacks(device, recipe)):
+        if op.scheme is not None and device.runs_triton:
+            return Choice(op, RECIPES["weight_only"], f"it runs weight-only: {lack}")
         reason = f"{lack}; force emulates its recipe"
-    reason = reason or _not_worthwhile(linear, options)
-    if reason:
-        return Choice(linear, reason=reason)
-    if not Choice(linear, recipe).matmuls():
-        return Choice(linear, reason="its recipe quantizes none of the matmuls in this graph")
-    if linear.strays:
-        return Choice(linear, recipe, "a batched backward matmul stays in high precision")
-    if scheme is not None and scheme.block_inputs and not scheme.has_recipes_block:
-        return Choice(linear, recipe, "its inputs stay in high precision: blocks are not 128 x 128")
-    return Choice(linear, recipe)
+    choice = Choice(op, recipe, op.caveat)
+    if not reason and not choice.matmuls():
+        reason = "its recipe quantizes none of the matmuls in this graph"
+    return choice.declined(reason)
 
 
-def _impossible(linear: Linear) -> str | None:
-    if linear.obstacle:
-        return linear.obstacle
-    if linear.dtype not in DTYPES:
-        return f"its dtype is {linear.dtype}; bfloat16, float16 and float32 can be rewritten"
-    sizes = (linear.tokens, linear.in_features, linear.out_features)
-    if any(is_always(size == 0) for size in sizes):
-        return "an operand is empty, so there is nothing to multiply"
-    return None
-
-
-def _not_worthwhile(linear: Linear, options: Options) -> str | None:
-    device = devices.facts(linear.device)
-    if options.force or device is devices.CPU or linear.stored is not None:
-        return None
-    if not device.native and linear.experts is not None:
-        return f"there are no kernels for experts on {device.name}; force emulates them"
-    return None
+def _wanted_recipe(op: Candidate, context: Context) -> tuple[Recipe | None, str | None]:
+    options, inputs = context.options, context.inputs
+    is_asked = options.has_recipe or selection.override_for(op.fqn, options) is not None
+    if op.scheme is not None:
+        # Whoever has quantized a head or a router has asked for it.
+        recipe, reason = selection.wanted(op.fqn, options, None)
+        if recipe is not None and is_asked:
+            selection.check_stored(op.fqn, op.scheme, recipe)
+        return recipe if is_asked else op.scheme.recipe, reason
+    if op.escapes_quantize and not options.has_recipe:
+        beside = {x.scheme.recipe for x in inputs.weights.values() if x.scheme}
+        options = replace(options, recipe=beside.pop()) if len(beside) == 1 else options
+    role = op.role if op.role == selection.HEAD else inputs.roles.get(op.fqn, op.role)
+    recipe, reason = selection.wanted(op.fqn, options, role)
+    if inputs.is_stored and not (is_asked or op.escapes_quantize or role == selection.HEAD):
+        reason = reason or "it was left out when the model was stored in FP8; see recipe"
+    return recipe, reason

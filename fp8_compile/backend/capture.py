@@ -9,11 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from fp8_compile.backend import eager_linears
-from fp8_compile.backend.graph_entries import GraphOp
 from fp8_compile.backend.recorder import Recorder
 from fp8_compile.compat import dynamo, patches
 from fp8_compile.compat.modules import in_backward
-from fp8_compile.report import Report
+from fp8_compile.report import GraphOp, Report
 
 # Shared by all threads: a model may be called from a worker of the thread that is capturing.
 _recorders: list[Recorder] = []

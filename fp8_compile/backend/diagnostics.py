@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from fp8_compile.backend.cache_key import devices_of
-from fp8_compile.backend.graph_entries import GraphOp
 from fp8_compile.compat import dynamo, inductor
 from fp8_compile.compat.modules import gathered_weights
 from fp8_compile.config import selection
@@ -21,7 +20,8 @@ from fp8_compile.model import caveats
 from fp8_compile.model.graph_inputs import VIEW_STEPS, GraphInputs, without_ddp
 from fp8_compile.model.parameters import slots_by_parameter
 from fp8_compile.model.roles import find_roles
-from fp8_compile.passes.linear import profitability
+from fp8_compile.passes.cost_model import QUANTIZE_FIRST
+from fp8_compile.report import GraphOp
 
 NAMES_SHOWN = 4
 
@@ -99,7 +99,7 @@ def idle_patterns_of(inputs: Sequence[Any], options: Options, names: GraphInputs
 
 
 def advice(entries: Sequence[GraphOp]) -> Iterator[str]:
-    if any(profitability.QUANTIZE_FIRST in (entry.op.reason or "") for entry in entries):
+    if any(QUANTIZE_FIRST in (entry.op.reason or "") for entry in entries):
         yield (
             "Some linears or tables stay in high precision, since quantizing their weights in "
             "every call would cost more than FP8 saves. To serve them in FP8, call "

@@ -18,20 +18,16 @@ from fp8_compile.backend.diagnostics import (
     warn_of_eager_linears,
     warn_once,
 )
-from fp8_compile.backend.graph_entries import GraphOp
-from fp8_compile.backend.inner_compile import PartCompiler
+from fp8_compile.backend.inner_compile import InnerCompile
 from fp8_compile.compat import aot, dynamo, inductor, patches
-from fp8_compile.compat.modules import in_autograd_function
+from fp8_compile.compat.modules import in_autograd_function, in_sharded_module
 from fp8_compile.config.options import Options, parse_options
 from fp8_compile.model.graph_inputs import GraphInputs
-from fp8_compile.passes import family
-from fp8_compile.passes.common import decompose, measure_error, precision_casts, stored_weights
-from fp8_compile.passes.embedding.rewrite import rewrite_look_ups
-from fp8_compile.passes.experts import profitability
-from fp8_compile.passes.experts.rewrite import rewrite_experts
-from fp8_compile.passes.graph import matmuls, weight_views
-from fp8_compile.passes.linear import merge_backward, rewrite
-from fp8_compile.passes.linear.profitability import review
+from fp8_compile.passes import pipeline
+from fp8_compile.passes.common import decompose, precision_casts
+from fp8_compile.passes.family import Context
+from fp8_compile.passes.pipeline import Stage
+from fp8_compile.report import GraphOp
 from fp8_compile.stored.base import StoredTensor
 
 
@@ -102,11 +98,8 @@ def compile_graph(
     if names.lasting and options.cache_weights is True:
         dynamo.guard_on_sharding()
     lowerings.register()
-    decompose.spell_out(module)
 
     rounds = precision_casts.is_for_fp8(options)
-    compile_part = PartCompiler(reports, options.cache_weights is True, rounds)
-
     settings = {precision_casts.SETTING: True} if rounds else {}
     settings.update(options.inductor, freezing=False)
     with inductor.inductor_config.patch(settings):
@@ -117,8 +110,20 @@ def compile_graph(
             )
         theirs = list(inductor.custom_passes(inductor.inductor_config.joint_custom_pre_pass))
         decompositions = decompose.keep_matmuls(inductor.select_decomp_table())
-    key = cache_key(module, inputs, options, names, rounds)
-    ours = _JointPass(options, names, theirs, key, inspect, compares, rounds)
+    context = Context(
+        options=options,
+        inputs=names,
+        user_passes=theirs,
+        in_autograd_function=in_autograd_function(),
+        in_sharded_module=in_sharded_module(),
+        is_split_by_ddp=dynamo.is_split_by_ddp(),
+        emulates_casts=rounds,
+        measures_error=compares,
+        graph_lists=[report.graphs for report in reports],
+    )
+    pipeline.run(Stage.DYNAMO, module.graph, context)
+    ours = _JointPass(context, cache_key(module, inputs, options, names, rounds), inspect)
+    compile_part = InnerCompile(context)
 
     def compile_with_passes(always: bool) -> Any:
         """A hit in the cache of whole compiles skips the passes, unless `always` is set."""
@@ -137,11 +142,11 @@ def compile_graph(
     entries_file = graph_entries.file_for(module, inputs, (ours.uuid(), sorted(settings.items())))
     # An open report gets the rewritten graphs, which only the passes make.
     compiled = compile_with_passes(always=bool(reports))
-    entries = graph_entries.load(entries_file) if ours.entries is None else None
+    entries = graph_entries.load(entries_file) if context.entries is None else None
     if entries is None:
-        if ours.entries is None:
+        if context.entries is None:
             compiled = compile_with_passes(always=True)
-        entries = ours.entries or []
+        entries = context.entries or []
         graph_entries.save(entries_file, entries)
     warn_once(advice(entries), warned)
     compiled = capture.reported(compiled, entries)
@@ -163,63 +168,22 @@ def _dropping_copies(compiled: Callable[..., Any], positions: Sequence[int]) -> 
 
 
 class _JointPass(inductor.CustomGraphPass):
-    """The user's own joint passes, then match, select and rewrite."""
+    """Inductor's hook for the pipeline's steps on the joint graph."""
 
-    def __init__(
-        self,
-        options: Options,
-        names: GraphInputs,
-        theirs: Sequence[Any],
-        key: str,
-        inspect: Inspect | None,
-        compares: bool,
-        rounds: bool,
-    ) -> None:
-        self.options, self.names = options, names
-        self.theirs, self.key, self.inspect, self.compares = theirs, key, inspect, compares
-        self.in_function = in_autograd_function()
-        self.rounds = rounds
-        # None until the pass has run.
-        self.entries: list[GraphOp] | None = None
+    def __init__(self, context: Context, key: str, inspect: Inspect | None) -> None:
+        self.context, self.key, self.inspect = context, key, inspect
 
     def __call__(self, graph: fx.Graph) -> None:
-        for their_pass in self.theirs:
-            their_pass(graph)
         if aot.is_subgraph(graph):
+            pipeline.user_passes(graph, self.context)
             return
-        names, options = self.names, self.options
-        # A reentrant checkpoint runs forward without gradients, and is training all the same.
-        serving = not (self.in_function or any(map(aot.is_tangent, graph.nodes)))
-        cached = (
-            weight_views.cacheable_inputs(graph, names) if options.cache_weights is True else set()
-        )
-        stored_weights.share_dequantizes(graph)
-        linears = matmuls.find_linears(graph, names, cached, serving)
-        choices = [
-            family.choose(x, options, names.is_stored, names.roles.get(x.fqn)) for x in linears
-        ]
-        choices = [profitability.review(choice, options) for choice in choices]
-        choices = review(choices, options)
-        entries = graph_entries.of_linears(choices, names)
-        comparisons = measure_error.Comparisons(graph, choices) if self.compares else None
-        if not comparisons:
-            choices = merge_backward.merge(choices)
-        dense = [x for x in choices if not x.linear.experts]
-        rewrite.rewrite_linears(graph, dense, cached, weight_views.steady_inputs(graph, names))
-        rewrite_experts(graph, [x for x in choices if x.linear.experts], cached)
-        tables = rewrite_look_ups(graph, names, options, serving)
-        if comparisons:
-            comparisons.insert([x.op for x in entries], tables)
-        stored_weights.reuse_stored_bytes(graph)
-        if self.rounds:
-            precision_casts.drop_if_idle(graph)
-        self.entries = [*graph_entries.of_tables(tables.values(), names), *entries]
+        pipeline.run(Stage.JOINT, graph, self.context)
         if self.inspect:
-            self.inspect(graph, self.entries)
+            self.inspect(graph, self.context.entries or [])
 
     def uuid(self) -> Any:
         """None turns the caches off, as a pass of the user's with no uuid would by itself."""
-        keys = [getattr(their_pass, "uuid", lambda: None)() for their_pass in self.theirs]
+        keys = [getattr(x, "uuid", lambda: None)() for x in self.context.user_passes]
         return None if None in keys else (self.key, *keys)
 
     def __deepcopy__(self, memo: object) -> "_JointPass":

@@ -1,6 +1,5 @@
 """What follows the partitioner: the late passes on each graph, then Inductor's code for it."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,39 +7,28 @@ from torch import fx
 
 from fp8_compile.backend import weight_cache
 from fp8_compile.compat import aot, inductor
-from fp8_compile.passes.common import (
-    fuse_quantize,
-    hoist_weights,
-    precision_casts,
-    realize_residuals,
-)
-from fp8_compile.passes.embedding import merge_bags
-from fp8_compile.passes.linear import small_batch
-from fp8_compile.report import Report
+from fp8_compile.passes import pipeline
+from fp8_compile.passes.common import precision_casts
+from fp8_compile.passes.family import Context
 
 
-class PartCompiler:
+class InnerCompile:
     """Compiles a forward, backward or inference graph."""
 
-    def __init__(self, reports: Sequence[Report], keeps: bool, rounds: bool) -> None:
-        self.reports, self.keeps, self.rounds, self.reads_cache = reports, keeps, rounds, False
+    def __init__(self, context: Context) -> None:
+        self.context, self.reads_cache = context, False
 
     def __call__(self, part: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        is_idle = self.rounds and precision_casts.is_dropped(part)
+        is_idle = self.context.emulates_casts and precision_casts.is_dropped(part)
         with inductor.inductor_config.patch({precision_casts.SETTING: False} if is_idle else {}):
             return self._compile(part, inputs, **kwargs)
 
     def _compile(self, part: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        is_inference = kwargs.get("is_inference", False)
-        groups = hoist_weights.hoist_weights(part, merge=is_inference) if self.keeps else []
-        merge_bags.merge_bags(part)
-        for report in self.reports:
-            report.graphs.append(fx.GraphModule(part, copy.deepcopy(part.graph)))
-        if is_inference:
-            realize_residuals.store_residuals(part.graph)
-        small_batch.choose_matmuls(part, is_inference)
-        fuse_quantize.fuse_quantizes(part)
-        if not groups:
+        is_inference = self.context.is_inference = kwargs.get("is_inference", False)
+        pipeline.run(pipeline.Stage.PARTITIONED, part.graph, self.context)
+        part.graph.lint()
+        part.recompile()
+        if not (groups := self.context.hoisted):
             return inductor.generate_code(part, inputs, **kwargs)
         # Training leaves the copies of frozen tables alone.
         self.reads_cache |= is_inference or any(group[0].format is None for group in groups)

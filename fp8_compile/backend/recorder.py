@@ -8,14 +8,13 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fp8_compile.backend.graph_entries import GraphOp
 from fp8_compile.compat.modules import modules_on_stack
 from fp8_compile.config import selection
 from fp8_compile.config.recipes import ROLES
 from fp8_compile.model.graph_inputs import named_modules, owner_name, without_ddp
 from fp8_compile.model.parameters import Slot, slots_by_parameter
 from fp8_compile.model.regions import region_of
-from fp8_compile.report import SOME_CALLS, OpReport, Report
+from fp8_compile.report import SOME_CALLS, GraphOp, OpReport, Report
 
 
 @dataclass

@@ -16,6 +16,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.ir import Pointwise, TensorBox
 from torch._inductor.kernel.mm import aten__fp8_mm as vendor_scaled_mm
 from torch._inductor.lowering import empty_strided, fallback_handler, lowerings, register_lowering
+from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.select_algorithm import (
     SymbolicGridFn,
@@ -45,6 +46,7 @@ __all__ = [
     "register_lowering",
     "scalar_ops",
     "select_decomp_table",
+    "stable_topological_sort",
     "vendor_scaled_mm",
     "write_atomic",
 ]

@@ -12,13 +12,12 @@ from torch import Tensor, fx, nn
 from fp8_compile.backend import weight_cache
 from fp8_compile.backend.capture import recording
 from fp8_compile.backend.entry import Backend, compile_graph
-from fp8_compile.backend.graph_entries import GraphOp
 from fp8_compile.compat import aot, dynamo
 from fp8_compile.compat.modules import drop_own_compile, tree_leaves, tree_map_only
 from fp8_compile.config.options import Options, parse_options
 from fp8_compile.model import regions
 from fp8_compile.ops.measure_error import with_figures
-from fp8_compile.report import Report, mending_patterns
+from fp8_compile.report import GraphOp, Report, mending_patterns
 
 
 def explain(

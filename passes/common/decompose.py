@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from fp8_compile.compat.modules import FUSED_ATTENTION, FUSED_ENCODER_LAYER
 from fp8_compile.ops import experts as expert_ops
+from fp8_compile.passes.family import Context
 
 aten = torch.ops.aten
 
@@ -27,10 +28,10 @@ def _mv(matrix: Tensor, vector: Tensor) -> Tensor:
     return torch.mm(matrix, vector.unsqueeze(1)).squeeze(1)
 
 
-def spell_out(module: fx.GraphModule) -> None:
-    """Replace the single ops that torch's attention and encoder layers become in inference.
+def decompose(graph: fx.Graph, context: Context) -> int:
+    """Spell out the single ops that torch's attention and encoder layers become in inference.
 
-    Also the opaque op that Hugging Face's experts use unless their weights are bfloat16.
+    The same goes for the opaque op that the experts of transformers use, except in bfloat16.
     """
     spelled_out: dict[Any, Any] = {
         FUSED_ATTENTION: _attention,
@@ -38,15 +39,18 @@ def spell_out(module: fx.GraphModule) -> None:
     }
     if hasattr(torch.ops.transformers, "grouped_mm_fallback"):
         spelled_out[torch.ops.transformers.grouped_mm_fallback] = _grouped
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):
-            for fused, replacement in spelled_out.items():
-                for node in part.graph.find_nodes(op="call_function", target=fused):
-                    with part.graph.inserting_before(node):
-                        call = part.graph.call_function(replacement, node.args, node.kwargs)
-                    node.replace_all_uses_with(call, propagate_meta=True)
-                    part.graph.erase_node(node)
-                    part.recompile()
+    count = 0
+    modules = graph.owning_module.modules() if graph.owning_module else ()
+    for part in (x for x in modules if isinstance(x, fx.GraphModule)):
+        for fused, replacement in spelled_out.items():
+            for node in part.graph.find_nodes(op="call_function", target=fused):
+                with part.graph.inserting_before(node):
+                    call = part.graph.call_function(replacement, node.args, node.kwargs)
+                node.replace_all_uses_with(call, propagate_meta=True)
+                part.graph.erase_node(node)
+                part.recompile()
+                count += 1
+    return count
 
 
 def _grouped(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:

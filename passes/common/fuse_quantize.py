@@ -17,11 +17,13 @@ from torch import fx
 from fp8_compile.compat import aot
 from fp8_compile.config import devices
 from fp8_compile.config.devices import fits_one_read
-from fp8_compile.ops import fused_quantize
+from fp8_compile.ops import fused_quantize as fused_ops
 from fp8_compile.ops import linear as linear_ops
+from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.nodes import (
     REPEATED,
     argument,
+    arguments,
     dependents,
     emit,
     evaluate,
@@ -46,12 +48,14 @@ from fp8_compile.passes.graph.pointwise_chain import (
 from fp8_compile.passes.graph.recompute import drop_unsaved_snapshots
 
 aten = torch.ops.aten
-# Where our amax of a tensor, in one launch and from its end, beats Inductor's.
+
+# From this size on, our amax of a whole tensor beats Inductor's. It takes one launch, and reads
+# the tensor from its end, which is still in the cache.
 TILED_MIN_ELEMENTS = 2**20
-# What a kernel has registers for.
+# How many matrices a kernel has the registers to produce, and to load.
 _MOST_MATRICES = 3
 _MOST_LOADS = 3
-# Instructions for each element, and how many an H100 runs while it moves a byte.
+# The instructions that each element needs, and how many an H100 runs while it moves a byte.
 _INSTRUCTIONS = {"erf": 12, "tanh": 8, "exp": 3, "sigmoid": 6, "div": 5, "reciprocal": 4}
 _JOB_INSTRUCTIONS = 5
 _INSTRUCTIONS_PER_BYTE = 7.5
@@ -72,6 +76,8 @@ class _Vectors(list[fx.Node]):
 
 @dataclass(eq=False)
 class _Source:
+    """A matrix, and the nodes that quantize it."""
+
     matrix: fx.Node
     amaxes: list[fx.Node] = field(default_factory=list)
     casts: list[fx.Node] = field(default_factory=list)
@@ -94,14 +100,14 @@ class _Source:
     def is_tiled(self) -> bool:
         return (
             self.is_read_twice
-            or any("columns" in argument(node, 1) for node in self.amaxes)
+            or any("columns" in argument(node, "over") for node in self.amaxes)
             or any(not _is_plain(node) for node in self.casts)
             or self.is_slow_to_produce
         )
 
     @property
     def is_slow_to_produce(self) -> bool:
-        """As an activation is, which Inductor works out for the amax and again for the cast.
+        """Whether it is a costly activation, which Inductor computes for amax and cast apart.
 
         Inductor's `exp` may also differ from ours in its last bit. So we take an activation of any
         size that backward works out again, and both passes then get the same bytes.
@@ -118,16 +124,16 @@ class _Source:
     @property
     def fits_one_read(self) -> bool:
         rows, columns = value(self.matrix).shape
-        has_atomics = any(argument(node, 1) != ["rows"] for node in self.amaxes)
+        has_atomics = any(argument(node, "over") != ["rows"] for node in self.amaxes)
         return isinstance(columns, int) and fits_one_read(
             aot.size_hint(rows) or 0, columns, has_atomics
         )
 
     @property
     def is_read_twice(self) -> bool:
-        """For a tensor's amax and then its cast, with no producer to take the first."""
+        """Whether it is read from memory once for the tensor's amax and again for the cast."""
         return (
-            any("tensor" in argument(node, 1) for node in self.amaxes)
+            any("tensor" in argument(node, "over") for node in self.amaxes)
             and (aot.size_hint(value(self.matrix).numel()) or 0) >= TILED_MIN_ELEMENTS
             and is_written(self.matrix)
         )
@@ -138,34 +144,32 @@ class _Source:
             return False
         (amax,) = self.amaxes
         return (
-            sorted(argument(amax, 1)) in (["columns", "rows"], ["rows"])
-            and (len(argument(amax, 1)) == 1 or not any(_factors(amax)))
-            and list(results(amax)[argument(amax, 1).index("rows")].users) == self.casts
+            sorted(argument(amax, "over")) in (["columns", "rows"], ["rows"])
+            and (len(argument(amax, "over")) == 1 or not any(_factors(amax)))
+            and list(results(amax)[argument(amax, "over").index("rows")].users) == self.casts
             and self.fits_one_read
         )
 
 
 def _is_plain(cast: fx.Node) -> bool:
-    return cast.target is linear_ops.quantize and not argument(cast, 4)
+    return cast.target is linear_ops.quantize and not argument(cast, "transpose")
 
 
 def _factors(node: fx.Node) -> list[fx.Node | None]:
-    """One for each extent of an `amax`, or the one of a cast."""
+    """The factor of each extent of an `amax`, or the one factor of a cast."""
     named = aot.named_arguments(node)
     if node.target is linear_ops.amax:
         return list(named["factors"] or [None] * len(named["over"]))
     return [named.get("factor")]
 
 
-def fuse_quantizes(module: fx.GraphModule) -> None:
-    graph = module.graph
-    if drop_unsaved_snapshots(graph):
-        module.recompile()
+def fuse_quantize(graph: fx.Graph, context: Context) -> int:
+    drop_unsaved_snapshots(graph)
     _transpose_bytes(graph)
     _drop_unread_amaxes(graph)
     sources = [source for source in _sources(graph) if source.is_tiled]
     if not sources:
-        return
+        return 0
     producers = Producers({node for source in sources for node in source.jobs})
     for source in sources:
         source.producer = producers.of(source.matrix)
@@ -181,15 +185,14 @@ def fuse_quantizes(module: fx.GraphModule) -> None:
             for part in [group] if group[0].producer else [[x] for x in group]:
                 _fuse(part, replaced)
     graph.eliminate_dead_code()
-    graph.lint()
-    module.recompile()
+    return len(sources)
 
 
 def _transpose_bytes(graph: fx.Graph) -> None:
     """quantize_transposed(x, scale) -> quantize_transposed(data), if this graph makes `data`."""
     changed = False
     for node in graph.find_nodes(op="call_function", target=linear_ops.quantize_transposed):
-        scale = argument(node, 1)
+        scale = argument(node, "scale")
         is_native = devices.facts(value(argument(node, 0)).device).native
         if is_native and scale is not None and scale.target is operator.getitem:
             cast = argument(scale, 0)
@@ -198,7 +201,7 @@ def _transpose_bytes(graph: fx.Graph) -> None:
             for other in [x for x in cast.users if x.args == data.args and x is not data]:
                 other.replace_all_uses_with(data)
             with graph.inserting_before(node):
-                node.args = unpadded(node, data, argument(node, 0)), None, *node.args[2:]
+                node.args = arguments(node, x=unpadded(node, data, argument(node, "x")), scale=None)
             changed = True
     if changed:
         graph.eliminate_dead_code()
@@ -261,7 +264,7 @@ def _sharing_inputs(sources: Sequence[_Source]) -> Iterator[list[_Source]]:
 
 
 def _can_run_together(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> bool:
-    """Not if one matrix is produced from another's FP8 copy."""
+    """Whether one kernel can do them all. It cannot if one is made from another's FP8 copy."""
     if len(group) == 1:
         return True
     rows = value(group[0].matrix).size(0)
@@ -306,7 +309,7 @@ def _pays(group: Sequence[_Source], producers: Producers, replaced: Collection[f
 def _fuse(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> None:
     if group[0].takes_one_read:
         ((amax,), (cast,)) = group[0].amaxes, group[0].casts
-        extent = "columns" if "columns" in argument(amax, 1) else ""
+        extent = "columns" if "columns" in argument(amax, "over") else ""
         vectors = _Vectors()
         job = _cast_job(cast, vectors, has_amax=False)._replace(op="quantize_rows", extent=extent)
         found = _emit([amax, cast], [(group[0], job)], vectors, replaced)
@@ -330,19 +333,23 @@ def _fuse_amaxes(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> 
         (x, node)
         for x in group
         for node in x.amaxes
-        if x.producer or x.joined or x.sums or x.is_read_twice or "columns" in argument(node, 1)
+        if x.producer
+        or x.joined
+        or x.sums
+        or x.is_read_twice
+        or "columns" in argument(node, "over")
     ]
     if not pairs:
         return
     sums = [(x, node) for x in group for node in x.sums]
     vectors = _Vectors()
     jobs = [
-        (x, fused_quantize.Job("amax", 0, extent, factor=vectors.position(factor)))
+        (x, fused_ops.Job("amax", 0, extent, factor=vectors.position(factor)))
         for x, node in pairs
-        for extent, factor in zip(argument(node, 1), _factors(node), strict=True)
+        for extent, factor in zip(argument(node, "over"), _factors(node), strict=True)
     ]
     jobs += [
-        (x, fused_quantize.Job("sum", 0, dtype=fused_quantize.type_name(value(node).dtype)))
+        (x, fused_ops.Job("sum", 0, dtype=fused_ops.type_name(value(node).dtype)))
         for x, node in sums
     ]
     parts = iter(_emit([node for _, node in pairs + sums], jobs, vectors, replaced))
@@ -354,12 +361,12 @@ def _fuse_amaxes(group: Sequence[_Source], replaced: dict[fx.Node, fx.Node]) -> 
         node.graph.erase_node(node)
 
 
-def _cast_job(node: fx.Node, vectors: _Vectors, has_amax: bool = True) -> fused_quantize.Job:
+def _cast_job(node: fx.Node, vectors: _Vectors, has_amax: bool = True) -> fused_ops.Job:
     named = aot.named_arguments(node)
-    return fused_quantize.Job(
+    return fused_ops.Job(
         node.target.overloadpacket.__name__,  # type: ignore[union-attr]
         0,
-        dtype=fused_quantize.type_name(named["dtype"]),
+        dtype=fused_ops.type_name(named["dtype"]),
         power_of_two=named["power_of_two"],
         transpose=named.get("transpose", True),
         amax=vectors.position(named.get("amax") or named.get("scale")) if has_amax else -1,
@@ -370,7 +377,7 @@ def _cast_job(node: fx.Node, vectors: _Vectors, has_amax: bool = True) -> fused_
 
 def _emit(
     nodes: Sequence[fx.Node],
-    jobs: Sequence[tuple[_Source, fused_quantize.Job]],
+    jobs: Sequence[tuple[_Source, fused_ops.Job]],
     vectors: Sequence[fx.Node],
     replaced: dict[fx.Node, fx.Node],
 ) -> list[fx.Node]:
@@ -378,11 +385,11 @@ def _emit(
     roots, joined = [source.root for source, _ in jobs], jobs[0][0].joined
     loaded, steps = leaves(roots), [x for x in in_order(roots) if isinstance(x, Op)]
     values = {x: index for index, x in enumerate([*loaded, *steps])}
-    program = fused_quantize.Program(
+    program = fused_ops.Program(
         [
-            fused_quantize.Step(
+            fused_ops.Step(
                 x.name,
-                fused_quantize.type_name(x.dtype),
+                fused_ops.type_name(x.dtype),
                 [a if isinstance(a, float) else values[a] for a in x.args],
             )
             for x in steps
@@ -404,7 +411,7 @@ def _emit(
             ]
         elif joined:
             inputs = [emit(first, aten.view.default, x, [-1, value(x).size(-1)]) for x in inputs]
-        parts = unpack(emit(first, fused_quantize.fused, inputs, list(vectors), program.text()))
+        parts = unpack(emit(first, fused_ops.fused, inputs, list(vectors), program.text()))
     for node in waiting:
         place.prepend(node)
     return parts

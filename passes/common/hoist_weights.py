@@ -18,8 +18,10 @@ from fp8_compile.ops import experts as expert_ops
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops.embedding import lookup as lookup_ops
 from fp8_compile.ops.linear_reference import ALIGNMENT, scale_shape
+from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.nodes import (
     argument,
+    arguments,
     emit,
     evaluate,
     is_view,
@@ -32,23 +34,21 @@ from fp8_compile.passes.graph.shared_input import cached_weight, sharing_an_inpu
 aten = torch.ops.aten
 
 
-def hoist_weights(module: fx.GraphModule, merge: bool) -> list[tuple[Part, ...]]:
-    """Returns what the graph now takes after its old inputs.
+def hoist_weights(graph: fx.Graph, context: Context) -> int:
+    """Sets `context.hoisted` to what the graph now takes after its old inputs.
 
     That is `data` and `scale` for each group of weights, and the rows for each table.
     """
-    graph = module.graph
-    tables = graph.find_nodes(op="call_function", target=lookup_ops.pack_table)
-    stacks = graph.find_nodes(op="call_function", target=expert_ops.quantize_stack)
-    if not (
-        tables or stacks or graph.find_nodes(op="call_function", target=linear_ops.quantize_weight)
-    ):
-        return []
+    context.hoisted = []
+    targets = lookup_ops.pack_table, expert_ops.quantize_stack, linear_ops.quantize_weight
+    tables, stacks, weights = (graph.find_nodes(op="call_function", target=x) for x in targets)
+    if not (tables or stacks or weights):
+        return 0
     inputs = _NewInputs(graph)
-    for group in list(sharing_an_input(graph, _kind)) if merge else ():
+    for group in list(sharing_an_input(graph, _kind)) if context.is_inference else ():
         if len(group) > 1:
             _merge(group, inputs)
-    for node in graph.find_nodes(op="call_function", target=linear_ops.quantize_weight):
+    for node in weights:
         for index, result in results(node).items():
             result.replace_all_uses_with(inputs.of([node])[index])
     for node in stacks:
@@ -57,9 +57,8 @@ def hoist_weights(module: fx.GraphModule, merge: bool) -> list[tuple[Part, ...]]
     for node in tables:
         node.replace_all_uses_with(inputs.table(node))
     graph.eliminate_dead_code()
-    graph.lint()
-    module.recompile()
-    return list(inputs.groups)
+    context.hoisted = list(inputs.groups)
+    return len(context.hoisted)
 
 
 class _NewInputs:
@@ -93,16 +92,22 @@ class _NewInputs:
         return self.groups[group]
 
     def table(self, pack: fx.Node) -> fx.Node:
-        weight, size, stride, offset, format = (argument(pack, index) for index in range(5))
-        view = self.old[weight], tuple(size), tuple(stride), offset
-        group = (Part(*view, value(weight).dtype, torch.uint8, True, False, None, format),)
+        given = aot.named_arguments(pack)
+        dtype = value(given["weight"]).dtype
+        group = (Part(*self._view(given), dtype, torch.uint8, True, False, None, given["format"]),)
         if group not in self.groups:
             self.groups[group] = [self._add("table", value(pack))]
         return self.groups[group][0]
 
     def _part(self, node: fx.Node) -> Part:
-        weight, size, stride, *rest = (argument(node, index) for index in range(len(node.args)))
-        return Part(self.old[weight], tuple(size), tuple(stride), *rest[:5], *map(tuple, rest[5:]))
+        given = aot.named_arguments(node)
+        arithmetic = (given[name] for name in ("read_as", "dtype", "rowwise", "power_of_two"))
+        block = given.get("block") and tuple(given["block"])
+        return Part(*self._view(given), *arithmetic, block)  # type: ignore[call-arg]
+
+    def _view(self, given: dict[str, Any]) -> tuple[int, tuple[int, ...], tuple[int, ...], int]:
+        size, stride = tuple(given["size"]), tuple(given["stride"])
+        return self.old[given["weight"]], size, stride, given["offset"]
 
     def _add(self, name: str, example: torch.Tensor) -> fx.Node:
         with self.graph.inserting_after(self.last):
@@ -112,7 +117,7 @@ class _NewInputs:
 
 
 def _kind(matmul: fx.Node) -> Hashable | None:
-    weight = argument(matmul, 2)
+    weight = argument(matmul, "right")
     # Each part must start at an aligned address, in the buffer and in the result.
     height = _block_height(matmul)
     if cached_weight(weight) is None or value(weight).size(0) % max(ALIGNMENT, height):
@@ -122,7 +127,7 @@ def _kind(matmul: fx.Node) -> Hashable | None:
 
 def _merge(group: Sequence[fx.Node], inputs: _NewInputs) -> None:
     first = group[0]
-    quantizes: list[Any] = [cached_weight(argument(node, 2)) for node in group]
+    quantizes: list[Any] = [cached_weight(argument(node, "right")) for node in group]
     if len(set(quantizes)) < len(quantizes):
         return
     data, scale = inputs.of(quantizes)
@@ -134,12 +139,13 @@ def _merge(group: Sequence[fx.Node], inputs: _NewInputs) -> None:
         height = _block_height(first)
         for node, start, stop in spans:
             with node.graph.inserting_before(node):
-                node.update_arg(2, rows_of(node, data, start, stop))
-                node.update_arg(3, rows_of(node, scale, start // height, stop // height))
+                own = rows_of(node, data, start, stop)
+                own_scale = rows_of(node, scale, start // height, stop // height)
+            node.args = arguments(node, right=own, right_scale=own_scale)
         return
     with first.graph.inserting_before(first):
-        arguments = *first.args[:2], data, scale, _joined_bias(group), *first.args[5:]
-        merged = emit(first, linear_ops.scaled_mm, *arguments)
+        joined = arguments(first, right=data, right_scale=scale, bias=_joined_bias(group))
+        merged = emit(first, linear_ops.scaled_mm, *joined)
     for node, start, stop in spans:
         with node.graph.inserting_before(node):
             columns = emit(node, aten.slice.Tensor, merged, 1, start, stop)
@@ -159,16 +165,17 @@ def _may_be_a_slice(matmul: fx.Node) -> bool:
 
 
 def _block_height(matmul: fx.Node) -> int:
-    return argument(matmul, 7)[0] if len(matmul.args) > 7 else 1
+    return (argument(matmul, "block") or [1])[0]
 
 
 def _joined_bias(group: Sequence[fx.Node]) -> fx.Node | None:
-    if all(node.args[4] is None for node in group):
+    if all(argument(node, "bias") is None for node in group):
         return None
     like = {"dtype": value(group[0]).dtype, "device": value(group[0]).device}
     with aot.detect_fake_mode([value(group[0])]):  # type: ignore[union-attr]
         biases = [
-            node.args[4] or emit(node, aten.full.default, [value(node).size(1)], 0, **like)
+            argument(node, "bias")
+            or emit(node, aten.full.default, [value(node).size(1)], 0, **like)
             for node in group
         ]
     return emit(group[0], aten.cat.default, biases)

@@ -9,6 +9,7 @@ from torch import fx
 
 from fp8_compile.compat import inductor
 from fp8_compile.config.options import Options
+from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.nodes import is_fp8_op
 
 SETTING = "emulate_precision_casts"
@@ -20,10 +21,11 @@ def is_for_fp8(options: Options) -> bool:
     return options.quantizes() and not is_theirs
 
 
-def drop_if_idle(joint: fx.Graph) -> None:
-    if not any(map(is_fp8_op, joint.nodes)):
-        for node in joint.nodes:
-            node.meta.pop(inductor.ROUNDS, None)
+def drop_idle_precision_casts(graph: fx.Graph, context: Context) -> int:
+    """Take the marks for rounding off a joint graph in which nothing was rewritten."""
+    if not context.emulates_casts or any(map(is_fp8_op, graph.nodes)):
+        return 0
+    return sum(bool(node.meta.pop(inductor.ROUNDS, None)) for node in graph.nodes)
 
 
 def is_dropped(part: fx.GraphModule) -> bool:

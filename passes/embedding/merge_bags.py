@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from fp8_compile.compat import inductor
 from fp8_compile.ops.embedding import lookup as lookup_ops
+from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.nodes import CAST, argument, emit, results, unpack, value
 
 aten = torch.ops.aten
@@ -21,10 +23,9 @@ aten = torch.ops.aten
 _RANGE_STEPS = (torch.ops.prims.iota.default, aten.mul.Tensor, aten.add.Tensor, CAST)
 
 
-def merge_bags(module: fx.GraphModule) -> None:
-    graph = module.graph
+def merge_bags(graph: fx.Graph, context: Context) -> int:
     if len(graph.find_nodes(op="call_function", target=lookup_ops.embedding_bags)) < 2:
-        return
+        return 0
     _share_offsets(graph)
     waits: dict[fx.Node, int] = {}
     groups: dict[Hashable, list[fx.Node]] = defaultdict(list)
@@ -32,17 +33,16 @@ def merge_bags(module: fx.GraphModule) -> None:
         waits[node] = max((waits[source] for source in node.all_input_nodes), default=0)
         if (
             node.target is lookup_ops.embedding_bags
-            and len(argument(node, 0)) == 1
+            and len(argument(node, "tables")) == 1
             and results(node)
         ):
             waits[node] += 1
-            groups[waits[node], value(node)[0].device, node.args[-1]].append(node)
+            groups[waits[node], value(node)[0].device, argument(node, "dtype")].append(node)
     for group in groups.values():
         _merge([results(node)[0] for node in group])
-    _sort(graph)
+    inductor.stable_topological_sort(graph)
     graph.eliminate_dead_code()
-    graph.lint()
-    module.recompile()
+    return sum(map(len, groups.values()))
 
 
 def _share_offsets(graph: fx.Graph) -> None:
@@ -78,7 +78,7 @@ def _merge(pooled: Sequence[fx.Node]) -> None:
     parts += [[result] for result in pooled if _only_cat(result) is None]
     bags = [lookup_ops.from_arguments(argument(x, 0).args)[0] for part in parts for x in part]
     with first.graph.inserting_before(first):
-        arguments = *lookup_ops.as_arguments(bags), list(map(len, parts)), first.args[-1]
+        arguments = *lookup_ops.as_arguments(bags), list(map(len, parts)), argument(first, "dtype")
         merged = unpack(emit(first, lookup_ops.embedding_bags, *arguments))
     for part, result in zip(parts, merged, strict=True):
         part[0].replace_all_uses_with(result)
@@ -98,25 +98,8 @@ def _only_cat(result: fx.Node) -> fx.Node | None:
     (user, *others) = result.users
     if others or user.target is not aten.cat.default or argument(user, 0).count(result) != 1:
         return None
-    dim = user.args[1] if len(user.args) > 1 else user.kwargs.get("dim", 0)
-    return user if dim in (1, -1) and value(user).dtype == value(result).dtype else None
-
-
-def _sort(graph: fx.Graph) -> None:
-    """Move each node after its arguments. Apart from that, the order stays."""
-    placed: dict[fx.Node, None] = {}
-    waiting: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-    for node in graph.nodes:
-        pending = [node]
-        while pending:
-            node = pending.pop()
-            missing = next((x for x in node.all_input_nodes if x not in placed), None)
-            if missing is None:
-                placed[node] = None
-                pending += reversed(waiting.pop(node, []))
-            else:
-                waiting[missing].append(node)
-    output = graph.output_node()
-    for node in placed:
-        if node is not output:
-            output.prepend(node)
+    return (
+        user
+        if argument(user, "dim") in (1, -1) and value(user).dtype == value(result).dtype
+        else None
+    )

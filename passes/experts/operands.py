@@ -16,6 +16,7 @@ from fp8_compile.ops.linear_reference import padded
 from fp8_compile.passes.graph.nodes import (
     CAST,
     argument,
+    arguments,
     emit,
     matrix_key,
     size,
@@ -25,8 +26,8 @@ from fp8_compile.passes.graph.nodes import (
 )
 from fp8_compile.passes.graph.recompute import follow_checkpoint, never_save, never_save_copies_of
 from fp8_compile.passes.graph.stacked_weights import uncovered
+from fp8_compile.passes.graph.token_sizes import token_sizes
 from fp8_compile.passes.graph.weight_views import as_view
-from fp8_compile.passes.linear.operands import token_sizes
 
 aten = torch.ops.aten
 
@@ -47,7 +48,7 @@ class Operands:
 
     matmul: fx.Node
     is_backward: bool
-    # Whether autograd would save a copy of this matmul's weight. See `saving`.
+    # Whether autograd would save a copy of this matmul's weight. See `recompute`.
     is_saved: bool
 
     def __init__(self, cached: set[fx.Node]) -> None:
@@ -122,7 +123,7 @@ class Operands:
     def activation_without_scales(
         self, x: fx.Node, ends: fx.Node | None, operand: Operand, transposed: bool = False
     ) -> tuple[list[fx.Node], fx.Node]:
-        """(`activation` with each term's size taken out, those sizes), as in `operands`."""
+        """(`activation` with each term's size taken out, those sizes), as for linears."""
         if block_of(operand):
             _, scales = self.activation(x, ends, operand, not transposed)
             with scales.graph.inserting_before(scales.next):
@@ -171,7 +172,7 @@ class Operands:
     def weight_without_scales(
         self, stack: fx.Node, read_as: torch.dtype, operand: Operand
     ) -> tuple[list[fx.Node], fx.Node]:
-        """(`weight` with each term's size taken out, those sizes), as in `operands`."""
+        """(`weight` with each term's size taken out, those sizes), as for linears."""
         if self.is_saved:
             return self.activation_without_scales(self._saved(stack, read_as), None, operand)
         copy, factor = self._weight(stack, read_as, operand, True)
@@ -201,8 +202,8 @@ class Operands:
         def quantize() -> tuple[list[fx.Node], Any]:
             cached = self.transpose(source, transposed ^ is_unscaled)
             own = "cached", key, transposed ^ is_unscaled
-            if kept := self._once(own, lambda: self._kept(cached, read_as, operand)):
-                return (self._transposed_bytes(kept[0], cached) if is_unscaled else kept), kept[1]
+            if copy := self._once(own, lambda: self._cached_copy(cached, read_as, operand)):
+                return (self._transposed_bytes(copy[0], cached) if is_unscaled else copy), copy[1]
             x = source if value(source).dtype == read_as else self.op(CAST, source, read_as)
             never_save_copies_of(x)
             forward = self._made.get(("forward", key, not transposed))
@@ -246,7 +247,9 @@ class Operands:
         arithmetic = dtype, operand.power_of_two, *extent
         return self._results(expert_ops.quantize_groups, x, *plan, amax, *arithmetic)
 
-    def _kept(self, stack: fx.Node, read_as: torch.dtype, operand: Operand) -> list[fx.Node] | None:
+    def _cached_copy(
+        self, stack: fx.Node, read_as: torch.dtype, operand: Operand
+    ) -> list[fx.Node] | None:
         """A copy that the weight cache supplies, where it can."""
         count, view = value(stack).size(0), as_view(stack)
         if view is None or view.base not in self._cached or block_of(operand):
@@ -286,4 +289,7 @@ def _move_scales(results: list[fx.Node], given: dict[bool, Any]) -> None:
     node, sides = argument(results[0], 0), [given.get(False), given.get(True)]
     if any(sides):
         unscaled = ("plain", "transposed")[sides.index(_UNSCALED)] if _UNSCALED in sides else None
-        node.args = *node.args[:8], *(None if x is _UNSCALED else x for x in sides), unscaled
+        plain, transposed = (None if x is _UNSCALED else x for x in sides)
+        node.args = arguments(
+            node, plain_factor=plain, transposed_factor=transposed, unscaled=unscaled
+        )

@@ -14,27 +14,35 @@ from fp8_compile.config import devices
 from fp8_compile.config.recipes import FAST_TERMS, SHORT_TERMS, Matmul, block_of, moves_scales
 from fp8_compile.ops import experts as expert_ops
 from fp8_compile.ops.experts_reference import TILE
+from fp8_compile.passes.experts.match import Experts
 from fp8_compile.passes.experts.operands import Operands
 from fp8_compile.passes.experts.profitability import rows_each
-from fp8_compile.passes.family import Choice
-from fp8_compile.passes.graph.matmuls import Linear, Site
+from fp8_compile.passes.family import Choice, Context
+from fp8_compile.passes.graph.candidates import Site
 from fp8_compile.passes.graph.nodes import CAST, addend, argument, emit, operands, origin, value
-from fp8_compile.passes.graph.recompute import is_saved, may_be_saved, snapshot_weights
-from fp8_compile.passes.graph.stacked_weights import as_picked, group_ends, is_grouped, uncovered
+from fp8_compile.passes.graph.recompute import (
+    copy_checkpoint_tags,
+    is_recomputed,
+    is_saved,
+    snapshot_weights,
+)
+from fp8_compile.passes.graph.stacked_weights import (
+    as_picked,
+    group_ends,
+    is_grouped,
+    sum_by_expert,
+    uncovered,
+)
 
 aten = torch.ops.aten
 
 
-def rewrite_experts(graph: fx.Graph, choices: Sequence[Choice], cached: set[fx.Node]) -> None:
-    planned = {
-        site.node: (choice.linear, site, matmul)
-        for choice in choices
-        for site, matmul in choice.matmuls()
-    }
-    made = Operands(cached)
-    linears = [choice.linear for choice in choices if choice.recipe]
-    snapshot_weights([_weight(linear) for linear in linears])
-    saved = {id(linear) for linear in linears if _is_saved(linear)}
+def rewrite_experts(graph: fx.Graph, choices: Sequence[Choice[Experts]], context: Context) -> int:
+    planned = {site.node: (x.op, site, matmul) for x in choices for site, matmul in x.matmuls()}
+    made = Operands(context.cached)
+    may_save = [x.op for x in choices if x.recipe and not context.in_sharded_module]
+    snapshot_weights([_weight(experts) for experts in may_save])
+    saved = {id(experts) for experts in may_save if _is_saved(experts)}
     for node in [node for node in graph.nodes if node in planned]:
         with graph.inserting_before(node):
             made.is_saved = id(planned[node][0]) in saved
@@ -42,26 +50,26 @@ def rewrite_experts(graph: fx.Graph, choices: Sequence[Choice], cached: set[fx.N
         old.replace_all_uses_with(new)
     if planned:
         graph.eliminate_dead_code()
+    return len(planned)
 
 
-def _weight(linear: Linear) -> fx.Node:
-    return operands(linear.sites[0].node)[linear.sites[0].right]
+def _weight(experts: Experts) -> fx.Node:
+    return operands(experts.sites[0].node)[experts.sites[0].right]
 
 
-def _is_saved(linear: Linear) -> bool:
+def _is_saved(experts: Experts) -> bool:
     """Whether backward must have forward's weight, because autograd would save a copy of it."""
-    weight = _weight(linear)
-    if linear.experts and linear.experts.is_picked:
-        has_grad_input = any(site.role == "grad_input" for site in linear.sites)
-        return has_grad_input and may_be_saved(origin(weight))
-    return is_saved(weight)
+    if experts.is_picked:
+        has_grad_input = any(site.role == "grad_input" for site in experts.sites)
+        return has_grad_input and not is_recomputed(origin(_weight(experts)))
+    return is_saved(_weight(experts))
 
 
 class _Rewrite:
     """The nodes that replace one matmul of experts."""
 
-    def __init__(self, linear: Linear, site: Site, matmul: Matmul, made: Operands) -> None:
-        self.linear, self.site, self.matmul, self.made = linear, site, matmul, made
+    def __init__(self, experts: Experts, site: Site, matmul: Matmul, made: Operands) -> None:
+        self.experts, self.site, self.matmul, self.made = experts, site, matmul, made
         self.node, self.dtype = site.node, value(site.node).dtype
         made.matmul, made.is_backward = site.node, site.role != "output"
         left, right = operands(self.node)
@@ -69,9 +77,9 @@ class _Rewrite:
         self.lines = left, made.transpose(right)
 
     def replacement(self) -> tuple[fx.Node, fx.Node]:
-        """(the node that goes, the one that takes its place)"""
+        """The node that goes, and the one that takes its place."""
         ends, side = group_ends(self.node), self.site.right
-        if self.linear.experts and self.linear.experts.is_picked:
+        if self.experts.is_picked:
             if self.site.role == "grad_weight":
                 return self.picked_sum()
             product = self.picked(self.lines[1 - side], self.lines[side])
@@ -79,7 +87,7 @@ class _Rewrite:
             product = self.sum(
                 self.made.transpose(self.lines[0]), operands(self.node)[1], ends, side
             )
-        elif ends is None and self.matmul.left is not None and not self.linear.is_served:
+        elif ends is None and self.matmul.left is not None and not self.experts.is_served:
             product = self.product(*self.lines, None, side)
         else:
             product = self.product(self.lines[1 - side], self.lines[side], ends, 1)
@@ -135,19 +143,19 @@ class _Rewrite:
         fast_terms = {None: default, True: -1, False: 0}[self.matmul.fast_accum]
         block = block_of(self.matmul.right if right else self.matmul.left)
         product = emit(self.node, target, *arguments, self.dtype, fast_terms, block and list(block))
-        for key in ("recompute", "ac_graph_id"):
-            if key in self.node.meta:
-                product.meta[key] = self.node.meta[key]
-        return product
+        return copy_checkpoint_tags(product, self.node)
 
     def height(self) -> int:
-        """Rows to a tile: few for few tokens, with room for an expert that gets twice its share."""
-        rows, is_weight_only = rows_each(self.linear), self.matmul.left is None
+        """The rows of a tile, with room for an expert that gets twice its share of few tokens."""
+        rows, is_weight_only = (
+            rows_each(self.experts, self.experts.tokens),
+            self.matmul.left is None,
+        )
         if rows is None or block_of(self.matmul.right):
             return TILE
-        if not (self.linear.is_served or is_weight_only):
+        if not (self.experts.is_served or is_weight_only):
             return TILE
-        heights = [tile.m for tile in devices.facts(self.linear.device).tiles(is_weight_only)]
+        heights = [tile.m for tile in devices.facts(self.experts.device).tiles(is_weight_only)]
         return next((height for height in heights if 2 * rows <= height), TILE)
 
     def picked(self, x: fx.Node, weights: fx.Node) -> fx.Node:
@@ -159,7 +167,11 @@ class _Rewrite:
         )
         rows = self.made.op(aten.select.int, x, 1, 0)
         by_row = self.matmul.left is None or self.matmul.left.granularity == "rowwise"
-        if self.linear.is_served and by_row and (rows_each(self.linear) or TILE) <= 1:
+        if (
+            self.experts.is_served
+            and by_row
+            and (rows_each(self.experts, self.experts.tokens) or TILE) <= 1
+        ):
             # So few rows seldom share an expert, and sorting them would cost more than it saves.
             product = self.product(rows, stack, None, 1, self.made.checked(picked.picks, count))
         else:
@@ -170,12 +182,12 @@ class _Rewrite:
 
     def picked_sum(self) -> tuple[fx.Node, fx.Node]:
         """zeros[picks] += bmm(a, b) -> the sum of each expert's rows, with no outer products."""
-        total = self.site.total
+        total = sum_by_expert(self.node)
         assert total is not None
-        order, _, ends = self.made.sorting(argument(total, 1)[0], value(total).size(0))
+        order, _, ends = self.made.sorting(argument(total, "indices")[0], value(total).size(0))
         rows = [self.made.op(aten.select.int, lines, 2, 0) for lines in self.lines]
         a, b = (self.made.in_order(x, order) for x in rows)
-        _, transposed = uncovered(argument(total, 2))
+        _, transposed = uncovered(argument(total, "values"))
         a, b = (b, a) if transposed else (a, b)
         product = self.sum(a, b, ends, self.site.right ^ transposed)
         if value(total).dtype != self.dtype:

@@ -29,8 +29,23 @@ def value(node: fx.Node) -> Any:
     return node.meta["val"]
 
 
-def argument(node: fx.Node, index: int) -> Any:
-    return node.args[index]
+def argument(node: fx.Node, which: str | int) -> Any:
+    """An op's argument by its name in the schema. A position serves for a view or a `getitem`."""
+    return node.args[which] if isinstance(which, int) else aot.named_arguments(node)[which]
+
+
+def arguments(node: fx.Node, **changes: Any) -> tuple[Any, ...]:
+    """The positional arguments for an op like this one, with some of them changed by name."""
+    return tuple((aot.named_arguments(node) | changes).values())
+
+
+def bodies(node: fx.Node) -> Iterator[fx.Graph]:
+    """The graphs that a node runs, if it is a higher-order op such as `torch.cond`."""
+    if isinstance(node.target, aot.HigherOrderOperator):
+        for x in (x for x in node.all_input_nodes if x.op == "get_attr"):
+            body = getattr(node.graph.owning_module, str(x.target), None)
+            if isinstance(body, fx.GraphModule):
+                yield body.graph
 
 
 def is_always(claim: Any) -> bool:
@@ -73,7 +88,7 @@ def is_column_sum(node: fx.Node) -> bool:
 
 
 def dependents(nodes: Sequence[fx.Node], last: fx.Node) -> dict[fx.Node, None]:
-    """`nodes` and all that is computed from them, in order, as far as `last`."""
+    """`nodes` and all that is computed from them, in the graph's order and as far as `last`."""
     found: dict[fx.Node, None] = {}
     node = min(nodes)
     while node < last or node is last:
@@ -86,7 +101,7 @@ def dependents(nodes: Sequence[fx.Node], last: fx.Node) -> dict[fx.Node, None]:
 
 
 def chain(node: fx.Node) -> Iterator[fx.Node]:
-    """A node, and those that it is a view, a copy or a cast of, in turn."""
+    """A node, then the node that it is a view, a copy or a cast of, and so on."""
     yield node
     while is_view(node) or node.target in _COPIES:
         node = argument(node, 0)
@@ -94,6 +109,7 @@ def chain(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def origin(node: fx.Node) -> fx.Node:
+    """The end of `chain`: the node whose values this one holds."""
     return list(chain(node))[-1]
 
 

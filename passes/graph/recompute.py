@@ -1,7 +1,8 @@
-"""What backward must see as forward saw it, although an optimizer may step between the two.
+"""Tell AOTAutograd's partitioner which nodes to save for backward, and which to compute again.
 
-Autograd saves the copy of a weight that autocast makes, and not the parameter. So a program may
-change the parameter before backward, and we may not make that weight's FP8 copies from it again.
+Backward normally makes a weight's FP8 copies again from the parameter. But where autocast has
+copied a weight, autograd saves that copy, so a program may step its optimizer before backward. A
+`snapshot` node marks such a weight, and backward then gets what forward made of it.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -10,33 +11,29 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fp8_compile.compat.modules import in_sharded_module
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.passes.graph.nodes import argument, chain, emit, is_derivative, is_view, origin
 from fp8_compile.passes.graph.pointwise_chain import is_written
 
+_TAGS = ("recompute", "ac_graph_id")
+
 
 def private_copy(weight: fx.Node) -> fx.Node | None:
-    """The cast or the clone of a graph's input that `weight` is, if it `may_be_saved`."""
+    """The cast or the clone of a graph's input that `weight` is, outside of any checkpoint.
+
+    A checkpoint makes its copies again, also eagerly.
+    """
     *steps, first = chain(weight)
     copy = next((x for x in steps if not is_view(x)), None)
-    return copy if copy is not None and first.op == "placeholder" and may_be_saved(copy) else None
-
-
-def may_be_saved(copy: fx.Node) -> bool:
-    """Whether a copy of a weight may outlive forward.
-
-    A checkpoint makes its copies again, also eagerly. A weight that FSDP has gathered is freed
-    after forward, and a copy that stayed would undo that.
-    """
-    return not is_recomputed(copy) and not in_sharded_module()
+    return copy if copy and first.op == "placeholder" and not is_recomputed(copy) else None
 
 
 def snapshot_weights(weights: Sequence[fx.Node]) -> None:
     """cast(parameter) -> cast(snapshot(parameter)), where backward reads that cast.
 
     The partitioner never runs a snapshot again, so it saves the smallest thing that is made of it:
-    the FP8 copy. `drop_unsaved_snapshots` then takes the snapshot out.
+    the FP8 copy. `drop_unsaved_snapshots` then takes the snapshot out. Do not call this for weights
+    that FSDP has gathered, since a saved copy would undo its freeing them after forward.
     """
     made: dict[fx.Node, fx.Node] = {}
     for copy in sorted(set(filter(None, map(private_copy, weights)))):
@@ -53,14 +50,13 @@ def is_saved(weight: fx.Node) -> bool:
     return origin(weight).target is linear_ops.snapshot
 
 
-def drop_unsaved_snapshots(graph: fx.Graph) -> bool:
-    """snapshot(x) -> x, after partitioning. Returns whether the graph has changed."""
+def drop_unsaved_snapshots(graph: fx.Graph) -> None:
+    """snapshot(x) -> x, after partitioning."""
     snapshots = graph.find_nodes(op="call_function", target=linear_ops.snapshot)
     unsaved = [x for x in snapshots if all(y.op != "output" for y in _views_and_readers(x))]
     for node in unsaved:
         node.replace_all_uses_with(argument(node, 0))
         graph.erase_node(node)
-    return bool(unsaved)
 
 
 def snapshot_parameters(steps: Sequence[fx.Node], parameters: Collection[fx.Node]) -> None:
@@ -107,17 +103,25 @@ def is_recomputed(node: fx.Node) -> bool:
     return node.meta.get("recompute") in policies
 
 
+def copy_checkpoint_tags(node: fx.Node, original: fx.Node) -> fx.Node:
+    """Have `node` saved or recomputed as the node that it replaces would have been."""
+    node.meta.update((key, original.meta[key]) for key in _TAGS if key in original.meta)
+    return node
+
+
 def follow_checkpoint(node: fx.Node, matmul: fx.Node) -> fx.Node:
     """Recompute `node` if `matmul` is checkpointed, even under a policy that saves matmuls."""
     if "recompute" in matmul.meta:
-        node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
-        if "ac_graph_id" in matmul.meta:
-            node.meta["ac_graph_id"] = matmul.meta["ac_graph_id"]
+        copy_checkpoint_tags(node, matmul).meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
     return node
 
 
 def never_save_copies_of(weight: fx.Node) -> None:
-    """Unless the graph computes it: backward might too, from a buffer that has since changed."""
+    """Have backward make the views and casts of a weight again.
+
+    A weight that the graph computes is left alone, since backward might compute it from a buffer
+    that has changed since forward.
+    """
     *copies, first = chain(weight)
     if is_saved(weight):
         return

@@ -27,9 +27,9 @@ def sharing_an_input(
     for node in graph.find_nodes(op="call_function", target=linear_ops.scaled_mm):
         if (own := kind(node)) is not None:
             alone = None if all(map(_can_move, _weight_arguments(node))) else node
-            groups[own, alone, matrix_key(argument(node, 0)), node.args[1], node.args[5:]].append(
-                node
-            )
+            left = matrix_key(argument(node, "left")), argument(node, "left_scale")
+            arithmetic = tuple(argument(node, name) for name in ("dtype", "fast_accum", "block"))
+            groups[own, alone, left, str(arithmetic)].append(node)
     for group in groups.values():
         for start in range(0, len(group), MOST_MERGED):
             first, *others = group[start : start + MOST_MERGED]
@@ -41,9 +41,9 @@ def sharing_an_input(
 
 
 def _weight_arguments(matmul: fx.Node) -> list[fx.Node]:
-    """Those of weight, scale and bias that will still be in the graph after `hoist`."""
-    given = (x for x in matmul.args[2:5] if isinstance(x, fx.Node))
-    return [x for x in given if cached_weight(x) is None]
+    """Its weight, scale and bias, if they are still in the graph after `hoist_weights`."""
+    given = (argument(matmul, name) for name in ("right", "right_scale", "bias"))
+    return [x for x in given if x is not None and cached_weight(x) is None]
 
 
 def _can_move(node: fx.Node) -> bool:

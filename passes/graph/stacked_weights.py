@@ -5,7 +5,6 @@ grouped  grouped_mm(x, weights, ends)  the rows are sorted by expert
 picked   bmm(x, weights[picks])        each row has a copy of its expert's weight
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -28,12 +27,6 @@ from fp8_compile.passes.graph.nodes import (
 aten = torch.ops.aten
 
 
-@dataclass(frozen=True)
-class Experts:
-    count: int | torch.SymInt
-    is_picked: bool
-
-
 class Picked(NamedTuple):
     """`stack[picks]`, or with `transposed` the transpose of each matrix of that."""
 
@@ -49,11 +42,11 @@ def is_grouped(node: fx.Node) -> bool:
 def group_ends(matmul: fx.Node) -> fx.Node | None:
     if not is_grouped(matmul):
         return None
-    return argument(matmul, 2) if len(matmul.args) > 2 else matmul.kwargs.get("offs")  # type: ignore[return-value]
+    return argument(matmul, "offs" if matmul.target is aot.GROUPED_MM else "ends")
 
 
 def uncovered(node: fx.Node) -> tuple[fx.Node, bool]:
-    """(source, transposed): the same matrices before any views of them whole, and one cast."""
+    """The same matrices before any views and one cast, and whether `node` is their transpose."""
     source, transposed = _unviewed(node)
     if source.target is not CAST:
         return source, transposed
@@ -75,9 +68,9 @@ def as_picked(node: fx.Node) -> Picked | None:
     if value(node).dim() != 3:
         return None
     source, transposed = uncovered(node)
-    if source.target is not aten.index.Tensor or len(argument(source, 1)) != 1:
+    if source.target is not aten.index.Tensor or len(argument(source, "indices")) != 1:
         return None
-    stack, (picks,) = argument(source, 0), argument(source, 1)
+    stack, (picks,) = argument(source, "self"), argument(source, "indices")
     is_list = value(picks).dim() == 1 and value(picks).dtype in (torch.int32, torch.int64)
     return Picked(stack, picks, transposed) if is_list else None
 
@@ -91,10 +84,10 @@ def sum_by_expert(matmul: fx.Node) -> fx.Node | None:
     node = matmul
     while len(node.users) == 1 and (node is matmul or is_view(node) or node.target is CAST):
         (node,) = node.users
-    if node.target is not aten.index_put.default or node.args[3:] != (True,):
+    if node.target is not aten.index_put.default or not argument(node, "accumulate"):
         return None
-    zeros, picks, products = (argument(node, index) for index in range(3))
-    is_zero = zeros.target is aten.full.default and argument(zeros, 1) == 0
+    zeros, picks, products = (argument(node, name) for name in ("self", "indices", "values"))
+    is_zero = zeros.target is aten.full.default and argument(zeros, "fill_value") == 0
     is_whole = value(node).dim() == value(products).dim() == 3 and uncovered(products)[0] is matmul
     is_outer = is_always(value(operands(matmul)[0]).size(-1) == 1)
     return node if is_zero and is_whole and is_outer and len(picks) == 1 else None

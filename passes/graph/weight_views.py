@@ -1,4 +1,4 @@
-"""Weights that need no quantize in the graph: those stored in FP8, and those with a kept copy."""
+"""Weights that need no quantize in the graph: quantized ones, and those with a cached FP8 copy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _RESHAPES = (aten.view.default, aot.UNSAFE_VIEW)
 
 @dataclass(frozen=True)
 class Stored:
-    """The graph's inputs for a weight that is stored in FP8."""
+    """The graph's inputs for a quantized weight."""
 
     scheme: Scheme
     data: fx.Node
@@ -42,14 +42,14 @@ class View(NamedTuple):
     offset: int
 
 
-def find_stored(weight: fx.Node, side: int, names: GraphInputs) -> Stored | None:
-    """`weight` is operand `side` of a forward matmul."""
+def find_stored(weight: fx.Node, side: int, inputs: GraphInputs) -> Stored | None:
+    """The quantized weight behind `weight`, which is operand `side` of a forward matmul."""
     node = origin(weight)
     if node.target is not linear_ops.dequantize_weight or not is_whole_weight(node):
         return None
-    data, scale = (origin(argument(node, index)) for index in (0, 1))
+    data, scale = (origin(argument(node, name)) for name in ("data", "scale"))
     index = aot.input_index(data)
-    scheme = names.weights[index].scheme if index in names.weights else None
+    scheme = inputs.weights[index].scheme if index in inputs.weights else None
     if scheme is None or value(data).device != value(weight).device:
         return None
     parts = (x for x in node.graph.find_nodes(op="placeholder") if aot.input_index(x) == index)
@@ -60,7 +60,7 @@ def find_stored(weight: fx.Node, side: int, names: GraphInputs) -> Stored | None
     lies_across = rows_read(weight, 1 - side, scheme.block) == range(value(data).size(0))
     if rows is None and is_symmetric and lies_across:
         with node.graph.inserting_before(node):
-            data, scale = transposed_copy(node, data, scale, argument(node, 2))
+            data, scale = transposed_copy(node, data, scale, argument(node, "columns"))
         rows = range(value(data).size(0))
     return Stored(scheme, data, scale, input_scale, rows)
 
@@ -88,12 +88,12 @@ def transposed_copy(beside: fx.Node, data: fx.Node, scale: fx.Node, columns: int
 
 
 def is_whole_weight(dequantize: fx.Node) -> bool:
-    """False for the rows that an embedding has looked up."""
-    return origin(argument(dequantize, 0)).op == "placeholder"
+    """Whether it dequantizes a whole weight, and not the rows that an embedding has looked up."""
+    return origin(argument(dequantize, "data")).op == "placeholder"
 
 
 def rows_read(weight: fx.Node, side: int, block: Sequence[int] | None) -> range | None:
-    """The rows of a stored weight that are operand `side` of a matmul, if it is whole rows."""
+    """The rows of a quantized weight that are operand `side` of a matmul, if it is whole rows."""
     view = as_view(weight)
     if view is None:
         return None
@@ -108,7 +108,7 @@ def rows_read(weight: fx.Node, side: int, block: Sequence[int] | None) -> range 
 
 
 def as_view(node: fx.Node) -> View | None:
-    """Takes the views that lead to `node` without the copies between them, where that works."""
+    """`node` as one view of its origin, skipping any casts. None if no single view gives it."""
     *steps, base = chain(node)
     x = value(base)
     for step in reversed(steps):
@@ -140,18 +140,18 @@ def _layout(x: torch.Tensor) -> tuple[Any, Any]:
     return list(map(aot.size_key, x.stride())), aot.size_key(x.storage_offset())
 
 
-def steady_inputs(graph: fx.Graph, names: GraphInputs) -> set[fx.Node]:
-    """Those that nothing changes between forward and backward: what the optimizer trains."""
-    inputs = graph.find_nodes(op="placeholder")
-    trained = {node for node in inputs if aot.input_index(node) in names.trained}
+def steady_inputs(graph: fx.Graph, inputs: GraphInputs) -> set[fx.Node]:
+    """The inputs that nothing changes between forward and backward: the trained parameters."""
+    nodes = graph.find_nodes(op="placeholder")
+    trained = {node for node in nodes if aot.input_index(node) in inputs.trained}
     return trained - aot.written_inputs(graph)
 
 
-def cacheable_inputs(graph: fx.Graph, names: GraphInputs) -> set[fx.Node]:
-    """The inputs whose FP8 copy can be kept between calls."""
+def cacheable_inputs(graph: fx.Graph, inputs: GraphInputs) -> set[fx.Node]:
+    """The inputs that can have a cached FP8 copy."""
     found = set()
     for node in graph.find_nodes(op="placeholder"):
-        if aot.input_index(node) in names.lasting and not aot.is_tangent(node):
+        if aot.input_index(node) in inputs.lasting and not aot.is_tangent(node):
             x = value(node)
             # A GPU that we do not know has no kernel to keep a copy fresh without a host sync.
             facts = devices.facts(x.device)

@@ -1,18 +1,18 @@
 """Backward of linears that read one input, such as q, k and v, as that of a single linear.
 
 Their gradients go side by side and their weights one below the other. One matmul then sums all
-their input gradients, and one gives all their weights'. `fuse` reads such a matrix from its parts.
+their input gradients, and one gives all their weights'. `fuse_quantize` reads such a
+matrix from its parts, so the `cat` is never written.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import fx
 
 from fp8_compile.config.recipes import FAST_TERMS, ROLES, block_of
-from fp8_compile.passes.family import Choice
-from fp8_compile.passes.graph.matmuls import Site
+from fp8_compile.passes.family import Context
+from fp8_compile.passes.graph.candidates import Site
 from fp8_compile.passes.graph.nodes import (
     CAST,
     RESHAPES,
@@ -29,13 +29,14 @@ from fp8_compile.passes.graph.nodes import (
     value,
 )
 from fp8_compile.passes.graph.pointwise_chain import MOST_PARTS, Producers
+from fp8_compile.passes.linear.match import Choice, Linear
 from fp8_compile.passes.linear.operands import JOINED, transpose
 
 aten = torch.ops.aten
 
 
 def find(choices: Sequence[Choice]) -> list[list[Choice]]:
-    """Each has two or more linears, whose backward matmuls follow one another."""
+    """The runs of two or more linears whose backward matmuls follow one another."""
     able = sorted(filter(_can_merge, choices), key=lambda x: _node(x, "grad_input"))
     runs: list[list[Choice]] = []
     for choice in able:
@@ -46,29 +47,30 @@ def find(choices: Sequence[Choice]) -> list[list[Choice]]:
     return [run for run in runs if len(run) > 1]
 
 
-def merge(choices: Sequence[Choice]) -> list[Choice]:
-    """The choices for the graph as it now is. A run's first has the merged matmuls."""
-    changed = {}
-    for run in find(choices):
+def merge_backward(graph: fx.Graph, context: Context) -> int:
+    """Afterwards the first linear of each run has the merged matmuls, and the others have none."""
+    choices = [x for own in context.choices.values() for x in own if isinstance(x.op, Linear)]
+    # Each linear's error is measured by itself.
+    runs = [] if context.measures_error else find(choices)
+    for run in runs:
         backward = _merge(run)
         for choice in run:
-            sites = [choice.linear.sites[0], *(backward if choice is run[0] else ())]
-            changed[id(choice)] = replace(choice, linear=replace(choice.linear, sites=sites))
-    return [changed.get(id(choice), choice) for choice in choices]
+            choice.op.sites[1:] = backward if choice is run[0] else ()
+    return len(runs)
 
 
 def _node(choice: Choice, role: str) -> fx.Node:
-    return next(site.node for site in choice.linear.sites if site.role == role)
+    return next(site.node for site in choice.op.sites if site.role == role)
 
 
 def _sums(choice: Choice) -> list[fx.Node]:
-    """Of its gradient's columns, which are then taken of the merged one."""
+    """The sums of its gradient's columns, such as a bias's gradient."""
     return list(filter(is_column_sum, argument(_node(choice, "grad_input"), 0).users))
 
 
 def _can_merge(choice: Choice) -> bool:
-    linear, matmuls = choice.linear, {site.role: matmul for site, matmul in choice.matmuls()}
-    if linear.experts or linear.is_ready or len(linear.sites) != 3 or set(matmuls) != set(ROLES):
+    linear, matmuls = choice.op, {site.role: matmul for site, matmul in choice.matmuls()}
+    if linear.is_ready or len(linear.sites) != 3 or set(matmuls) != set(ROLES):
         return False
     if not all(x.node.target is aten.mm.default and x.right for x in linear.sites[1:]):
         return False
@@ -105,12 +107,12 @@ def _go_together(run: Sequence[Choice]) -> bool:
         and first.recipe == last.recipe
         and next(inputs) == next(inputs)
         and totals[0] is totals[1] is not None
-        and sum(x.linear.out_features for x in run) <= FAST_TERMS
+        and sum(x.op.out_features for x in run) <= FAST_TERMS
     ):
         return False
-    matmuls = [site.node for x in run for site in x.linear.sites[1:]]
+    matmuls = [site.node for x in run for site in x.op.sites[1:]]
     node, end = min(matmuls), max(matmuls)
-    # Or the first gradients would be held through other layers' backward.
+    # Across another matmul, the first gradients would be held through other layers' backward.
     while (node := node.next) is not end:
         if (is_matmul(node) and node not in matmuls) or node.is_impure():
             return False
@@ -120,7 +122,7 @@ def _go_together(run: Sequence[Choice]) -> bool:
 
 
 def _term(product: fx.Node) -> fx.Node:
-    """What its only reader is given, past reshapes and casts."""
+    """The product as its only reader gets it, after any reshapes and casts."""
     while len(product.users) == 1 and _reader(product).target in (*RESHAPES, CAST):
         product = _reader(product)
     return product

@@ -45,6 +45,7 @@ from fp8_compile.passes.graph.recompute import (
     never_save_copies_of,
     snapshot_parameters,
 )
+from fp8_compile.passes.graph.token_sizes import token_sizes
 from fp8_compile.passes.graph.weight_views import Stored, View, as_view
 
 aten = torch.ops.aten
@@ -75,7 +76,8 @@ class Quantizer:
     backward is left with only a cast. It gets one `quantize` node per FP8 copy, so that the
     partitioner can save or recompute each copy on its own.
 
-    A view of one of the `cached` inputs gets a `quantize_weight` node instead, for `hoist` to take.
+    A view of one of the `cached` inputs gets a `quantize_weight` node instead, which
+    `hoist_weights` makes an input.
     The `steady` inputs are the trained parameters. With `snapshots`, an optimizer may change them
     before backward.
     """
@@ -108,7 +110,7 @@ class Quantizer:
         if view := self._cached_view(lines, is_weight):
             made = view, value(lines).dtype, operand
             if made not in self._made:
-                self._made[made] = _kept_copy(matmul, *made)
+                self._made[made] = _cached_copy(matmul, *made)
             return self._made[made]
         source, transposed = self._source(matmul, lines, is_weight)
         key = operand, transposed, factor
@@ -242,34 +244,19 @@ class Quantizer:
             follow_checkpoint(node, reader)
 
 
-def token_sizes(beside: fx.Node, scales: fx.Node, dim: int) -> tuple[fx.Node, fx.Node]:
-    """The largest of each token's block scales, which lie along `dim`, and its reciprocal."""
-
-    def op(target: Callable[..., Any], *args: Any) -> fx.Node:
-        return follow_checkpoint(emit(beside, target, *args), beside)
-
-    if value(scales).dtype == torch.float32:
-        size = op(aten.amax.default, scales, [dim], True)
-    else:
-        exponent = op(aten.amax.default, op(CAST, scales, torch.int32), [dim], True)
-        bits = op(aten.mul.Tensor, op(aten.clamp_min.default, exponent, 1), 2**23)
-        size = op(aten.view.dtype, bits, torch.float32)
-    return size, op(aten.reciprocal.default, size)
-
-
 def siblings_of(weight: fx.Node) -> Sequence[fx.Node]:
-    """The weights that `siblings` has put one below the other, or else `weight` alone."""
+    """The weights that `merge_backward` has put one below the other, or else `weight` alone."""
     return argument(whole, 0) if (whole := origin(weight)).meta.get(JOINED) else [weight]
 
 
 def transpose(beside: fx.Node, matrix: fx.Node) -> fx.Node:
-    if matrix.target is aten.permute.default and list(argument(matrix, 1)) == [1, 0]:
+    if matrix.target is aten.permute.default and list(argument(matrix, "dims")) == [1, 0]:
         return argument(matrix, 0)
     return follow_checkpoint(emit(beside, aten.permute.default, matrix, [1, 0]), beside)
 
 
 def stored_copy(matmul: fx.Node, stored: Stored) -> list[fx.Node]:
-    """`data` and `scale` of the rows of a stored weight that a matmul reads."""
+    """`data` and `scale` of the rows of a quantized weight that a matmul reads."""
     assert stored.rows is not None
     start, stop = stored.rows.start, stored.rows.stop
     height = stored.scheme.block[0] if stored.scheme.block else 1
@@ -279,7 +266,7 @@ def stored_copy(matmul: fx.Node, stored: Stored) -> list[fx.Node]:
     return [rows_of(matmul, stored.data, start, stop), scale]
 
 
-def _kept_copy(
+def _cached_copy(
     matmul: fx.Node, view: View, read_as: torch.dtype, operand: Operand
 ) -> list[fx.Node]:
     weight = value(view.base)

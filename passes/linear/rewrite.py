@@ -19,8 +19,8 @@ from fp8_compile.config.recipes import (
     moves_scales,
 )
 from fp8_compile.ops import linear as linear_ops
-from fp8_compile.passes.family import Choice
-from fp8_compile.passes.graph.matmuls import Linear, Site
+from fp8_compile.passes.family import Context
+from fp8_compile.passes.graph.candidates import Site
 from fp8_compile.passes.graph.nodes import (
     CAST,
     addend,
@@ -32,38 +32,39 @@ from fp8_compile.passes.graph.nodes import (
     value,
 )
 from fp8_compile.passes.graph.recompute import (
+    copy_checkpoint_tags,
     follow_checkpoint,
     never_save,
     never_save_copies_of,
     private_copy,
     snapshot_weights,
 )
+from fp8_compile.passes.graph.weight_views import steady_inputs
+from fp8_compile.passes.linear.match import Choice, Linear
 from fp8_compile.passes.linear.operands import Quantizer, stored_copy, transpose
 
 aten = torch.ops.aten
 
 
-def rewrite_linears(
-    graph: fx.Graph, choices: Sequence[Choice], cached: set[fx.Node], steady: set[fx.Node]
-) -> None:
+def rewrite_linears(graph: fx.Graph, choices: Sequence[Choice], context: Context) -> int:
     planned = {
-        site.node: (choice.linear, site, matmul)
+        site.node: (choice.op, site, matmul)
         for choice in choices
         for site, matmul in choice.matmuls()
     }
-    forwards = [choice.linear.sites[0] for choice in choices if choice.recipe is not None]
-    weights = [operands(site.node)[site.right] for site in forwards]
-    snapshots = any(map(private_copy, weights))
-    snapshot_weights(weights)
+    weights = [choice.op.weight for choice in choices if choice.recipe]
+    snapshots = not context.in_sharded_module and any(map(private_copy, weights))
+    snapshot_weights(weights if snapshots else [])
     for weight in weights:
         never_save_copies_of(weight)
-    quantizer = Quantizer(cached, steady, snapshots)
+    quantizer = Quantizer(context.cached, steady_inputs(graph, context.inputs), snapshots)
     for node in [node for node in graph.nodes if node in planned]:
         with graph.inserting_before(node):
             node.replace_all_uses_with(_Rewrite(*planned[node], quantizer).result())
         graph.erase_node(node)
     if planned:
         graph.eliminate_dead_code()
+    return len(planned)
 
 
 class _Rewrite:
@@ -152,10 +153,7 @@ class _Rewrite:
                 product = emit(self.node, aten.mm.default, a, b)
             else:
                 product = emit(self.node, aten.addmm.default, bias, a, b)
-        for key in ("recompute", "ac_graph_id"):
-            if key in self.node.meta:
-                product.meta[key] = self.node.meta[key]
-        return product
+        return copy_checkpoint_tags(product, self.node)
 
     def copies(self, a: fx.Node, b: fx.Node, right: int) -> list[Sequence[fx.Node | None]]:
         """`data` and `scale` of `a` and of `b`. One in high precision has no scale."""

@@ -1,4 +1,4 @@
-"""Send each matmul of a served weight to the kernel that suits its token count.
+"""Send each matmul in inference to the kernel that suits its token count.
 
 few tokens, or a symbolic count    scaled_mm(x, q), scaled_mm(x, k) -> serving_mm(x, [q, k])
 many tokens, weight-only           scaled_mm(x, w) -> mm(x, dequantize_weight(w).T)
@@ -12,7 +12,8 @@ from torch import fx
 from fp8_compile.config import devices
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops.linear_reference import ALIGNMENT
-from fp8_compile.passes.graph.nodes import argument, emit, is_always, unpack, value
+from fp8_compile.passes.family import Context
+from fp8_compile.passes.graph.nodes import argument, arguments, emit, is_always, unpack, value
 from fp8_compile.passes.graph.shared_input import sharing_an_input
 
 aten = torch.ops.aten
@@ -20,32 +21,31 @@ aten = torch.ops.aten
 _NEVER_REFUSED_TERMS = 4096
 
 
-def choose_matmuls(module: fx.GraphModule, is_inference: bool) -> None:
-    graph = module.graph
-
+def small_batch(graph: fx.Graph, context: Context) -> int:
     def kind(node: fx.Node) -> Hashable | None:
-        is_wanted = is_inference or _is_weight_only(node) or _may_be_refused(node)
+        is_wanted = context.is_inference or _is_weight_only(node) or _may_be_refused(node)
         if not (is_wanted and _may_have_few_tokens(node)):
             return None
-        return value(argument(node, 2)).dtype, value(argument(node, 3)).dim()
+        return value(argument(node, "right")).dtype, value(argument(node, "right_scale")).dim()
 
+    count = 0
     for group in list(sharing_an_input(graph, kind)):
         first = group[0]
-        weights = ([node.args[index] for node in group] for index in (2, 3, 4))
+        each = {x: [argument(node, x) for node in group] for x in ("right", "right_scale", "bias")}
         with graph.inserting_before(first):
-            arguments = *first.args[:2], *weights, *first.args[5:7], _block(first)
-            products = unpack(emit(first, linear_ops.serving_mm, *arguments))
+            products = unpack(emit(first, linear_ops.serving_mm, *arguments(first, **each)))
         for node, product in zip(group, products, strict=True):
             node.replace_all_uses_with(product)
             graph.erase_node(node)
+        count += len(group)
     for node in graph.find_nodes(op="call_function", target=linear_ops.scaled_mm):
         if _is_weight_only(node) and devices.facts(value(node).device).runs_triton:
             with graph.inserting_before(node):
                 node.replace_all_uses_with(_dequantized_product(node))
             graph.erase_node(node)
+            count += 1
     _read_as_bytes(graph)
-    graph.lint()
-    module.recompile()
+    return count
 
 
 def _read_as_bytes(graph: fx.Graph) -> None:
@@ -70,7 +70,7 @@ def _read_as_bytes(graph: fx.Graph) -> None:
 
 
 def _is_weight_only(matmul: fx.Node) -> bool:
-    return matmul.args[1] is None
+    return argument(matmul, "left_scale") is None
 
 
 def _may_be_refused(matmul: fx.Node) -> bool:
@@ -79,11 +79,11 @@ def _may_be_refused(matmul: fx.Node) -> bool:
     On Hopper, that happens to long fast sums with row scales and few results. `serving_mm` chooses
     in each call, and sums those precisely.
     """
-    left, scale, right = (value(argument(matmul, index)) for index in (0, 1, 2))
+    left, scale, right = (value(argument(matmul, name)) for name in ("left", "left_scale", "right"))
     facts = devices.facts(left.device)
     return (
         facts.wgmma
-        and argument(matmul, 6) is None
+        and argument(matmul, "fast_accum") is None
         and not isinstance(left.size(0), int)
         and (value(matmul).dtype, scale.dim()) == (torch.bfloat16, 2)
         and left.dtype == right.dtype == facts.e4m3
@@ -92,13 +92,9 @@ def _may_be_refused(matmul: fx.Node) -> bool:
     )
 
 
-def _block(matmul: fx.Node) -> list[int] | None:
-    return argument(matmul, 7) if len(matmul.args) > 7 else None
-
-
 def _may_have_few_tokens(matmul: fx.Node) -> bool:
-    facts, block = devices.facts(value(matmul).device), _block(matmul)
-    tokens, weight = value(matmul).size(0), value(argument(matmul, 2))
+    facts, block = devices.facts(value(matmul).device), argument(matmul, "block")
+    tokens, weight = value(matmul).size(0), value(argument(matmul, "right"))
     has_kernel = facts.runs_triton if _is_weight_only(matmul) else facts.native
     if not has_kernel or not all(isinstance(size, int) for size in weight.shape):
         return False
@@ -110,9 +106,16 @@ def _may_have_few_tokens(matmul: fx.Node) -> bool:
 
 
 def _dequantized_product(matmul: fx.Node) -> fx.Node:
-    x, _, data, scale, bias, dtype = (argument(matmul, index) for index in range(6))
+    names = "left", "right", "right_scale", "bias", "dtype"
+    x, data, scale, bias, dtype = (argument(matmul, name) for name in names)
     weight = emit(
-        matmul, linear_ops.dequantize_weight, data, scale, value(x).size(1), _block(matmul), dtype
+        matmul,
+        linear_ops.dequantize_weight,
+        data,
+        scale,
+        value(x).size(1),
+        argument(matmul, "block"),
+        dtype,
     )
     weight = emit(matmul, aten.permute.default, weight, [1, 0])
     if bias is None:

@@ -1,5 +1,7 @@
 """A few of the architectures that `python -m benchmarks.zoo` runs, and its own counting."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import mlp
@@ -7,7 +9,7 @@ from helpers import mlp
 from benchmarks import zoo
 from benchmarks.flops import WeightFlops
 from benchmarks.zoo_models import Architecture
-from fp8_compile.passes.graph import matmuls
+from fp8_compile.passes import linear, pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call")
 
@@ -20,8 +22,8 @@ def test_a_mixture_of_experts_runs_wholly_in_fp8():
 
 
 def test_a_matmul_that_the_matcher_misses_lowers_the_share(monkeypatch):
-    find = matmuls.find_linears
-    monkeypatch.setattr(matmuls, "find_linears", lambda *args: find(*args)[1:])
+    missing = replace(linear.FAMILY, match=lambda *args: linear.FAMILY.match(*args)[1:])
+    monkeypatch.setattr(pipeline, "FAMILIES", [missing])
     model = Architecture("torch", lambda _: mlp(10, 20, 20), lambda: {"input": torch.randn(7, 10)})
     monkeypatch.setitem(zoo.ZOO, "mlp", model)
     result = zoo.run("mlp")

@@ -15,6 +15,7 @@ from fp8_compile.compat import aot
 from fp8_compile.config import devices
 from fp8_compile.ops import fused_quantize
 from fp8_compile.ops import linear as linear_ops
+from fp8_compile.passes import pipeline
 from fp8_compile.passes.common import fuse_quantize
 from fp8_compile.passes.graph import pointwise_chain
 from fp8_compile.passes.linear import merge_backward
@@ -35,14 +36,14 @@ PRODUCERS = {
 @pytest.fixture
 def programs(monkeypatch):
     """The program of each `fused` node, as it is made."""
-    found, fuse_quantizes = [], fuse_quantize.fuse_quantizes
+    found, run = [], pipeline.run
 
-    def noting(module):
-        fuse_quantizes(module)
-        nodes = module.graph.find_nodes(op="call_function", target=fused_quantize.fused)
+    def noting(stage, graph, context):
+        run(stage, graph, context)
+        nodes = graph.find_nodes(op="call_function", target=fused_quantize.fused)
         found.extend(fused_quantize.Program.parse(node.args[2]) for node in nodes)
 
-    monkeypatch.setattr(fuse_quantize, "fuse_quantizes", noting)
+    monkeypatch.setattr(pipeline, "run", noting)
     with aot.rerun_joint_passes():
         yield found
 

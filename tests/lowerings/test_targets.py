@@ -34,7 +34,7 @@ from fp8_compile.ops import experts as expert_ops
 from fp8_compile.ops import fused_quantize
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops.experts_reference import TILE
-from fp8_compile.passes.linear.profitability import QUANTIZE_FIRST
+from fp8_compile.passes.cost_model import QUANTIZE_FIRST
 
 pytest.importorskip("triton")
 import simulator

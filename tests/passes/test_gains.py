@@ -14,8 +14,9 @@ from benchmarks.layers import FORCED, PLAIN
 from benchmarks.models import SIZES, Block
 from fp8_compile.config import devices
 from fp8_compile.config.recipes import RECIPES, ROLES
-from fp8_compile.passes.linear import cost_model, profitability
-from fp8_compile.passes.linear.cost_model import Rest, Work
+from fp8_compile.passes import cost_model
+from fp8_compile.passes.cost_model import Rest, Work
+from fp8_compile.passes.linear import profitability
 
 H100 = devices.DEVICES["sm90"]
 
@@ -141,7 +142,7 @@ def test_served_projections_fill_a_wave_together_unless_they_are_outputs():
 
 
 def asks_to_quantize(found):
-    return [op.fqn for op in found.ops if profitability.QUANTIZE_FIRST in (op.reason or "")]
+    return [op.fqn for op in found.ops if cost_model.QUANTIZE_FIRST in (op.reason or "")]
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "weight_only"])

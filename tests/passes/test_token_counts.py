@@ -1,5 +1,7 @@
 """What runs in FP8 depends on a batch's size, and not on which batches came before it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import Model, fp8, mlp, reasons
@@ -11,8 +13,7 @@ from torch._inductor.utils import fresh_cache
 import fp8_compile
 from fp8_compile.compat import aot, dynamo, inductor
 from fp8_compile.config import devices
-from fp8_compile.passes.graph import token_counts
-from fp8_compile.passes.linear import profitability
+from fp8_compile.passes import cost_model, linear, pipeline, token_counts
 
 
 class Runs:
@@ -118,7 +119,7 @@ def test_a_short_batch_is_told_from_where_fp8_runs(runs):
         fp8(wide(), dynamic=True, force=False)(batch(7, 4096))
     assert len(reasons(report)) == 2
     for reason in reasons(report).values():
-        assert "tokens or more" in reason and profitability.QUANTIZE_FIRST in reason
+        assert "tokens or more" in reason and cost_model.QUANTIZE_FIRST in reason
 
 
 @pytest.mark.parametrize("lengths", [(3, 600, 8192), (8192, 600, 3)])
@@ -172,14 +173,14 @@ def test_the_pieces_of_a_graph_under_ddp_share_a_few_thresholds(runs, monkeypatc
 def test_a_hit_in_the_disk_cache_brings_its_guard(monkeypatch):
     """The CPU runs generated code, with a stand-in for the estimate that pays from 64 tokens."""
 
-    def review(choices, options):
+    def review(choices, context):
         def choose(sizes):
-            return frozenset([0] if sizes(choices[0].linear.tokens) >= 64 else [])
+            return frozenset([0] if sizes(choices[0].op.tokens) >= 64 else [])
 
-        verdict = token_counts.decide([choices[0].linear], choose, lambda *_: True, True)
+        verdict = token_counts.decide([choices[0].op], choose, lambda *_: True, context, True)
         return choices if verdict.chosen else []
 
-    monkeypatch.setattr(profitability, "review", review)
+    monkeypatch.setattr(pipeline, "FAMILIES", [replace(linear.FAMILY, profitability=review)])
     model, inputs = mlp(32, 32, bias=False), {n: torch.randn(n, 32) for n in (5, 63, 64, 100)}
     counters.clear()
     with fresh_cache(), torch.no_grad():

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 import fp8_compile
-from fp8_compile.backend import capture, graph_entries
+from fp8_compile.backend import capture
 from fp8_compile.compat import inductor
+from fp8_compile.passes import pipeline
 from fp8_compile.report import Report
 
 # SQNR in dB of one matmul of Gaussian operands. More means that FP8 did not run.
@@ -99,14 +100,14 @@ def explain(model, *args, backward=False, **options):
 @contextmanager
 def planned():
     """The linears of a compile that stops after the passes, so that real sizes cost nothing."""
-    found, of_linears = [], graph_entries.of_linears
+    found, run = [], pipeline.run
 
-    def keep(*args):
-        found.extend(entries := of_linears(*args))
-        return entries
+    def keep(stage, graph, context):
+        run(stage, graph, context)
+        found[:] = context.entries or []
 
     with (
-        mock.patch.object(graph_entries, "of_linears", keep),
+        mock.patch.object(pipeline, "run", keep),
         mock.patch.object(inductor, "generate_code", side_effect=RuntimeError("far enough")),
         pytest.raises(Exception, match="far enough"),
     ):

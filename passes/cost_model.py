@@ -1,14 +1,30 @@
-"""How long a linear is expected to take, in microseconds, with a recipe and without."""
+"""How long matmuls by a weight are expected to take, in microseconds, in FP8 and without it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fp8_compile.config.devices import Device, fits_one_read
+from fp8_compile.config.options import Options
 from fp8_compile.config.recipes import Matmul, Operand, block_of, fast_terms, is_mx
+from fp8_compile.passes.family import Choice
+from fp8_compile.passes.graph.candidates import WeightMatmul
 
-# A precise sum's speed over a fast one's.
+# Ends the reason of each op that stays in high precision only because `cache_weights="auto"` would
+# quantize its weight or its table in every call.
+QUANTIZE_FIRST = (
+    "It would gain if its weight were quantized ahead of the call, by fp8_compile.quantize_ or "
+    "under cache_weights=True."
+)
+
+W = TypeVar("W", bound=WeightMatmul)
+
+# The speed that a grouped matmul is taken to have, over that of a dense one.
+_GROUPED = 0.853
+# Bytes that are moved for each element of an expert's FP8 copy, its amax included.
+_COPY_BYTES = 3
+# The speed of a matmul with precise accumulation, over that with fast accumulation.
 _PRECISE = 0.94
 # The matmuls that read each tensor, and on which side.
 _READERS = {
@@ -43,27 +59,28 @@ class Work:
     tokens: int
     in_features: int
     out_features: int
-    # Of an element in high precision.
+    # The bytes of an element in high precision.
     size: int = 2
     # Each matmul that the graph has, by role. None keeps it in high precision.
     matmuls: tuple[tuple[str, Matmul | None], ...]
     is_served: bool = False
     # Whether its weight is quantized ahead of the call.
     is_ready: bool = False
-    # Of "input" and "gradient", those that a quantize kernel can work out without reading them.
+    # Holds "input" and "gradient" if the kernel that quantizes that tensor can also produce it.
     fused: frozenset[str] = frozenset()
-    # Where backward runs as one with its siblings', the outputs of them all.
+    # If its backward is merged with that of other linears, the sum of their out_features.
     merged: int = 0
-    # Where its kept weight shares a buffer with theirs, the outputs of the matmul that it is in.
+    # If its cached copy shares a buffer with other linears', the N of the matmul that runs it.
     joined: int = 0
 
     def sides(self, role: str) -> tuple[int, int, int]:
-        """The result's rows and columns, and the terms of each sum."""
+        """M, N and K of the matmul with this role."""
         m, n, k = self.tokens, self.out_features, self.in_features
         return {"output": (m, n, k), "grad_input": (m, k, n), "grad_weight": (n, k, m)}[role]
 
 
 def plain(work: Work, facts: Device) -> Time:
+    """The time of a linear in high precision."""
     # Siblings' input gradients are added up, which a merged matmul spares.
     size = work.tokens * work.in_features * work.size
     adding = work.merged and facts.rates.added * size * (1 - work.out_features / work.merged)
@@ -72,7 +89,7 @@ def plain(work: Work, facts: Device) -> Time:
 
 
 def own(work: Work, facts: Device) -> Time:
-    """With its recipe, less what is `shared`."""
+    """The time of a linear in FP8, without what it shares with other linears."""
     forward, *backward = work.matmuls
     if not work.merged:
         matmuls = (_matmul(work, *item, facts) for item in work.matmuls)
@@ -87,22 +104,44 @@ def own(work: Work, facts: Device) -> Time:
 
 
 def shared(works: Sequence[Work], facts: Device) -> Time:
-    """What linears with one input pay once between them."""
+    """The time that linears with one input spend once between them, mostly to quantize it."""
     launch = Time(facts.rates.few_token_launch * any(map(_is_one_launch, works)))
     return total([launch, _copies(works, "input", facts)])
 
 
 def overhead(works: Sequence[Work], facts: Device) -> Time:
-    """What a whole graph pays once: to keep its weights fresh, and to clear its amaxes."""
+    """The time that a graph spends once, to check its cached copies and to clear its amaxes."""
     refresh = Time(facts.rates.refresh * any(x.is_ready for x in works))
     return total([refresh, _launches(2 * any(not x.is_served for x in works), facts)])
 
 
 def beside(rest: Rest, facts: Device) -> Time:
-    """What a graph takes with no linears."""
+    """The time of a graph without its linears."""
     rates = facts.rates
     gpu = rest.moved / rates.bytes + rest.products / rates.plain
     return Time(gpu, rates.host_call + rest.kernels * rates.host_other)
+
+
+def expert_saving(
+    roles: Collection[str], rows: float, n: int, k: int, is_ready: bool, facts: Device
+) -> float:
+    """The GPU time that FP8 saves for one [n, k] expert with so many rows, less its quantizing."""
+    rates, lengths = facts.rates, {"output": k, "grad_input": n, "grad_weight": n + k}
+    weights = 0 if is_ready else len(set(roles) - {"grad_weight"}) * n * k
+    copied = weights + rows * sum(lengths[role] for role in roles)
+    saved = len(roles) * rows * n * k * (1 / rates.plain - 1 / (_GROUPED * rates.fp8))
+    return saved - copied * _COPY_BYTES / rates.bytes
+
+
+def is_quantized_in_each_call(op: WeightMatmul, options: Options) -> bool:
+    """Whether it is served from a float weight to which the default gives no cached FP8 copy."""
+    return options.cache_weights == "auto" and op.is_served and op.could_be_ready
+
+
+def as_ready(choice: Choice[W]) -> Choice[W]:
+    """The same op, with its weight quantized ahead of the call if that can be done."""
+    op = choice.op
+    return replace(choice, op=replace(op, is_ready=op.is_ready or op.could_be_ready))
 
 
 def _is_one_launch(work: Work) -> bool:
@@ -116,6 +155,7 @@ def _launches(count: int, facts: Device, moved: float = 0) -> Time:
 
 
 def _overlapped(arithmetic: float, memory: float) -> float:
+    """A smooth maximum, since a kernel reads memory while it computes."""
     return (arithmetic**4 + memory**4) ** 0.25
 
 
@@ -164,7 +204,7 @@ def _in_whole_waves(rows: int, columns: int, tiles: int, side: int) -> int:
 
 
 def _copies(works: Sequence[Work], tensor: str, facts: Device) -> Time:
-    """Making the FP8 copies of a tensor that all of `works` read."""
+    """The time to make the FP8 copies of a tensor that all of `works` read."""
     copies: set[tuple[str, Operand]] = {
         (role, operand)
         for work in works
@@ -176,7 +216,7 @@ def _copies(works: Sequence[Work], tensor: str, facts: Device) -> Time:
     work, count, rates = works[0], len(copies), facts.rates
     m, n, k = work.sides("output")
     rows, columns = {"input": (m, k), "weight": (n, k), "gradient": (m, n)}[tensor]
-    # Backward reads a weight again for its second copy, and an input that has scales by lines.
+    # Backward reads a weight again for its second copy, and an input that has scales by rows.
     by_blocks = all(block_of(operand) for _, operand in copies)
     casts = 1 if tensor == "gradient" or (by_blocks and tensor == "input") else count
     if by_blocks:

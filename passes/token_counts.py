@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8_compile.compat import aot, dynamo
-from fp8_compile.passes.graph.matmuls import Linear
+from fp8_compile.compat import aot
+from fp8_compile.passes.family import Context
+from fp8_compile.passes.graph.candidates import WeightMatmul
 
 # The tokens of a long batch. It also stands in for a size that depends on data.
 MANY = 8192
@@ -44,11 +45,18 @@ class Verdict(NamedTuple):
     elsewhere: frozenset[int] = frozenset()
     threshold: int = 0
 
+    def below_threshold(self, index: int) -> str | None:
+        """The reason for a linear that only longer batches get in FP8."""
+        if index not in self.elsewhere:
+            return None
+        return f"it is rewritten for batches of {self.threshold} tokens or more; see force"
+
 
 def decide(
-    linears: Sequence[Linear],
+    linears: Sequence[WeightMatmul],
     choose: Callable[[Sizes], frozenset[int]],
     may_switch: Callable[[Sizes, frozenset[int], frozenset[int]], bool],
+    context: Context,
     keeps_short: bool,
 ) -> Verdict:
     """`choose` gives the linears that are worth rewriting for one batch.
@@ -57,7 +65,7 @@ def decide(
     long batches in place of that for short ones. With `keeps_short`, what gains in a short batch is
     rewritten in a long one too, which spares a compile.
     """
-    dynamic = [x for x in linears if aot.size_symbols(x.tokens)]
+    dynamic = [x for x in linears if aot.size_symbols(x.estimated_tokens)]
     if not dynamic:
         return Verdict(choose(aot.size_hint))
     mean = _MeanTokens(dynamic)
@@ -77,7 +85,7 @@ def decide(
         if not may_switch(batch.sizes, short, long):
             break
         threshold = batch.tokens
-    if dynamo.is_split_by_ddp():
+    if context.is_split_by_ddp:
         threshold = next((x for x in _SHARED_THRESHOLDS if x >= threshold), _MOST)
     chosen, other = (long, short) if mean.reaches(threshold) else (short, long)
     return Verdict(chosen, judged.sizes, other - chosen, threshold)
@@ -89,11 +97,14 @@ class _MeanTokens:
     So one guard serves an encoder and a decoder, whose lengths have nothing to do with each other.
     """
 
-    def __init__(self, linears: Sequence[Linear]) -> None:
+    def __init__(self, linears: Sequence[WeightMatmul]) -> None:
         counts, elements = {}, Counter[Any]()
         for linear in linears:
-            key, sides = aot.size_key(linear.tokens), (linear.in_features, linear.out_features)
-            counts[key] = linear.tokens
+            key, sides = (
+                aot.size_key(linear.estimated_tokens),
+                (linear.in_features, linear.out_features),
+            )
+            counts[key] = linear.estimated_tokens
             elements[key] += math.prod(aot.size_hint(side) or MANY for side in sides)
         # Small weights keep the guard's arithmetic far from overflow.
         weights = {key: math.ceil(64 * x / elements.total()) for key, x in elements.items()}

@@ -1,4 +1,4 @@
-"""What `check` says of each recipe: what it uses on a card, whether it is right, and its speed."""
+"""Checks each recipe on a card: which matmuls it uses, how accurate it is, and how fast."""
 
 import gc
 from collections.abc import Callable
@@ -18,6 +18,7 @@ DECIBELS = 22, 35
 
 
 def uses(name: str, facts: devices.Device) -> str:
+    """A description of the matmuls that a recipe uses on a card."""
     recipe = RECIPES[name]
     if lack := lacks(facts, recipe):
         return f"not offered: {lack}"
@@ -35,10 +36,10 @@ def uses(name: str, facts: devices.Device) -> str:
 
 
 def trials(facts: devices.Device) -> list[tuple[str, str]]:
-    """The name and the phase of each that is worth a run on the card."""
+    """The recipes to run on a card, each with a phase: "training" or "decoding"."""
     offered = {name: recipe for name, recipe in RECIPES.items() if not lacks(facts, recipe)}
     training = [(name, "training") for name, recipe in offered.items() if recipe.grad_input]
-    # Recipes that differ only in backward are one recipe here.
+    # Decoding runs only the first of the recipes that have the same forward.
     forwards = {recipe.output: name for name, recipe in reversed(offered.items())}
     return training + [(name, "decoding") for name in offered if name in forwards.values()]
 
@@ -59,10 +60,10 @@ def timing(name: str, phase: str, device: torch.device) -> str:
     steps, timer = _steps(name, phase, device), do_bench
     if phase == "decoding":
         timer = do_bench_cudagraph
-        # That runs on a stream of its own, and waits for no other.
+        # This timer uses its own stream and waits for no other, so earlier work must finish first.
         for step in steps:
             step()[0].cpu()
-        # Or an earlier trial's kernels might be unloaded in the middle of the capture.
+        # Otherwise an earlier trial's kernels might be unloaded in the middle of the capture.
         gc.collect()
     plain, ours = (timer(step, return_mode="median") for step in steps)
     title = f"{name}, {phase}, {TOKENS[phase]} tokens"
@@ -70,7 +71,7 @@ def timing(name: str, phase: str, device: torch.device) -> str:
 
 
 def _steps(name: str, phase: str, device: torch.device) -> list[Callable[[], list[Tensor]]]:
-    """One linear in bfloat16, and under the recipe. Each gives its output, then any gradients."""
+    """Two functions that run one linear, in bfloat16 and in FP8, for its output and gradients."""
     torch.compiler.reset()
     like: dict[str, Any] = {"device": device, "dtype": torch.bfloat16}
     model = nn.Sequential(nn.Linear(FEATURES, FEATURES, bias=False, **like))

@@ -30,7 +30,7 @@ Job = Callable[[], str | None]
 # A training trial holds over 2 GiB of tensors, beside its process's context.
 _WORKER_BYTES = 4 * 2**30
 _MOST_WORKERS = 16
-# Seconds for a job, and for a worker to end by itself.
+# The seconds that a job may take, and that a worker gets to exit before it is killed.
 _TIME_LIMIT, _TIME_TO_END = 300, 5
 
 
@@ -72,7 +72,7 @@ def _check(device: torch.device, workers: int) -> int:
     }
     print(flush=True)
     failed = [name for name, verdict in run_apart(jobs, workers) if not _show(name, verdict)]
-    # Alone on the card, and with the code that the workers have compiled.
+    # The timings run one at a time, and reuse the code that the workers have compiled.
     timings = {
         f"timing of {name}": partial(recipes.timing, *trial, device)
         for name, trial in trials.items()
@@ -96,7 +96,7 @@ def verify(case: kernels.Case, device: torch.device) -> None:
 
 
 def run_apart(jobs: Mapping[str, Job], workers: int) -> Iterator[tuple[str, Verdict]]:
-    """The verdicts of jobs that run in so many other processes."""
+    """Run the jobs in `workers` other processes, and yield each one's verdict in order."""
     team = [_Worker() for _ in range(workers)]
     idle = team.copy()
 
@@ -117,7 +117,7 @@ def run_apart(jobs: Mapping[str, Job], workers: int) -> Iterator[tuple[str, Verd
 
 
 class _Worker:
-    """Its process is replaced after a failure, since a fault on a GPU spoils all later work."""
+    """A process that runs jobs. It is replaced after a failure, since a GPU fault is permanent."""
 
     process: Any = None
 

@@ -44,7 +44,7 @@ _NOTICE = (
 
 @contextmanager
 def stage(folder: Path) -> Iterator[Path]:
-    """An empty folder inside `folder`, from which a rename is atomic. Other saves wait for it."""
+    """Lock `folder`, and yield an empty folder inside it, from which a rename is atomic."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Give save_checkpoint a folder.")
     made = [path for path in (folder, *folder.parents) if not path.exists()]
@@ -65,7 +65,7 @@ def stage(folder: Path) -> Iterator[Path]:
 
 
 def free_name(folder: Path, stem: str, suffix: str) -> str:
-    """A name that the earlier checkpoint does not use, for a reader that has opened its index."""
+    """A file name that the earlier checkpoint does not use, since its index may be open."""
     name, count = stem + suffix, 1
     while os.path.lexists(folder / name):
         count += 1
@@ -190,7 +190,7 @@ def _temporary_folders(folder: Path) -> list[Path]:
 
 
 def _checkpoint_files(folder: Path) -> list[str]:
-    """The files in a folder that belong to its checkpoint, the configs apart."""
+    """The files in a folder that belong to its checkpoint, except `config.json`."""
     try:
         shards = {x for x in Folder(folder).weight_map().values() if x.endswith(".safetensors")}
     except (ValueError, OSError):

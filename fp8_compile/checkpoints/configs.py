@@ -20,14 +20,14 @@ from fp8_compile.checkpoints.model_state import (
 GENERATION_CONFIG = "generation_config.json"
 
 _QUANTIZATION = "quantization_config"
-# These describe the files that a model came from, and not the model.
-_OF_THE_FILES = (_QUANTIZATION, "compression_config", "transformers_weights")
+# These keys describe the files that a model was loaded from, so a save does not copy them.
+_STORAGE_KEYS = (_QUANTIZATION, "compression_config", "transformers_weights")
 # transformers looks for the weights under this name, and so fails with an error that shows it.
 _NOT_FOR_TRANSFORMERS = "use-fp8_compile.load_checkpoint-with-the-saved-wrapper.safetensors"
 
 
 def diffusers_files(folder: Path) -> list[str]:
-    """The weights that diffusers has saved in a folder. They share its config, and they stay."""
+    """The weight files that diffusers has saved in a folder. A save keeps them and their config."""
     return sorted(path.name for path in folder.glob("diffusion_pytorch_model*"))
 
 
@@ -50,13 +50,13 @@ def write_configs(
         config = json.loads(base.to_json_string()) if is_diffusers(base) else dict(present)
     for part in (config, config.get("text_config")):
         if isinstance(part, dict):
-            for key in _OF_THE_FILES:
+            for key in _STORAGE_KEYS:
                 part.pop(key, None)
     if present and diffusers_files(folder):
         config = _shared_config(base, config, present, folder)
     if quantization:
         config[_QUANTIZATION] = quantization
-    if "model_type" in config and _has_other_keys(model, config):
+    if "model_type" in config and _has_renamed_keys(model, config):
         config["transformers_weights"] = _NOT_FOR_TRANSFORMERS
     write_json(staged / CONFIG, config)
 
@@ -86,16 +86,16 @@ def _generation_settings(model: Any) -> dict[str, Any]:
             f"The model's generation_config could not be read back ({error}). Correct it, and "
             "save again."
         ) from None
-    return _portable(settings)
+    return _without_unreadable_keys(settings)
 
 
-def _portable(settings: dict[str, Any]) -> dict[str, Any]:
-    """transformers cannot read a `compile_config`, and drops custom settings under the flag."""
+def _without_unreadable_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers fails on `compile_config`, and `_from_model_config` drops custom settings."""
     return {k: x for k, x in settings.items() if k not in ("compile_config", "_from_model_config")}
 
 
 def _generation_config(model: Any, settings: dict[str, Any]) -> Any:
-    return type(model.generation_config).from_dict(_portable(settings))
+    return type(model.generation_config).from_dict(_without_unreadable_keys(settings))
 
 
 def _shared_config(
@@ -121,7 +121,7 @@ def _shared_config(
     return present
 
 
-def _has_other_keys(model: nn.Module, config: dict[str, Any]) -> bool:
+def _has_renamed_keys(model: nn.Module, config: dict[str, Any]) -> bool:
     """Whether a wrapper or adapters rename the tensors of the transformers model in `config`.
 
     transformers would not find them, and would give the model random weights.
@@ -137,7 +137,7 @@ def _has_other_keys(model: nn.Module, config: dict[str, Any]) -> bool:
 def read_configs(
     model: nn.Module, files: Folder, has_fp8: bool, notes: list[str]
 ) -> Callable[[], None]:
-    """Read what the folder's configs say of `model`. The result puts that into effect."""
+    """Read the folder's configs, and return a function that applies them to `model`."""
     base, generation = without_peft(model), None
     if is_hugging_face(base) and base.can_generate() and files.has(GENERATION_CONFIG):
         settings = files.json(GENERATION_CONFIG)
@@ -154,7 +154,7 @@ def read_configs(
             generation.compile_config = getattr(base.generation_config, "compile_config", None)
             base.generation_config = generation
         if is_hugging_face(base) and not has_fp8:
-            # Or `save_pretrained` would describe the float weights as quantized.
+            # Otherwise `save_pretrained` would describe the float weights as quantized.
             for config in (base.config, base.config.get_text_config()):
                 vars(config).pop(_QUANTIZATION, None)
 

@@ -1,4 +1,4 @@
-"""The dtype that each float tensor has after a load. docs/checkpoints.md gives the rules."""
+"""Chooses the dtype that each float tensor has after a load."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -22,8 +22,8 @@ def dtypes_after_load(
 ) -> list[torch.dtype]:
     """The dtype for each tensor in `state`.
 
-    `saved` has the dtype that each had when it was saved, or None where the file does not say.
-    `is_ours` tells that `save_checkpoint` wrote the file, so a model has had just those dtypes.
+    `saved` has each tensor's dtype when it was saved, or None where the file does not say.
+    `is_ours` means that `save_checkpoint` wrote the file, so those dtypes are a real model's.
     """
     floats = [
         (held.get(), dtype)
@@ -50,7 +50,7 @@ def dtypes_after_load(
         own = held.get().dtype
         if own not in FLOATS:
             return own
-        # A tensor that the user's own code gave a dtype of its own keeps that.
+        # If the user's code gave a tensor another dtype than the model's, the tensor keeps it.
         if as_saved and dtype is not None and (is_from_config or own == first.dtype):
             return dtype
         is_listed = any(fnmatchcase(f".{name}.", x) for name in held.names for x in patterns)

@@ -45,7 +45,7 @@ class Entry:
     path: Path
     name: str
     shape: tuple[int, ...]
-    # The file's own word for a type that is not in the table.
+    # A type that `_DTYPES` does not list is kept as the string in the file.
     dtype: torch.dtype | str
     handle: Any
 
@@ -65,7 +65,7 @@ class File:
 
 
 class Folder(ExitStack):
-    """Files stay open until it exits, so that what was checked is what is read."""
+    """A checkpoint's folder. Files stay open until it exits, so what is read was checked."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -122,7 +122,7 @@ class Folder(ExitStack):
             handle: Any = self.enter_context(safe_open(path, framework="pt", backend="pread"))
         except SafetensorError as error:
             raise ValueError(
-                f"{path}{_holding(_first_cut_off(path) or holding)} is truncated or is not a "
+                f"{path}{_should_hold(_first_cut_off(path) or holding)} is truncated or is not a "
                 f"safetensors file ({error}). Download or save it again."
             ) from None
         entries = {}
@@ -143,7 +143,7 @@ class Folder(ExitStack):
         return shards
 
     def shards(self) -> list[File]:
-        """The files with the model's tensors. A single file wins, as it does in transformers."""
+        """Open the files with the model's tensors. As in transformers, one file beats an index."""
         if self.has(SINGLE):
             return [self.open(SINGLE)]
         if not self.has(INDEX):
@@ -164,7 +164,7 @@ class Folder(ExitStack):
 
     def _locate(self, name: str, holding: str | None = None) -> Path:
         path, given = self.path / name, PurePosixPath(name)
-        what = f"{name!r}{_holding(holding)}"
+        what = f"{name!r}{_should_hold(holding)}"
         if given.is_absolute() or ".." in given.parts or any(x in name for x in "\\:\0"):
             raise ValueError(
                 f"The checkpoint in {self.path} names {what}, a path that may lead outside the "
@@ -172,18 +172,18 @@ class Folder(ExitStack):
             )
         if not path.is_file():
             raise FileNotFoundError(
-                f"{path}{_holding(holding)} is missing or is not a file. Download or save the "
+                f"{path}{_should_hold(holding)} is missing or is not a file. Download or save the "
                 "checkpoint again."
             )
-        if not any(path.resolve().is_relative_to(root) for root in self._roots()):
+        if not any(path.resolve().is_relative_to(root) for root in self._allowed_roots()):
             raise ValueError(
-                f"{path}{_holding(holding)} is a link to {path.resolve()}, outside the folder. "
+                f"{path}{_should_hold(holding)} is a link to {path.resolve()}, outside the folder. "
                 "Copy the file into the folder, or make a hard link."
             )
         return path
 
-    def _roots(self) -> list[Path]:
-        """Where links may lead: the folder and, from a Hugging Face snapshot, the cache's blobs."""
+    def _allowed_roots(self) -> list[Path]:
+        """The folders that a link may lead to: this one, and a Hugging Face snapshot's blobs."""
         folder = self.path.resolve()
         repositories = [
             parent.parent
@@ -200,6 +200,11 @@ def folder_path(given: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(given))
 
 
+def cpu_copy(tensor: Tensor) -> Tensor:
+    """A tensor as safetensors can write it: contiguous, on the CPU, and sharing no memory."""
+    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
 def write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
@@ -214,7 +219,7 @@ def parse_object(text: str | bytes, where: str) -> dict[str, Any]:
     return parsed
 
 
-def _holding(key: str | None) -> str:
+def _should_hold(key: str | None) -> str:
     return "" if key is None else f", which should hold {key!r},"
 
 

@@ -24,7 +24,7 @@ def keys_for(model: nn.Module, names: Collection[str], keys: Collection[str]) ->
 
 
 def _match(model: nn.Module, names: Collection[str], keys: Mapping[str, str]) -> dict[str, str]:
-    """Only one of the model and the checkpoint may have a head around the base model."""
+    """Pair names with keys, adding or removing the base model's prefix if only one side has it."""
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     in_model, in_file = (any(x.startswith(prefix) for x in each) for each in (names, keys))
     found = {}
@@ -37,9 +37,9 @@ def _match(model: nn.Module, names: Collection[str], keys: Mapping[str, str]) ->
 
 
 def _as_transformers_renames(model: nn.Module, keys: Collection[str]) -> dict[str, str]:
-    """Each key by its name in transformers' classes, as `lm_head` for GPT-NeoX's `embed_out`.
+    """Map each name in transformers' classes to its key, as `lm_head` to GPT-NeoX's `embed_out`.
 
-    A tensor that transformers also splits, merges or permutes keeps its key.
+    A tensor that transformers also splits, merges or permutes is not renamed.
     """
     try:
         mapping = importlib.import_module("transformers.conversion_mapping")

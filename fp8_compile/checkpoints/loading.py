@@ -22,7 +22,7 @@ from fp8_compile.checkpoints.model_state import (
     plain_name,
     without_wrappers,
 )
-from fp8_compile.checkpoints.reader import Contents, same
+from fp8_compile.checkpoints.reader import Reader, same
 from fp8_compile.checkpoints.saved_table import SavedTable
 from fp8_compile.checkpoints.saved_tbe import SavedModule, is_batched, take_modules
 from fp8_compile.checkpoints.saved_weight import FLOATS, SavedWeight
@@ -35,8 +35,8 @@ from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 Source = Entry | SavedWeight | SavedTable
 
-# These only lower the precision of something that stays in high precision here.
-_UNNEEDED_SCALES = (
+# These scales are for tensors that we keep in high precision or scale dynamically.
+_IGNORED_SCALES = (
     *("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale", "k_bias", "v_bias"),
     *("output_scale", "input_scale", "activation_scale", "input_scale_ub"),
 )
@@ -52,7 +52,8 @@ def load_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """
     model = without_wrappers(model, "load_checkpoint")
     default = torch.get_default_device()
-    home = torch.device("cpu") if default.type == "meta" else default
+    # Tensors that are on the meta device move to this one.
+    fallback = torch.device("cpu") if default.type == "meta" else default
     with (
         Folder(folder_path(folder)) as files,
         torch.device("cpu"),
@@ -61,71 +62,71 @@ def load_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     ):
         state = held_tensors(model)
         with files.one_save():
-            contents = Contents(files)
-            plan, modules, notes = _plan(model, [held for held in state if held.names], contents)
+            reader = Reader(files)
+            plan, modules, notes = _plan(model, [held for held in state if held.names], reader)
             has_fp8 = any(isinstance(source, SavedWeight) for _, source in plan)
             apply_configs = read_configs(model, files, has_fp8, notes)
-        saved = [contents.float_dtype(_key(source)) for _, source in plan]
-        dtypes = dtypes_after_load(model, [held for held, _ in plan], saved, contents.is_ours)
+        saved = [reader.float_dtype(_shard_key(source)) for _, source in plan]
+        dtypes = dtypes_after_load(model, [held for held, _ in plan], saved, reader.is_ours)
         buffers = rebuild_buffers(model, [held for held in state if not is_batched(held)])
         # A warning may be set to raise, so these too come before the first change.
         for note in notes:
             warnings.warn(note, stacklevel=2)
         is_frozen = freezing.is_frozen(model)
         for (held, source), dtype in zip(plan, dtypes, strict=True):
-            _load(held, source, dtype, home, is_frozen)
+            _load(held, source, dtype, fallback, is_frozen)
             tied_tables.mark(held.slots, isinstance(source, SavedWeight) and source.is_table)
         for module in modules:
-            module.load(home)
+            module.load(fallback)
         for held, values in buffers:
-            held.put(values.to(home if held.get().is_meta else held.get().device))
+            held.put(values.to(fallback if held.get().is_meta else held.get().device))
         apply_configs()
     mark_if_stored(model)
     invalidate(model)
 
 
 def _plan(
-    model: nn.Module, state: Sequence[Held], contents: Contents
+    model: nn.Module, state: Sequence[Held], reader: Reader
 ) -> tuple[list[tuple[Held, Source]], list[SavedModule], list[str]]:
     """The source of each tensor, the modules that load themselves, and the warnings to give."""
     slots = {name: slot for held in state for name, slot in held.names.items()}
-    wanted = keys_for(model, slots, contents.entries)
-    keys = {name: key for name, key in wanted.items() if key in contents.entries}
+    wanted = keys_for(model, slots, reader.entries)
+    keys = {name: key for name, key in wanted.items() if key in reader.entries}
     batched = [held for held in state if is_batched(held)]
     if missing := _missing(batched, keys, wanted):
-        raise _lacks(contents, missing)
+        raise _missing_keys_error(reader, missing)
     own = {keys.pop(name): slots[name] for held in batched for name in held.names if name in keys}
-    modules, state = take_modules(own, contents), [x for x in state if not is_batched(x)]
-    # A model may have an FP8 tensor of its own, which needs no scale from us.
+    modules, state = take_modules(own, reader), [x for x in state if not is_batched(x)]
+    # A tensor that is FP8 in the model too is loaded as it is, with no scale.
     fp8 = {
         key: slots[name]
         for name, key in keys.items()
-        if contents.is_fp8(key) and slots[name].get().dtype in FLOATS
+        if reader.is_fp8(key) and slots[name].get().dtype in FLOATS
     }
     for name, key in keys.items():
         if key in fp8 and slots[name].is_transposed():
             raise ValueError(
-                f"{contents.entries[key]} is the FP8 weight of a Conv1D, and no layout says which "
+                f"{reader.entries[key]} is the FP8 weight of a Conv1D, and no layout says which "
                 "way round that is stored. Load the float model and call quantize_."
             )
-    weights = contents.take_weights(fp8)
+    weights = reader.take_weights(fp8)
     sources: dict[str, Source] = {}
     for name, key in keys.items():
-        stored = contents.take_table(key) or weights.get(key) or contents.take_copy(key)
-        sources[name] = stored or contents.take(key)
+        stored = reader.take_table(key) or weights.get(key) or reader.take_copy(key)
+        sources[name] = stored or reader.take(key)
         _check_fit(sources[name], slots[name])
     state = _with_declared_ties(model, state, sources)
     if missing := _missing(state, sources, wanted):
-        raise _lacks(contents, missing)
-    notes = _check_unused(contents, set(wanted.values()))
-    plan = [(x, _one_of([sources[n] for n in x.names if n in sources], notes)) for x in state]
+        raise _missing_keys_error(reader, missing)
+    notes = _check_unused(reader, set(wanted.values()))
+    plan = [(x, _tied_source([sources[n] for n in x.names if n in sources], notes)) for x in state]
     for held, source in plan:
         if not isinstance(source, Entry):
-            _check_readers(source, held, notes)
+            _check_modules_can_read(source, held, notes)
     return plan, modules, notes
 
 
-def _check_readers(table: SavedTable | SavedWeight, held: Held, notes: list[str]) -> None:
+def _check_modules_can_read(table: SavedTable | SavedWeight, held: Held, notes: list[str]) -> None:
     for slot in held.slots:
         fqn = slot.fqn or "the model"
         if slot.has_max_norm():
@@ -144,13 +145,13 @@ def _missing(state: Sequence[Held], found: Collection[str], keys: Mapping[str, s
     return [keys[next(iter(x.names))] for x in state if not any(n in found for n in x.names)]
 
 
-def _lacks(contents: Contents, missing: Sequence[str]) -> ValueError:
-    files = {entry.path for entry in contents.entries.values()}
-    message = f"The checkpoint {files.pop() if len(files) == 1 else contents.path} lacks "
-    message += f"{_some(missing)}."
-    if contents.unused:
-        message += f" It has {_some(contents.unused)}, which the model lacks."
-    if all(any(".experts." in key for key in each) for each in (missing, contents.unused)):
+def _missing_keys_error(reader: Reader, missing: Sequence[str]) -> ValueError:
+    files = {entry.path for entry in reader.entries.values()}
+    message = f"The checkpoint {files.pop() if len(files) == 1 else reader.path} lacks "
+    message += f"{_first_few(missing)}."
+    if reader.unused:
+        message += f" It has {_first_few(reader.unused)}, which the model lacks."
+    if all(any(".experts." in key for key in each) for each in (missing, reader.unused)):
         return ValueError(
             f"{message} Separate experts cannot be loaded into stacked ones. Use a model that has "
             "an nn.Linear for each expert, or load it with from_pretrained and call quantize_."
@@ -187,7 +188,7 @@ def _check_fit(source: Source, slot: Slot) -> None:
 def _with_declared_ties(
     model: nn.Module, state: Sequence[Held], sources: Mapping[str, Source]
 ) -> list[Held]:
-    """Mend the ties that `init_empty_weights` and `to_empty` break, where the file agrees."""
+    """Restore the ties that `init_empty_weights` and `to_empty` break, where the file agrees."""
     by_name = {name: held for held in state for name in held.names}
     for pair in declared_ties(model).items():
         tied, kept = map(by_name.get, pair)
@@ -200,8 +201,8 @@ def _with_declared_ties(
     return list({id(held): held for held in by_name.values()}.values())
 
 
-def _one_of(sources: Sequence[Source], notes: list[str]) -> Source:
-    """The source of a tensor that the file may hold under several of its names."""
+def _tied_source(sources: Sequence[Source], notes: list[str]) -> Source:
+    """Choose the source of a tied tensor, which the file may hold under several names."""
     chosen, *others = sorted(sources, key=lambda source: isinstance(source, SavedWeight))
     for other in others:
         if _are_equal(chosen, other):
@@ -244,15 +245,15 @@ def _is_rounding_of(weight: Source, exact: Entry) -> bool:
     return bool(error.norm(dtype=torch.float64) <= _FP8_ERROR * values.norm(dtype=torch.float64))
 
 
-def _check_unused(contents: Contents, wanted: Collection[str]) -> list[str]:
+def _check_unused(reader: Reader, wanted: Collection[str]) -> list[str]:
     """Refuse a tensor that would change what a layer computes, and warn of the rest."""
-    for key, entry in contents.unused.items():
+    for key, entry in reader.unused.items():
         fqn, _, last = key.rpartition(".")
         parts = key.split(".")
         layers = {join(".".join(parts[:depth]), "weight") for depth in range(1, len(parts))}
-        if not any(x in wanted for x in (*layers, join(fqn, "weight"))) or last in _UNNEEDED_SCALES:
+        if not any(x in wanted for x in (*layers, join(fqn, "weight"))) or last in _IGNORED_SCALES:
             continue
-        weight = contents.entries.get(join(owner(key), "weight"))
+        weight = reader.entries.get(join(owner(key), "weight"))
         if last.endswith("zero_point"):
             if not isinstance(entry.dtype, str) and not entry.read().float().any():
                 continue
@@ -265,28 +266,28 @@ def _check_unused(contents: Contents, wanted: Collection[str]) -> list[str]:
                 "the checkpoint's own config, or use a checkpoint with plain FP8 weights"
             )
         raise ValueError(f"{entry} {fault}.")
-    scales = [key for key in contents.unused if key.rpartition(".")[2] in _UNNEEDED_SCALES]
-    others = sorted(contents.unused.keys() - set(scales))
+    scales = [key for key in reader.unused if key.rpartition(".")[2] in _IGNORED_SCALES]
+    others = sorted(reader.unused.keys() - set(scales))
     notes = []
-    if scales := scales + contents.layout.notes:
+    if scales := scales + reader.layout.notes:
         notes.append(
-            f"{_some(scales)} in {contents.path} are not applied: the KV cache and the linears' "
+            f"{_first_few(scales)} in {reader.path} are not applied: the KV cache and the linears' "
             "outputs stay in high precision, and inputs follow the config's scheme."
         )
     if others:
         notes.append(
-            f"{_some(others)} in {contents.path} have no place in the model and are not loaded. "
+            f"{_first_few(others)} in {reader.path} have no place in the model and are not loaded. "
             "Check that the model was built from the checkpoint's own config."
         )
     return notes
 
 
-def _some(names: Collection[str]) -> str:
+def _first_few(names: Collection[str]) -> str:
     return f"{list(names)[:4]}" + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
-def _key(source: Source) -> str:
-    """The key of the tensor that stands for it in the shards."""
+def _shard_key(source: Source) -> str:
+    """The key under which the shards list this source."""
     if isinstance(source, SavedWeight):
         # In the extras, a weight's data is under its key and ".data".
         return plain_name(source.data.name.removesuffix(".data"))
@@ -294,11 +295,11 @@ def _key(source: Source) -> str:
 
 
 def _load(
-    held: Held, source: Source, dtype: torch.dtype, home: torch.device, is_frozen: bool
+    held: Held, source: Source, dtype: torch.dtype, fallback: torch.device, is_frozen: bool
 ) -> None:
     """Give a tensor its values. `is_frozen` tells that the user has frozen the whole model."""
     old = held.get()
-    device = home if old.is_meta else old.device
+    device = fallback if old.is_meta else old.device
     new = source.read() if isinstance(source, Entry) else source.read(device, dtype)
     is_expanded = any(n > 1 and not step for n, step in zip(old.shape, old.stride(), strict=True))
     if not (old.is_meta or is_expanded) and _storage_kind(old) == _storage_kind(new):

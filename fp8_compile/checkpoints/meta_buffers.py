@@ -18,9 +18,9 @@ _WAY_OUT = (
 
 
 def rebuild_buffers(model: nn.Module, state: Sequence[Held]) -> list[tuple[Held, Tensor]]:
-    """Values for the non-persistent buffers that have none. The model is unchanged.
+    """Compute values for the non-persistent buffers that lack them, without changing the model.
 
-    Those are the ones on the meta device, and the ones that `to_empty` has left arbitrary.
+    Those are the buffers on the meta device, and those that `to_empty` has left uninitialized.
     """
     for fqn, module in model.named_modules():
         for name, value in vars(module).items():
@@ -55,7 +55,7 @@ def rebuild_buffers(model: nn.Module, state: Sequence[Held]) -> list[tuple[Held,
 
 
 def _has_values(slot: Slot, values: Tensor) -> bool:
-    """Whether a buffer holds its initial `values`, or what its module has since made of them."""
+    """Whether a buffer holds its initial `values`, or values that its module derived from them."""
     present = slot.get()
     rope_type = str(getattr(slot.module, "rope_type", ""))
     original = getattr(slot.module, f"original_{slot.name}", None)
@@ -76,7 +76,7 @@ def _initial_values(model: nn.Module, slot: Slot) -> Tensor | None:
     with torch.random.fork_rng(devices=[]):
         for fill in (0, 1):
             try:
-                module = _stand_in(slot, fill)
+                module = _copy_with_buffers_only(slot, fill)
                 parent._init_weights(module)
             except Exception:  # The model's own code, which may need real weights.
                 return None
@@ -86,7 +86,7 @@ def _initial_values(model: nn.Module, slot: Slot) -> Tensor | None:
     return first.to(slot.get().dtype) if is_usable and torch.equal(first, second) else None
 
 
-def _stand_in(slot: Slot, fill: int) -> nn.Module:
+def _copy_with_buffers_only(slot: Slot, fill: int) -> nn.Module:
     """A copy of the module in which only its own buffers have memory."""
     module = slot.module
     memo: dict[int, Any] = {

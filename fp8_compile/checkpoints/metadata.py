@@ -1,4 +1,4 @@
-"""What `save_checkpoint` adds for `load_checkpoint` alone. docs/checkpoints.md gives the format.
+"""The metadata that `save_checkpoint` adds to each shard, which only `load_checkpoint` reads.
 
 Every later release must read what is written here: change it only under a new version.
 """
@@ -12,6 +12,7 @@ import torch
 
 from fp8_compile.checkpoints.files import File, Folder, parse_object
 from fp8_compile.checkpoints.quantization_config import Form, parse_block, parse_bound
+from fp8_compile.checkpoints.saved_weight import FLOATS
 from fp8_compile.config.errors import check_bool
 from fp8_compile.config.recipes import parse_recipe
 from fp8_compile.config.row_formats import FORMATS, layout_of
@@ -19,14 +20,9 @@ from fp8_compile.config.weight_format import Scheme
 
 KEY = "fp8_compile"
 VERSION = 1
-# A further key of a shard's metadata, which a file of this version may lack.
+# This key is optional, since the first files of version 1 lack it.
 DTYPES_KEY = "fp8_compile.dtypes"
-_FLOATS = {
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "float32": torch.float32,
-    "float64": torch.float64,
-}
+_FLOATS = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 _FLAGS = ("in_extras", "transposed", "fnuz")
 
 T = TypeVar("T")
@@ -34,6 +30,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Record:
+    """How one quantized weight was saved. Its extras are tensors in a file that others ignore."""
+
     form: Form
     # The shard has float values, for other readers. The FP8 data and scales are in the extras.
     in_extras: bool
@@ -45,7 +43,7 @@ class Record:
 
 @dataclass(frozen=True)
 class TableRecord:
-    """What the bytes of a table's fused rows do not say."""
+    """The format and dimension of a packed table, which its bytes do not show."""
 
     format: str
     dim: int
@@ -79,13 +77,13 @@ def read_dtypes(shard: File) -> dict[str, torch.dtype]:
     """The float dtype that each quantized weight and packed table of a shard stood for."""
     where = f"The {DTYPES_KEY!r} metadata of {shard.path}"
     names = parse_object(shard.metadata.get(DTYPES_KEY, "{}"), where)
-    return _each(_FLOATS.__getitem__, names, where)
+    return _parse_each(_FLOATS.__getitem__, names, where)
 
 
 def read_records(
     folder: Folder, shard: File
 ) -> tuple[dict[str, tuple[Record, File]], dict[str, TableRecord]]:
-    """For each weight of a shard, its record and the file with its extras; and its tables."""
+    """The record and the extras file of each weight in a shard, and the record of each table."""
     if KEY not in shard.metadata:
         return {}, {}
     where = f"The {KEY!r} metadata of {shard.path}"
@@ -100,13 +98,16 @@ def read_records(
         isinstance(weights, dict) and isinstance(tables, dict) and isinstance(name, str | None)
     ):
         raise ValueError(f"{where} is damaged. Save the checkpoint again.")
-    records, packed = _each(_record, weights, where), _each(_table_record, tables, where)
-    needy = next((key for key, x in records.items() if x.in_extras or x.fnuz), None)
-    extras = shard if name is None else folder.open(name, needy)
+    records, packed = (
+        _parse_each(_parse_weight, weights, where),
+        _parse_each(_parse_table, tables, where),
+    )
+    in_extras = next((key for key, x in records.items() if x.in_extras or x.fnuz), None)
+    extras = shard if name is None else folder.open(name, in_extras)
     return {key: (record, extras) for key, record in records.items()}, packed
 
 
-def _each(parse: Callable[[Any], T], given: Mapping[str, Any], where: str) -> dict[str, T]:
+def _parse_each(parse: Callable[[Any], T], given: Mapping[str, Any], where: str) -> dict[str, T]:
     records = {}
     for key, fields in given.items():
         try:
@@ -118,7 +119,7 @@ def _each(parse: Callable[[Any], T], given: Mapping[str, Any], where: str) -> di
     return records
 
 
-def _table_record(fields: Any) -> TableRecord:
+def _parse_table(fields: Any) -> TableRecord:
     format, dim = fields["format"], fields["dim"]
     if format not in FORMATS:
         raise ValueError(f"the format {format!r} is none of {list(FORMATS)}")
@@ -127,7 +128,7 @@ def _table_record(fields: Any) -> TableRecord:
     return TableRecord(format, dim)
 
 
-def _record(fields: Any) -> Record:
+def _parse_weight(fields: Any) -> Record:
     recipe = parse_recipe(fields["recipe"])
     if recipe is None or recipe.output is None or recipe.output.right is None:
         raise ValueError("the recipe quantizes no weight")

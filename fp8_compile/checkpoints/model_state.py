@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fp8_compile.compat.modules import is_sharded
+from fp8_compile.compat.modules import COMPILED, is_sharded
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.model.parameters import Slot, unwrapped
 from fp8_compile.stored.quantized_weight import QuantizedWeight
@@ -15,7 +15,7 @@ from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 @dataclass
 class Held:
-    """A parameter or buffer. It does not keep the tensor alive once that is replaced."""
+    """A parameter or buffer, reached through its slots so that a replaced tensor can be freed."""
 
     # Its slot under each of its names in a checkpoint. A tied tensor has several.
     names: dict[str, Slot]
@@ -57,7 +57,7 @@ def held_tensors(model: nn.Module) -> list[Held]:
 
 def plain_name(name: str) -> str:
     """A name without the parts that `torch.compile` adds."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    return ".".join(part for part in name.split(".") if part != COMPILED)
 
 
 def join(fqn: str, name: str) -> str:

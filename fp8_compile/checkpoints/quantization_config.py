@@ -1,4 +1,4 @@
-"""The FP8 layouts' configs: from each one to schemes, and from schemes to compressed-tensors."""
+"""Reads the `quantization_config` of each FP8 layout, and writes that of compressed-tensors."""
 
 import json
 import math
@@ -17,12 +17,12 @@ from fp8_compile.model.parameters import Slot
 
 MAX_BLOCK_SIDE = 4096
 REGEX_SECONDS = 10.0
-# In a shard's metadata: the `quantization_config`, where `config.json` cannot hold it.
+# A shard's metadata has the `quantization_config` under this key if `config.json` cannot hold it.
 QUANTIZATION_KEY = "fp8_compile.quantization_config"
 
 
 class Form(NamedTuple):
-    """What a config says of a weight."""
+    """How a config says that a weight is quantized, and whether its input has a static scale."""
 
     scheme: Scheme
     has_input_scale: bool
@@ -31,13 +31,13 @@ class Form(NamedTuple):
 @dataclass(frozen=True)
 class Layout:
     path: Path
-    # By target: a module's name, a class's name, or "re:" and a regex. Empty with no FP8 config.
+    # Each key is a module's name, a class's name, or "re:" and a regex. A float config has none.
     forms: dict[str, Form]
-    # What the config asks for and is not done.
+    # The settings in the config that are ignored, for a warning.
     notes: list[str] = field(default_factory=list)
 
     def forms_of(self, slots: Mapping[str, Slot]) -> dict[str, Form | None]:
-        """The form of each FP8 weight, by its module's name in the file. No skip list is needed."""
+        """The form of each FP8 weight, by its module's name in the file."""
         if len(set(self.forms.values())) <= 1:
             return dict.fromkeys(slots, next(iter(self.forms.values()), None))
         # A target may use the file's name for a module, or the model's.
@@ -55,7 +55,7 @@ class Layout:
 
 
 class Unsupported(ValueError):
-    """Its message is a clause, to which the caller adds the file and a tensor."""
+    """A config that cannot be read. The caller adds the file and a tensor to the message."""
 
 
 def read_layout(folder: Folder, shard: File, example: str) -> Layout:
@@ -170,7 +170,7 @@ def _modelopt(config: dict[str, Any], notes: list[str]) -> dict[str, Form]:
 
 
 def _form(weights: str, inputs: str | None, block: tuple[int, int] | None = None) -> Form:
-    """From compressed-tensors' words for strategies, with "static" for a stored input scale."""
+    """The form for two of compressed-tensors' strategies. "static" means a saved input scale."""
     if inputs and block == (128, 128):
         return Form(Scheme(recipe=RECIPES["blockwise"]), False)
     if block:
@@ -245,7 +245,7 @@ print(json.dumps([next((t for t, regex in regexes if regex.match(x)), None) for 
 
 
 def _first_matches(targets: list[str], names: list[str], path: Path) -> dict[str, str | None]:
-    """`re` has no timeout and can take exponential time, so it runs in a process of its own."""
+    """The first regex that matches each name, found in a subprocess since `re` has no timeout."""
     if not (targets and names):
         return {}
     try:
@@ -269,8 +269,8 @@ def _first_matches(targets: list[str], names: list[str], path: Path) -> dict[str
     )
 
 
-def describe(form: Form) -> dict[str, Any]:
-    """A compressed-tensors group, less its targets, with as much of `form` as one can say."""
+def config_group(form: Form) -> dict[str, Any]:
+    """The compressed-tensors group that is closest to `form`, without its targets."""
 
     def arguments(strategy: str, dynamic: bool, **more: Any) -> dict[str, Any]:
         fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
@@ -295,10 +295,10 @@ def describe(form: Form) -> dict[str, Any]:
 
 
 def quantization_config(forms: Mapping[str, Form], ignore: Sequence[str]) -> dict[str, Any]:
-    """For FP8 linears of these forms, by name, among the float modules in `ignore`."""
+    """The config for FP8 linears with these forms, by name. `ignore` lists the float modules."""
     groups: dict[str, dict[str, Any]] = {}
     for fqn, form in forms.items():
-        group = describe(form)
+        group = config_group(form)
         groups.setdefault(json.dumps(group), group | {"targets": []})["targets"].append(fqn)
     first, *others = groups.values()
     if not others:

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, with each stored weight joined to its scales or its record."""
+"""Looks up a checkpoint's tensors by key, and joins each quantized weight to its scales."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ import torch
 from fp8_compile.checkpoints.files import Entry, File, Folder
 from fp8_compile.checkpoints.metadata import KEY, Record, TableRecord, read_dtypes, read_records
 from fp8_compile.checkpoints.model_state import join, owner, plain_name
-from fp8_compile.checkpoints.quantization_config import Form, describe, read_layout
+from fp8_compile.checkpoints.quantization_config import Form, config_group, read_layout
 from fp8_compile.checkpoints.saved_table import SavedTable
 from fp8_compile.checkpoints.saved_weight import FLOATS, SavedWeight
 from fp8_compile.model.parameters import Slot
@@ -16,7 +16,7 @@ _SCALES = ("weight_scale", "weight_scale_inv")
 _INPUT_SCALES = ("input_scale", "activation_scale")
 
 
-class Contents:
+class Reader:
     def __init__(self, folder: Folder) -> None:
         self.path = folder.path
         self.entries: dict[str, Entry] = {}
@@ -39,7 +39,7 @@ class Contents:
             self._dtypes |= read_dtypes(shard)
         if not self.entries:
             raise ValueError(f"The checkpoint in {self.path} has no tensors. Save it again.")
-        # What no part of the model has asked for yet.
+        # The `take` methods remove an entry from here, which leaves those that the model lacks.
         self.unused = dict(self.entries)
         entries = self.entries.values()
         quantized = (x for x in entries if x.dtype not in FLOATS and len(x.shape) > 1)
@@ -89,7 +89,7 @@ class Contents:
         return weight
 
     def take_copy(self, key: str) -> SavedWeight | None:
-        """The FP8 weight that a float tensor stands for, if `save_checkpoint` kept one."""
+        """The quantized weight in the extras, if the shard has its float values instead."""
         if key not in self._records or not self._records[key][0].in_extras:
             return None
         record, entry = self._records[key][0], self.take(key)
@@ -124,19 +124,19 @@ class Contents:
             )
         if key in self._records:
             recorded = self._records[key][0].form
-            if describe(recorded) != describe(form):
+            if config_group(recorded) != config_group(form):
                 raise ValueError(
                     f"{data} was saved with another scheme ({recorded.scheme}) than "
                     f"{self.layout.path} gives. Use the config that was saved with it."
                 )
             form = recorded
-        scale = self._beside(key, _SCALES)
-        input_scale = self._beside(key, _INPUT_SCALES) if form.has_input_scale else None
+        scale = self._take_scale(key, _SCALES)
+        input_scale = self._take_scale(key, _INPUT_SCALES) if form.has_input_scale else None
         weight = SavedWeight(data, scale, input_scale, form.scheme, fnuz=self._fnuz(key))
         weight.check()
         return weight
 
-    def _beside(self, key: str, spellings: tuple[str, ...]) -> Entry:
+    def _take_scale(self, key: str, spellings: tuple[str, ...]) -> Entry:
         names = [join(owner(key), spelling) for spelling in spellings]
         for name in names:
             if name in self.entries:

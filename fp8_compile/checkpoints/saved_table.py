@@ -1,4 +1,4 @@
-"""One packed table, between its tensor in a file and a `PackedTable` or a tied head's weight."""
+"""Converts a packed table between its tensor in a file and its form in a model."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8_compile.checkpoints.files import Entry
+from fp8_compile.checkpoints.files import Entry, cpu_copy
 from fp8_compile.checkpoints.metadata import TableRecord
 from fp8_compile.config.row_formats import layout_of
 from fp8_compile.embeddings.stored_tables import PackedTable
@@ -40,7 +40,7 @@ class SavedTable:
         return PackedTable(rows, self.record.format, self.record.dim, dtype)
 
     def data_and_scale(self, rowwise: bool) -> tuple[Entry, Entry]:
-        """The parts that `fused_rows` joined."""
+        """Split "fp8" rows into a quantized weight's data and scale. This undoes `fused_rows`."""
         (count, dim), layout = self.shape, layout_of("fp8", self.record.dim)
 
         def field(columns: int, dtype: torch.dtype, at: int, rows: int = count) -> Entry:
@@ -59,7 +59,7 @@ class SavedTable:
 
 @dataclass(frozen=True)
 class _Field(Entry):
-    """The values that start at one byte of each packed row."""
+    """A range of bytes of each packed row, starting at byte `at`, read as a tensor of `dtype`."""
 
     at: int
 
@@ -72,13 +72,13 @@ class _Field(Entry):
 
 
 def rows_to_write(table: PackedTable) -> Tensor:
-    """A copy of its bytes on the CPU, in a shape that no other reader takes for its values."""
-    rows = table.packed.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    """A CPU copy of a table's bytes, in a shape that no other reader can mistake for its values."""
+    rows = cpu_copy(table.packed)
     return rows[:, None] if rows.shape == table.shape else rows
 
 
 def fused_rows(data: Tensor, scale: Tensor) -> Tensor:
-    """e4m3fn data with a scale for each row or for all, as "fp8" rows of the same values."""
+    """Join e4m3fn data and its rowwise or tensorwise scale into packed "fp8" rows."""
     count, dim = data.shape
     codes = F.pad(data.view(torch.uint8), (0, layout_of("fp8", dim).scale_at - dim))
     return torch.cat([codes, scale.view(torch.uint8).view(-1, 4).expand(count, 4)], 1)

@@ -1,4 +1,4 @@
-"""One FP8 weight, between its tensors in a file and a `QuantizedWeight`."""
+"""Converts a quantized weight between its tensors in a file and a `QuantizedWeight`."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fp8_compile.checkpoints.files import Entry
+from fp8_compile.checkpoints.files import Entry, cpu_copy
 from fp8_compile.config import devices
 from fp8_compile.config.recipes import is_mx
 from fp8_compile.config.weight_format import Scheme
@@ -25,7 +25,7 @@ class SavedWeight:
     input_scale: Entry | None
     scheme: Scheme
     transposed: bool = False
-    # The positions and bytes that make the data what it was on a device with fnuz types.
+    # If saving rounded the data from a fnuz type, these positions and bytes restore it exactly.
     fnuz: tuple[Entry, Entry] | None = None
     # Whether the file has it as the rows of a packed table.
     is_table: bool = False
@@ -75,12 +75,12 @@ class SavedWeight:
             scale = (scale.view(torch.int32) >> 23).to(torch.uint8)
         input_scale = None if self.input_scale is None else self.input_scale.read().float().view(1)
         weight = QuantizedWeight(qdata, scale, input_scale, self.scheme, columns, dtype)
-        # A copy takes the device's own FP8 type. A needless one would fragment the host's memory.
+        # Copying converts to the device's FP8 type. A needless copy would fragment host memory.
         moved = weight.to(device, copy=own != data.dtype)
         return moved.T if self.transposed else moved
 
     def values(self, dtype: torch.dtype) -> Tensor:
-        """What other readers make of it, on the CPU."""
+        """The dequantized values on the CPU, as other readers would compute them."""
         scale = self.scale.read().float().reshape(self._scale_shape())
         columns, block = self.data.shape[1], self.scheme.block
         matrix = reference.dequantize_weight(self.data.read(), scale, columns, block, dtype)
@@ -120,18 +120,12 @@ def _check_scale(entry: Entry, shape: Sequence[int], scheme: Scheme) -> None:
 
 
 def tensors_of(weight: QuantizedWeight) -> dict[str, Tensor]:
-    """Copies on the CPU, with no padding and in the FP8 type that every vendor reads."""
-
-    def copy(tensor: Tensor) -> Tensor:
-        return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-    data, scale = (
-        copy(weight.qdata[:, : weight.columns]),
-        copy(reference.scale_values(weight.scale)),
-    )
+    """CPU copies of a weight's data and scales, unpadded and in an FP8 type that is not fnuz."""
+    data = cpu_copy(weight.qdata[:, : weight.columns])
+    scale = cpu_copy(reference.scale_values(weight.scale))
     tensors = {"data": data, "scale": scale}
     if weight.input_scale is not None:
-        tensors["input_scale"] = copy(weight.input_scale)
+        tensors["input_scale"] = cpu_copy(weight.input_scale)
     dtype = devices.CPU.dtype(weight.scheme.weight.dtype)
     if data.dtype == dtype:
         return tensors

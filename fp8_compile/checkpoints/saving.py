@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from fp8_compile.checkpoints import atomic_write, configs
-from fp8_compile.checkpoints.files import CONFIG, INDEX, SINGLE, folder_path, write_json
+from fp8_compile.checkpoints.files import CONFIG, INDEX, SINGLE, cpu_copy, folder_path, write_json
 from fp8_compile.checkpoints.metadata import Record, TableRecord, to_metadata
 from fp8_compile.checkpoints.model_state import (
     Held,
@@ -85,8 +85,11 @@ def _check(state: Sequence[Held]) -> None:
         name, tensor = next(iter(held.names)), held.get()
         if tensor.is_meta:
             raise ValueError(f"{name!r} is on the meta device and has no values. Load them first.")
-        if isinstance(tensor, PackedTable):
-            _check_table(name, tensor)
+        if isinstance(tensor, PackedTable) and not tensor._is_whole():
+            raise ValueError(
+                f"{name!r} is a view of a packed table, which a checkpoint cannot hold. Replace it "
+                "with nn.Parameter(weight.dequantize()) and call quantize_."
+            )
         if not isinstance(tensor, QuantizedWeight):
             continue
         if not tensor._is_whole():
@@ -107,16 +110,8 @@ def _check(state: Sequence[Held]) -> None:
         )
 
 
-def _check_table(name: str, table: PackedTable) -> None:
-    if not table._is_whole():
-        raise ValueError(
-            f"{name!r} is a view of a packed table, which a checkpoint cannot hold. Replace it "
-            "with nn.Parameter(weight.dequantize()) and call quantize_."
-        )
-
-
 def _fits_layout(held: Held, taken: Collection[str]) -> bool:
-    """Whether other readers would apply its scale. They do so for e4m3 in an `nn.Linear` alone."""
+    """Whether other readers would apply a weight's scale, as they do only for an e4m3 linear."""
     weight = held.get()
     return (
         isinstance(weight, QuantizedWeight)
@@ -143,7 +138,7 @@ def _quantization_config(state: Sequence[Held], in_layout: Collection[str]) -> d
     """What other readers need to know of the FP8 linears. It is empty if there are none."""
     slots = {name: slot for held in state for name, slot in held.names.items()}
     forms = {owner(name): _form(slot.get()) for name, slot in slots.items() if name in in_layout}
-    # Not only each nn.Linear: a server may build a router or a Conv1D as a linear.
+    # This lists more than each nn.Linear, since a server may build a router or Conv1D as a linear.
     floats = {
         owner(name)
         for name, slot in slots.items()
@@ -158,7 +153,7 @@ def _shards(
     shard, size = _Shard(), 0
     for held in state:
         for name in _names_to_write(model, held, in_layout):
-            part = _contents(name, held, name in in_layout)
+            part = _shard_of_one(name, held, name in in_layout)
             added = sum(x.nbytes for x in (*part.tensors.values(), *part.extras.values()))
             if size and size + added > SHARD_BYTES:
                 yield shard
@@ -185,13 +180,13 @@ def _names_to_write(model: nn.Module, held: Held, in_layout: Collection[str]) ->
     return names[:1]
 
 
-def _contents(name: str, held: Held, is_in_layout: bool) -> _Shard:
+def _shard_of_one(name: str, held: Held, is_in_layout: bool) -> _Shard:
     tensor = held.get()
     if isinstance(tensor, PackedTable):
         table = TableRecord(tensor.format, tensor.columns)
         return _Shard({name: rows_to_write(tensor)}, tables={name: table})
     if not isinstance(tensor, QuantizedWeight):
-        return _Shard({name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)})
+        return _Shard({name: cpu_copy(tensor)})
     parts, is_table = tensors_of(tensor), is_saved_as_rows(held.slots)
     in_extras = not (is_in_layout or is_table)
     record = Record(_form(tensor), in_extras, _is_transposed(tensor), "fnuz_bytes" in parts)

@@ -1,1 +1,1 @@
-"""The private APIs of torch and of other libraries, and every patch of them."""
+"""The private APIs of torch, and every patch of another library."""

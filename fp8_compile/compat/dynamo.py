@@ -31,7 +31,13 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_leaves
 
-from fp8_compile.compat.modules import SHARDED, in_autograd_function, is_sharded, modules_called_in
+from fp8_compile.compat.modules import (
+    COMPILED,
+    SHARDED,
+    in_autograd_function,
+    is_sharded,
+    modules_called_in,
+)
 
 __all__ = ["mark_static_address", "register_backend"]
 
@@ -56,7 +62,7 @@ def _frame_modules() -> list[tuple[nn.Module, Any]]:
             except Exception:  # A value that Dynamo made up is in neither scope.
                 break
             if isinstance(value, nn.Module):
-                module = getattr(value, "_orig_mod", value)
+                module = getattr(value, COMPILED, value)
                 found[id(module)] = module, step
                 break
     return list(found.values())

@@ -29,8 +29,10 @@ make_wrapper_subclass = Tensor._make_wrapper_subclass
 call_vendor_scaled_mm = torch._scaled_mm
 # FSDP sets this attribute on each module whose weights it shards.
 SHARDED = "_is_fsdp_managed_module"
-# The attributes under which torch's wrappers hold a module.
-WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# The attribute under which the result of `torch.compile` holds its module.
+COMPILED = "_orig_mod"
+# The attributes under which any of torch's wrappers holds a module.
+WRAPPED = (COMPILED, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def version(tensor: Tensor) -> int:

@@ -23,7 +23,7 @@ _PICKLE_VERSION = 1
 class PackedTable(StoredTensor):
     """A `[rows, columns]` table, or a view of one, whose values are the fused rows in `packed`.
 
-    A look-up or a bag decodes only the rows that it reads, as a node of `graph_ops`.
+    A look-up or a bag becomes an `fp8` op, which decodes only the rows that it reads.
     """
 
     packed: Tensor
@@ -59,7 +59,7 @@ class PackedTable(StoredTensor):
         if self._is_whole():
             return self._decode(self.packed)
         size, stride, offset = geometry(self)
-        # A row or a slice of a huge table must not cost the whole of it.
+        # Decode only the rows that the view covers, since the table may be huge.
         reach = sum((count - 1) * step for count, step in zip(size, stride, strict=True))
         if not (isinstance(offset + reach, int) and self.numel()):
             return self._decode(self.packed).as_strided(size, stride, offset)
@@ -128,7 +128,7 @@ class PackedTable(StoredTensor):
 
 
 def unpickle(state: dict[str, Any]) -> Tensor:
-    """Saved files name this function, so it stays here, and reads every earlier version."""
+    """Load a pickled table of any version. Saved files name this function, so it must not move."""
     PackedTable._check_version(state, _PICKLE_VERSION)
     return PackedTable._unpickled(state, state["packed"], state["format"], state["columns"])
 
@@ -167,8 +167,8 @@ def _pool(
     include_last_offset: bool = False,
     padding_idx: int = -1,
 ) -> tuple[Tensor, ...]:
-    """`_embedding_bag`. Its last three results serve the table's gradient alone, and are empty."""
-    # Torch promotes the two. The kernel takes any mix of int and long, which saves a launch.
+    """Implements `_embedding_bag`. The last three results, for the table's gradient, are empty."""
+    # Torch casts these to one type. Our kernel takes any mix of int and long, which saves a launch.
     if not {indices.dtype, offsets.dtype} <= set(_INDEX_DTYPES):
         common = torch.promote_types(indices.dtype, offsets.dtype)
         indices, offsets = indices.to(common), offsets.to(common)
@@ -189,7 +189,7 @@ def _pool(
 
 
 def _check_bag(table: PackedTable, bag: lookup_ops.Bag) -> None:
-    """The checks that torch makes in its kernel, which does not run."""
+    """Make the checks that torch's kernel would, since that kernel does not run."""
     _check_indices("embedding_bag", table, indices=bag.indices, offsets=bag.offsets)
     fault = None
     if (bag.indices.dim(), bag.offsets.dim()) != (1, 1):
@@ -225,7 +225,7 @@ def _per_sample_weights_gradient(
     mode: int,
     padding_idx: int = -1,
 ) -> Tensor:
-    """For each index, its row times the gradient of its bag."""
+    """For each index, the dot product of its row and the gradient of its bag."""
     exact = torch.promote_types(table.dtype, torch.float32)
     rows = F.embedding(indices, table).to(exact)
     positions = torch.arange(indices.size(0), dtype=offsets.dtype, device=offsets.device)

@@ -1,4 +1,4 @@
-"""`TableBatchedEmbedding`: FBGEMM's inference TBE, with no FBGEMM."""
+"""`TableBatchedEmbedding`: FBGEMM's table-batched embedding (TBE) for inference, in Triton."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -262,7 +262,7 @@ class TableBatchedEmbedding(ModuleWithDerivedBuffers):
             update_table_indices, update_row_indices, update_weights, strict=True
         ):
             table = self._tables[integer("A table index", index, 0, len(self._tables) - 1)]
-            # Of a row that is given twice, the last one counts.
+            # If a row is given twice, its last value is used.
             places = {
                 integer(f"A row of table {index}", row, 0, table.rows - 1): place
                 for place, row in enumerate(rows)
@@ -326,7 +326,7 @@ class TableBatchedEmbedding(ModuleWithDerivedBuffers):
         if self._counting_on != self.weights.device:
             self._counting_on, buffers["bounds_check_warning"] = self.weights.device, [0]
         for name, values in buffers.items():
-            # In place where it can be, since a CUDA graph may hold the address.
+            # Each buffer is updated in place if possible, since a CUDA graph may hold its address.
             with torch.inference_mode(False):
                 new = torch.tensor(values, dtype=torch.int64, device=self.weights.device)
             old = getattr(self, name)

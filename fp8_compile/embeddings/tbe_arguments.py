@@ -22,7 +22,7 @@ class SparseType(Enum):
     INT8 = "int8"
     INT4 = "int4"
     INT2 = "int2"
-    # For the output alone.
+    # Only the output can have this type.
     BF16 = "bf16"
     # e4m3 with a scale for each row: the "fp8" of `pack_rows`.
     FP8_ROWWISE = "fp8_rowwise"
@@ -65,7 +65,7 @@ _OUTPUT_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bf
 
 
 def member(enum: type[E], given: object, what: str) -> E:
-    """Our member for one of ours, for FBGEMM's of the same name, or for that name."""
+    """The member of `enum` that `given` names. It may be our member, FBGEMM's, or a string."""
     members = {name.lower(): value for name, value in enum.__members__.items()}
     is_other_enum = isinstance(given, Enum) and type(given).__name__ != enum.__name__
     if is_other_enum or _name(given) not in members:

@@ -16,7 +16,7 @@ from fp8_compile.ops.embedding.tbe_descriptors import Table
 
 KEYS = ("weights", "table_formats", "index_remappings_array", "index_remappings_array_offsets")
 
-# The columns of `table_formats`, but for the last two: the stride and the address.
+# The first columns of `table_formats`. The last two, the stride and the address, may differ.
 _MUST_MATCH = ("rows", "dim", *(field.name for field in fields(Codec)))
 
 
@@ -36,7 +36,10 @@ def formats(tables: Sequence[Table]) -> list[list[int]]:
 def read(
     state: Mapping[str, Tensor], prefix: str, tables: Sequence[Table], size: int
 ) -> Saved | None:
-    """What `state` has for these tables, laid out as they are in `size` bytes. None if nothing."""
+    """The saved tensors, with the rows moved to the layout of `tables` in `size` bytes.
+
+    The result is None if `state` has none of the module's keys.
+    """
     missing = [prefix + key for key in KEYS if prefix + key not in state]
     if len(missing) == len(KEYS):
         return None

@@ -7,22 +7,21 @@ from typing import Any
 from torch import Tensor, nn
 
 from fp8_compile.compat.modules import is_sharded, local_part, with_local_part
-from fp8_compile.config import selection
 from fp8_compile.config.options import Options, parse_options
 from fp8_compile.config.recipes import Recipe
 from fp8_compile.config.weight_format import Scheme
 from fp8_compile.model import caveats
 from fp8_compile.model.graph_inputs import GraphInputs
 from fp8_compile.model.parameters import Slot, slots_by_parameter, unwrapped
-from fp8_compile.model.quantize import recipe_of
+from fp8_compile.model.quantize import check_dtype, recipe_of
 from fp8_compile.model.roles import find_roles
 from fp8_compile.stored import fsdp_weight
 from fp8_compile.stored.fsdp_weight import ShardedWeight
 
-# On a module: the scheme of each of its parameters that is gathered in FP8, by name.
+# This attribute of a module maps the name of each parameter that is gathered in FP8 to its scheme.
 _SCHEMES = "_fp8_compile_gathered"
 # The granularities whose scales are the same for a weight and its transpose.
-_BOTH_WAYS = ("tensorwise", (128, 128))
+_TRANSPOSABLE = ("tensorwise", (128, 128))
 
 
 def enable_fp8_all_gather_(model: nn.Module, options: Mapping[str, Any] | None = None) -> None:
@@ -32,7 +31,7 @@ def enable_fp8_all_gather_(model: nn.Module, options: Mapping[str, Any] | None =
     in high precision. A later compile follows the recipe that is given here.
     """
     model, parsed = unwrapped(model, "enable_fp8_all_gather_"), parse_options(options)
-    # Every refusal comes before the first change, and so do warnings, which may be set to raise.
+    # All errors and warnings come before the first change, since a warning may be set to raise.
     notes = list(caveats.idle_patterns(parsed, GraphInputs([model], [], [])))
     roles = find_roles(model)
     plan = [(slots, _scheme(roles, slots, parsed, notes)) for slots in slots_by_parameter(model)]
@@ -71,7 +70,7 @@ def _scheme(
 
 def _check_recipe(fqn: str, recipe: Recipe) -> None:
     forward, backward = (x.right if x else None for x in (recipe.output, recipe.grad_input))
-    if forward is None or forward != backward or forward.granularity not in _BOTH_WAYS:
+    if forward is None or forward != backward or forward.granularity not in _TRANSPOSABLE:
         raise ValueError(
             f"The weight of {fqn} cannot be gathered in FP8 under the recipe {recipe}. That needs "
             "one FP8 copy to serve both forward and backward, as under 'tensorwise' and "
@@ -91,11 +90,7 @@ def _check_weight(fqn: str, slot: Slot) -> None:
             f"The weight of {fqn} is of a special kind ({type(weight).__name__}). Start from float "
             "weights, or exclude it."
         )
-    if weight.dtype not in selection.DTYPES:
-        raise ValueError(
-            f"The weight of {fqn} is {weight.dtype}. Convert the model to bfloat16, float16 or "
-            "float32, or exclude it."
-        )
+    check_dtype(fqn, weight)
 
 
 def _wrap(slots: Sequence[Slot], scheme: Scheme) -> None:
@@ -115,7 +110,7 @@ def _wrapped(weight: Tensor, scheme: Scheme) -> Tensor:
 
 
 def _save_floats(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-    """Plain views of the same memory, so that a checkpoint is like any other job's."""
+    """Put plain views of the weights in a `state_dict`, so that it is like a float model's."""
     for key in (prefix + name for name in vars(module)[_SCHEMES]):
         # With `keep_vars`, the caller has asked for the parameters themselves.
         if key in state and not isinstance(state[key], nn.Parameter):
@@ -126,7 +121,7 @@ def _save_floats(module: nn.Module, state: dict[str, Any], prefix: str, _: objec
 def _load_floats(
     module: nn.Module, state: dict[str, Any], prefix: str, settings: dict[str, Any], *_: object
 ) -> None:
-    """Under `assign=True` the given tensors become the parameters, and so need the hooks."""
+    """Wrap the loaded tensors under `assign=True`, where they become the parameters."""
     if settings.get("assign_to_params_buffers"):
         for name, scheme in vars(module)[_SCHEMES].items():
             if isinstance(state.get(prefix + name), Tensor):

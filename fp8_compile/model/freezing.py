@@ -1,4 +1,4 @@
-"""A quantized weight is frozen. This remembers whether the float weight before it was trainable."""
+"""Remembers whether a weight was trainable before it was quantized, which froze it."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ from torch import nn
 from fp8_compile.model.parameters import Slot
 from fp8_compile.stored.base import StoredTensor
 
-# On a module, where it lasts through copies and moves: `requires_grad` by parameter name.
-_BEFORE = "_fp8_compile_required_grad"
+# Maps parameter names to `requires_grad`. It is on the module, so it survives copies and moves.
+_REQUIRED_GRAD = "_fp8_compile_required_grad"
 
 
 def remember(slots: Sequence[Slot]) -> None:
@@ -16,14 +16,14 @@ def remember(slots: Sequence[Slot]) -> None:
     for slot in slots:
         if isinstance(slot.get(), StoredTensor):
             continue
-        if _BEFORE not in vars(slot.module):
+        if _REQUIRED_GRAD not in vars(slot.module):
             slot.module.register_load_state_dict_post_hook(_after_load_state_dict)
-        vars(slot.module).setdefault(_BEFORE, {})[slot.name] = slot.get().requires_grad
+        vars(slot.module).setdefault(_REQUIRED_GRAD, {})[slot.name] = slot.get().requires_grad
 
 
 def _after_load_state_dict(module: nn.Module, _: object) -> None:
-    """Under `assign=True`, torch gives a float weight the frozen state of the one it replaces."""
-    before = vars(module)[_BEFORE]
+    """Unfreeze a float weight that `assign=True` has put in the place of a quantized one."""
+    before = vars(module)[_REQUIRED_GRAD]
     for name, weight in module.named_parameters(recurse=False):
         if name in before and not isinstance(weight, StoredTensor):
             weight.requires_grad_(before.pop(name) and not _has_frozen_bias(module, name))
@@ -33,7 +33,7 @@ def is_frozen(model: nn.Module) -> bool:
     """Whether the user has frozen the model, as PEFT does with the one that it adapts."""
     if any("peft_config" in vars(module) for module in model.modules()):
         return True
-    # Tables are often frozen alone, so they do not speak for the model.
+    # Tables are often frozen in a model that is trained, so they are not counted.
     floats = [
         weight.requires_grad
         for module in model.modules()
@@ -46,17 +46,17 @@ def is_frozen(model: nn.Module) -> bool:
 
 def was_trainable(slot: Slot) -> bool:
     """Whether the float weight that takes the place of this quantized one should be trained."""
-    before = vars(slot.module).get(_BEFORE, {}).get(slot.name, True)
+    before = vars(slot.module).get(_REQUIRED_GRAD, {}).get(slot.name, True)
     return before and not _has_frozen_bias(slot.module, slot.name)
 
 
 def forget(slots: Sequence[Slot]) -> None:
     """Call this when a parameter is a float one again."""
     for slot in slots:
-        vars(slot.module).get(_BEFORE, {}).pop(slot.name, None)
+        vars(slot.module).get(_REQUIRED_GRAD, {}).pop(slot.name, None)
 
 
 def _has_frozen_bias(module: nn.Module, name: str) -> bool:
-    """A layer that is frozen while its weight is quantized shows that only in its bias."""
+    """If the user freezes a layer whose weight is quantized, only its bias shows that."""
     bias = getattr(module, "bias", None)
     return name == "weight" and isinstance(bias, nn.Parameter) and not bias.requires_grad

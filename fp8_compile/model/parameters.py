@@ -1,9 +1,11 @@
-"""The weights of a model's linears and tables, as far as module types tell without a trace."""
+"""Finds the weights of a model's linears and tables by module type, without a trace."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor, nn
+
+from fp8_compile.compat.modules import COMPILED
 
 TABLES = (nn.Embedding, nn.EmbeddingBag)
 
@@ -44,7 +46,7 @@ class Slot:
 
 
 def slots_by_parameter(model: nn.Module) -> list[list[Slot]]:
-    """Each parameter's slots. They do not keep the parameter alive once it is replaced."""
+    """The slots of each parameter. A slot does not keep a replaced parameter alive."""
     found: dict[int, list[Slot]] = {}
     for slot in _slots(model):
         found.setdefault(id(slot.get()), []).append(slot)
@@ -58,7 +60,7 @@ def _slots(model: nn.Module) -> Iterator[Slot]:
 
 
 def unwrapped(model: object, caller: str) -> nn.Module:
-    """The module itself, also where it is given as the result of `torch.compile`."""
+    """`model` without the wrapper of `torch.compile`. `caller` names the function for an error."""
     if not isinstance(model, nn.Module):
         raise ValueError(f"{caller} takes an nn.Module, not a {type(model).__name__}.")
-    return getattr(model, "_orig_mod", model)
+    return getattr(model, COMPILED, model)

@@ -1,4 +1,4 @@
-"""`quantize_`: replace a model's linear weights by their FP8 form, and pack its tables."""
+"""`quantize_`: replace a model's linear weights by quantized weights, and pack its tables."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,29 +24,29 @@ from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 
 def quantize_(model: nn.Module, options: Mapping[str, Any] | None = None) -> None:
-    """Store the selected linears' weights in FP8 and pack the selected tables, one at a time.
+    """Quantize the selected linears' weights to FP8 and pack the selected tables, in place.
 
-    That frees the float ones. `options` are those of the backend. The weights are frozen, and a
-    later compile follows the recipe or format that they were stored with.
+    Each float weight is freed as soon as it is replaced. `options` are those of the backend. The
+    new weights are frozen, and a later compile follows their recipe or format.
     """
     model, parsed = unwrapped(model, "quantize_"), parse_options(options)
     for message in caveats.idle_patterns(parsed, GraphInputs([model], [], [])):
         warnings.warn(message, stacklevel=2)
-    # Every refusal comes before the first change, and so do warnings, which may be set to raise.
-    notes = list(_computed_tables(model, parsed))
+    # All errors and warnings come before the first change, since a warning may be set to raise.
+    notes = list(_notes_on_computed_tables(model, parsed))
     roles = find_roles(model)
-    plan = [(x, _form(roles, x, parsed, notes)) for x in slots_by_parameter(model)]
+    plan = [(x, _scheme_or_format(roles, x, parsed, notes)) for x in slots_by_parameter(model)]
     for note in notes:
         warnings.warn(note, stacklevel=2)
     for slots, form in plan:
         if form is not None:
-            _store(slots, form)
-        is_asked = any(slot.is_table() and _wanted_format(slot.fqn, parsed) for slot in slots)
-        if isinstance(slots[0].get(), QuantizedWeight) and (form or is_asked):
-            tied_tables.mark(slots, is_asked)
+            _replace_weight(slots, form)
+        is_selected = any(slot.is_table() and _wanted_format(slot.fqn, parsed) for slot in slots)
+        if isinstance(slots[0].get(), QuantizedWeight) and (form or is_selected):
+            tied_tables.mark(slots, is_selected)
     mark_if_stored(model)
     for fqn, module in model.named_modules():
-        # Stacked experts stay float, and a compile rewrites them unless these options say no.
+        # Stacked experts stay float. A later compile rewrites them if these options select them.
         if any(weight.dim() > 2 for weight in module.parameters(recurse=False)):
             vars(module)[LEFT_OUT] = selection.wanted(bare(fqn), parsed, None)[0] is None
     if not any(isinstance(weight, QuantizedWeight | PackedTable) for weight in model.parameters()):
@@ -57,7 +57,7 @@ def quantize_(model: nn.Module, options: Mapping[str, Any] | None = None) -> Non
         )
 
 
-def _store(slots: Sequence[Slot], form: Scheme | str) -> None:
+def _replace_weight(slots: Sequence[Slot], form: Scheme | str) -> None:
     freezing.remember(slots)
     first = next((slot for slot in slots if slot.is_linear()), slots[0])
     weight: Tensor
@@ -73,10 +73,10 @@ def _store(slots: Sequence[Slot], form: Scheme | str) -> None:
         slot.put(parameter)
 
 
-def _form(
+def _scheme_or_format(
     roles: Mapping[int, str], slots: Sequence[Slot], options: Options, notes: list[str]
 ) -> Scheme | str | None:
-    """A parameter's scheme as an FP8 weight, or its format as a packed table."""
+    """The scheme to quantize a parameter with, the format to pack it in, or None to leave it."""
     scheme, weight = _scheme(roles, slots, options), slots[0].get()
     tables = {slot.fqn: _wanted_format(slot.fqn, options) for slot in slots if slot.is_table()}
     formats = {fqn: format for fqn, format in tables.items() if format is not None}
@@ -91,7 +91,7 @@ def _form(
         return None
     if scheme is not None:
         return scheme
-    if reason := _tie_to_float(slots, formats):
+    if reason := _tie_that_prevents_packing(slots, formats):
         notes.append(_stays_float(fqn, reason))
         return None
     if len(set(formats.values())) > 1:
@@ -113,7 +113,7 @@ def _stays_float(fqn: str, reason: str) -> str:
     return f"The table of {fqn or 'the model'} stays in high precision: {reason}."
 
 
-def _computed_tables(model: nn.Module, options: Options) -> Iterator[str]:
+def _notes_on_computed_tables(model: nn.Module, options: Options) -> Iterator[str]:
     for fqn, module in model.named_modules():
         if isinstance(module, TABLES) and _wanted_format(fqn, options):
             own = module.named_parameters(recurse=False, remove_duplicate=False)
@@ -122,8 +122,8 @@ def _computed_tables(model: nn.Module, options: Options) -> Iterator[str]:
                 yield _stays_float(fqn, reason)
 
 
-def _tie_to_float(slots: Sequence[Slot], formats: Mapping[str, str]) -> str | None:
-    """Why a table cannot be packed for the sake of another module that holds it."""
+def _tie_that_prevents_packing(slots: Sequence[Slot], formats: Mapping[str, str]) -> str | None:
+    """The reason why a table must stay float for another module that shares it, if there is one."""
     for slot in slots:
         name = slot.fqn or "the model"
         if slot.is_linear():
@@ -148,7 +148,7 @@ def _check_packed(table: PackedTable, formats: Mapping[str, str]) -> None:
 
 
 def _check_table(fqn: str, table: Tensor, format: str) -> None:
-    """Raise what packing would, in a fraction of its time and memory."""
+    """Raise the error that packing would, in a fraction of packing's time and memory."""
     what, dim = f"The table of {fqn or 'the model'}", table.size(1)
     if dim % (multiple := layout_of(format, dim).codec.dim_multiple):
         raise ValueError(
@@ -162,7 +162,7 @@ def _check_table(fqn: str, table: Tensor, format: str) -> None:
 
 
 def _scheme(roles: Mapping[int, str], slots: Sequence[Slot], options: Options) -> Scheme | None:
-    """What to store a parameter as. A tied one is stored only if all its linears are selected."""
+    """The scheme for a linear's weight. A tied weight gets one only if all its linears do."""
     linears = [slot for slot in slots if slot.is_linear()]
     is_table = any(slot.is_table() for slot in slots)
     recipes = {recipe_of(roles, slot, is_table, options) for slot in linears}
@@ -198,6 +198,10 @@ def _check_weight(slot: Slot) -> None:
             f"The weight of {fqn} is sharded or of a special kind ({type(weight).__name__}). "
             "Quantize the model before it is converted, or exclude it."
         )
+    check_dtype(fqn, weight)
+
+
+def check_dtype(fqn: str, weight: Tensor) -> None:
     if weight.dtype not in selection.DTYPES:
         raise ValueError(
             f"The weight of {fqn} is {weight.dtype}. Convert the model to bfloat16, float16 or "
@@ -206,13 +210,13 @@ def _check_weight(slot: Slot) -> None:
 
 
 def _is_adapter(fqn: str) -> bool:
-    """PEFT's adapters are what is still trained."""
+    """Whether a module is one of PEFT's adapters, which stay float because they are trained."""
     return any(part.startswith(("lora_", "modules_to_save")) for part in fqn.split("."))
 
 
 def recipe_of(
     roles: Mapping[int, str], slot: Slot, is_table: bool, options: Options
 ) -> Recipe | None:
-    """`roles` are those of `find_roles` for the whole model."""
+    """The recipe that the options give a linear. `roles` is `find_roles` of the whole model."""
     role = HEAD if is_table else roles.get(id(slot.module))
     return None if _is_adapter(slot.fqn) else selection.wanted(bare(slot.fqn), options, role)[0]

@@ -1,37 +1,31 @@
-"""Draw docs/speed.svg from the tables of docs/benchmarks.md. It needs no GPU."""
+"""Draw docs/speed.svg from the figures in docs/speed.json. It needs no GPU."""
 
 import argparse
+import json
+from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.figures import DOCS, figure
-
-# Each panel's title, and the table and column that it shows.
-PANELS = {
-    "Training, Llama-3-8B\n8192 tokens": ("Llama-3-8B, 8192 tokens", "Speed"),
-    "Training, Llama-3.2-1B\n16384 tokens": ("Llama-3.2-1B, 16384 tokens", "Speed"),
-    "Serving, Llama-3-8B\n16 tokens, cached": ("Llama-3-8B", "16 tokens"),
-    "Serving, Llama-3-8B\n8192 tokens, cached": ("Llama-3-8B", "8192 tokens"),
-}
-ROWS = ("torchao rowwise", "rowwise", "torchao tensorwise", "tensorwise")
-COLORS = ("#c4c4c4", *("#858585", "#1565c0") * 2)
+DOCS = Path(__file__).parents[1] / "docs"
+BASELINE = "bf16 Inductor"
+COLORS = {"bf16": "#c4c4c4", "torchao": "#858585", "fp8_compile": "#1565c0"}
 
 
-def speeds() -> dict[str, list[float]]:
-    """Of bf16, and then of each row."""
-    return {
-        title: [1.0, *(figure(table, row, column) for row in ROWS)]
-        for title, (table, column) in PANELS.items()
-    }
+def speeds() -> dict[str, dict[str, float]]:
+    """Each contender's speed over bf16, by the title of its panel. bf16 itself comes first."""
+    panels = json.loads((DOCS / "speed.json").read_text())
+    return {title: {BASELINE: 1.0, **bars} for title, bars in panels.items()}
 
 
 def draw() -> Figure:
+    figures = speeds()
     picture = Figure(figsize=(10, 2.5), layout="constrained")
-    names = ["bf16 Inductor", *(x if "torchao" in x else f"fp8_compile {x}" for x in ROWS)]
-    panels = picture.subplots(1, len(PANELS), sharex=True, sharey=True)
-    for panel, (title, values) in zip(panels, speeds().items(), strict=True):
-        panel.bar_label(panel.barh(names, values, color=COLORS), fmt="%.2fx", padding=3)
+    panels = picture.subplots(1, len(figures), sharex=True, sharey=True)
+    for panel, (title, bars) in zip(panels, figures.items(), strict=True):
+        colors = [COLORS[name.split()[0]] for name in bars]
+        drawn = panel.barh(list(bars), list(bars.values()), color=colors)
+        panel.bar_label(drawn, fmt="%.2fx", padding=3)
         panel.set_title(title, fontsize="medium", loc="left")
         panel.set_xticks([])
         panel.margins(x=0.3)

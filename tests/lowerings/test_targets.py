@@ -390,11 +390,12 @@ def test_an_unknown_gpu_warns_that_table_batched_bags_are_slow(pretend_to_be):
 
 
 def test_the_table_in_the_docs_says_what_is_offered():
-    lines = (Path(__file__).parents[2] / "docs" / "devices.md").read_text().splitlines()
-    rows = [[x.strip(" `") for x in line.split("|")[1:-1]] for line in lines if line[:1] == "|"]
-    recipes, cards = rows[0][1 : len(RECIPES) + 1], rows[2 : len(TARGETS) + 2]
-    assert recipes == list(RECIPES) and [row[0].split()[0] for row in cards] == list(TARGETS)
-    for name, *cells in cards:
-        for recipe, cell in zip(recipes, cells, strict=False):
-            lack = selection.lacks(devices.DEVICES[name.split()[0]], RECIPES[recipe])
-            assert cell in (["not offered"] if lack else ["run", "compiled, not run"])
+    lines = (Path(__file__).parents[2] / "docs" / "hardware.md").read_text().splitlines()
+    cards = [[x.strip() for x in line.split("|")[1:-1]] for line in lines if line[:1] == "|"][2:]
+    assert [name.split()[0] for name, _, _ in cards] == list(TARGETS)
+    for name, recipes, state in cards:
+        named = set(re.findall(r"`(\w+)`", recipes))
+        listed = set(RECIPES) - named if recipes.startswith("All") else named
+        device = devices.DEVICES[name.split()[0]]
+        assert listed == {x for x in RECIPES if not selection.lacks(device, RECIPES[x])}
+        assert state in ("Run", "Compiled, not run")

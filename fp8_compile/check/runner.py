@@ -20,7 +20,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8_compile.check import kernels, recipes
+from fp8_compile.check import recipes
+from fp8_compile.check.cases import all_cases
+from fp8_compile.check.cases.common import Case
 from fp8_compile.compat import inductor
 from fp8_compile.config import devices
 from fp8_compile.config.recipes import RECIPES
@@ -67,7 +69,7 @@ def _check(device: torch.device, workers: int) -> int:
     facts, start = devices.facts(device), time.monotonic()
     trials = {", ".join(trial): trial for trial in recipes.trials(facts)}
     jobs: dict[str, Job] = {
-        **{name: partial(verify, case, device) for name, case in kernels.cases(facts).items()},
+        **{name: partial(verify, case, device) for name, case in all_cases(facts).items()},
         **{name: partial(recipes.verify, *trial, device) for name, trial in trials.items()},
     }
     print(flush=True)
@@ -89,7 +91,7 @@ def _check(device: torch.device, workers: int) -> int:
     return int(bool(failed))
 
 
-def verify(case: kernels.Case, device: torch.device) -> None:
+def verify(case: Case, device: torch.device) -> None:
     torch.manual_seed(0)
     for outcome in case(device):
         outcome.verify()

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 
-from fp8_compile.check import kernels, recipes, runner
+from fp8_compile.check import recipes, runner
 from fp8_compile.config import devices
 from fp8_compile.lowerings.matmul import small_batch
 
@@ -34,7 +34,7 @@ def command(monkeypatch, capsys):
     monkeypatch.setattr(runner, "_gpu", lambda: torch.device("cpu"))
     monkeypatch.setattr(runner, "_card", lambda _: "A simulated card")
     monkeypatch.setattr(runner, "run_apart", in_turn)
-    monkeypatch.setattr(kernels, "cases", partial(kernels.cases, thorough=False))
+    monkeypatch.setattr(runner, "all_cases", partial(runner.all_cases, thorough=False))
     monkeypatch.setattr(recipes, "FEATURES", 128)
     monkeypatch.setattr(recipes, "TOKENS", {"training": 128, "decoding": 16})
     for timer in ("do_bench", "do_bench_cudagraph"):
@@ -55,7 +55,6 @@ def test_a_sound_card_passes(command, monkeypatch):
     assert "blockwise, training, 128 tokens" in output and "checks passed" in output
 
 
-@pytest.mark.slow
 def test_it_goes_on_after_a_wrong_kernel(command, monkeypatch):
     right = small_batch.dequantize
     monkeypatch.setattr(small_batch, "dequantize", lambda *args: right(*args).roll(1, 0))
@@ -70,7 +69,7 @@ def test_it_goes_on_after_a_timing_that_fails(command, monkeypatch, no_codegen):
         raise RuntimeError("The capture failed.")
 
     trials = [("weight_only", "decoding"), ("rowwise", "training")]
-    monkeypatch.setattr(kernels, "cases", lambda _: {})
+    monkeypatch.setattr(runner, "all_cases", lambda _: {})
     monkeypatch.setattr(recipes, "trials", lambda _: trials)
     monkeypatch.setattr(triton.testing, "do_bench_cudagraph", cannot_capture)
     with simulate("sm90"):

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from helpers import Model, assert_close, decibels, fp8, mlp, randn
 
 from fp8_compile import quantize_, unpack_rows
-from fp8_compile.check import kernels, runner
+from fp8_compile.check import runner
+from fp8_compile.check.cases import all_cases
 from fp8_compile.config import devices
 from fp8_compile.ops import linear as linear_ops
 
@@ -78,7 +79,7 @@ def verify_as(card, name):
     fields = {"name": own.name, "e4m3": own.e4m3, "e5m2": own.e5m2, "vendor_blocks": None}
     facts = replace(other, **fields, mx=None)
     with mock.patch.dict(devices.DEVICES, {own.name: facts}):
-        runner.verify(kernels.cases(facts, thorough=False)[name], device)
+        runner.verify(all_cases(facts, thorough=False)[name], device)
 
 
 @pytest.mark.gpu
@@ -86,7 +87,7 @@ def test_other_cards_launch_configs_are_right_on_this_one():
     jobs = {
         f"{card}: {name}": partial(verify_as, card, name)
         for card in ("gfx942", "sm80")
-        for name in kernels.cases(devices.DEVICES[card], thorough=False)
+        for name in all_cases(devices.DEVICES[card], thorough=False)
     }
     failures = [f"{name}\n{x.text}" for name, x in runner.run_apart(jobs, 16) if not x.passed]
     assert not failures, "\n".join(failures)

@@ -26,7 +26,9 @@ from torch import nn
 
 import fp8_compile
 from fp8_compile import lowerings, quantize_
-from fp8_compile.check import kernels, runner
+from fp8_compile.check import runner
+from fp8_compile.check.cases import all_cases, experts, linear
+from fp8_compile.check.cases.common import MX
 from fp8_compile.config import devices, selection
 from fp8_compile.config.recipes import RECIPES
 from fp8_compile.lowerings.matmul import blockwise
@@ -85,14 +87,14 @@ def launch_with_every_tile(facts):
 
     The emulation of MXFP8 is left out.
     """
-    fewest = kernels.cases(facts, thorough=False)
-    for name, case in kernels.cases(facts).items():
+    fewest = all_cases(facts, thorough=False)
+    for name, case in all_cases(facts).items():
         if (name in fewest or name.startswith("experts")) and (facts.mx or "MX" not in name):
             list(case(CPU))
     if facts.mx:
-        list(kernels.experts(kernels.MX, 0, CPU))
+        list(experts.training(MX, 0, CPU))
     if facts.native:
-        list(kernels.quantize_in_one_read((512, 1024), torch.bfloat16, CPU))
+        list(linear.quantize_in_one_read((512, 1024), torch.bfloat16, CPU))
         quantize_after_every_library_call(facts)
         heights = [facts.weight_only_tiles[-1].m, TILE]
         compiled = fp8(largest_expert_tiles, dynamic=False, recipe=None)
@@ -179,7 +181,7 @@ def assert_fits(kernel, compiled, facts):
 
 
 def test_sm89_rounds_to_the_nearest_though_triton_truncates():
-    cases = kernels.cases(devices.DEVICES["sm89"], thorough=False)
+    cases = all_cases(devices.DEVICES["sm89"], thorough=False)
     # Just past a tie, in e5m2's subnormals too.
     x = torch.full((1, 16, 16), 57344.0)
     x[0, 0, 1:4] = torch.tensor([1.125, -1.125, 2**-17]) * (1 + 2**-22)
@@ -193,12 +195,12 @@ def test_sm89_rounds_to_the_nearest_though_triton_truncates():
 
 def test_experts_by_mx_blocks_are_right_with_their_narrow_tile():
     with simulate("gfx950"):
-        runner.verify(partial(kernels.experts, kernels.MX, 0), CPU)
+        runner.verify(partial(experts.training, MX, 0), CPU)
 
 
 @pytest.mark.parametrize("card", MX_INSTRUCTION)
 def test_mxfp8_is_right_by_the_vendor_and_by_our_kernels(card):
-    cases = kernels.cases(devices.DEVICES[card], thorough=False)
+    cases = all_cases(devices.DEVICES[card], thorough=False)
     with simulate(card) as gpu:
         runner.verify(cases["matmuls by MX blocks"], CPU)
         runner.verify(cases["few tokens by MX blocks"], CPU)

@@ -1,0 +1,80 @@
+"""The cases for the kernels of stacked experts."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8_compile.check.cases.common import (
+    BF16,
+    ROWS,
+    RUNS,
+    SUMS,
+    Case,
+    Outcome,
+    compiled,
+    quantized,
+    random_matrix,
+)
+from fp8_compile.config import devices
+from fp8_compile.ops import experts as expert_ops
+from fp8_compile.ops.experts_reference import TILE
+
+
+def cases(facts: devices.Device, thorough: bool) -> Iterator[tuple[str, Case]]:
+    if not facts.native:
+        return
+    yield "experts", partial(training, ROWS, 256)
+    few, weight_only = ([x.m for x in facts.tiles(flag) if x.m < TILE] for flag in (False, True))
+    yield "experts, few tokens", partial(few_rows, few if thorough else few[-1:], False)
+    if thorough:
+        yield "experts, weight-only", partial(few_rows, [*weight_only, TILE], True)
+        yield "experts, precise sums", partial(training, ROWS, 0)
+        yield "experts by blocks", partial(training, RUNS, 0)
+
+
+def _routed_tokens(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Tokens, a stack of weights, and the row at which each expert's tokens end."""
+    ends = torch.tensor([300, 0, 5, 131], device=device).cumsum(0).int()
+    return (
+        random_matrix(436, 240, device),
+        random_matrix(4 * 272, 240, device).view(4, 272, 240),
+        ends,
+    )
+
+
+def training(
+    block: Sequence[int] | None, fast_terms: int, device: torch.device
+) -> Iterator[Outcome]:
+    """The matmuls of training. One expert has more tokens than `fast_terms`."""
+    settings, sums = (devices.facts(device).e4m3, True, False, block), (BF16, fast_terms, block)
+
+    def function(x: Tensor, stack: Tensor, ends: Tensor) -> Any:
+        tiles, starts = expert_ops.plan_groups(ends, len(x), TILE)
+        left = expert_ops.quantize_groups(x, tiles, starts, None, *settings)
+        right = expert_ops.quantize_groups(stack, None, None, None, *settings)
+        # For the sum over tokens, one operand's row scales are moved into the other operand.
+        moved = (None, left[1][:1], None), (None, None, None if block else "transposed")
+        a, b = (expert_ops.quantize_groups(x, tiles, starts, None, *settings, *y) for y in moved)
+        return (
+            expert_ops.grouped_mm(*left[:2], *right[:2], tiles, starts, TILE, *sums),
+            expert_ops.grouped_sum_mm(*a[2:4], *b[2:4], starts, *sums),
+            [] if block else right[4][: len(stack) * stack.size(2)],
+        )
+
+    yield compiled(function, *_routed_tokens(device), tolerance=SUMS)
+
+
+def few_rows(heights: Sequence[int], weight_only: bool, device: torch.device) -> Iterator[Outcome]:
+    x, stack, ends = _routed_tokens(device)
+    (data, scale), (x_data, x_scale) = quantized(stack.flatten(0, 1), ROWS), quantized(x, ROWS)
+    left = (x, None) if weight_only else (x_data, x_scale.view(1, -1))
+    operands = *left, data.view(stack.shape), scale.view(1, -1)
+    plans = [(*expert_ops.plan_groups(ends, len(x), height), height) for height in heights]
+
+    def function(*operands: Any) -> list[Tensor]:
+        return [expert_ops.grouped_mm(*operands, *plan, BF16, -1, None) for plan in plans]
+
+    yield compiled(function, *operands, tolerance=SUMS)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import fp8_compile
+
 ROOT = Path(__file__).parents[2]
 
 # No import of ours, and no Triton.
@@ -68,6 +70,7 @@ def test_an_install_works_with_no_import(checkout, tmp_path, source):
     install = (sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation")
     run(*install, "--target", site, source(checkout), cwd=tmp_path)
     assert [p.name for p in site.iterdir() if p.suffix != ".dist-info"] == ["fp8_compile"]
+    assert (site / f"fp8_compile-{fp8_compile.__version__}.dist-info").is_dir()
     assert (site / "fp8_compile" / "lowerings" / "matmul" / "scaled_mm.py.jinja").is_file()
     found = run(sys.executable, "-c", PROGRAM, cwd=tmp_path, PYTHONPATH=str(site))
     assert Path(found.strip()).is_relative_to(site)

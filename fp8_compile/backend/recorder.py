@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fp8_compile.compat.modules import modules_on_stack
+from fp8_compile.compat.modules import COMPILED, modules_on_stack, own_parameter
 from fp8_compile.config import selection
 from fp8_compile.config.recipes import ROLES
 from fp8_compile.model.graph_inputs import named_modules, owner_name, without_ddp
@@ -40,7 +40,7 @@ class Recorder:
 
     def know(self, models: Iterable[nn.Module]) -> None:
         for model in models:
-            inner = without_ddp(dict(model.named_children()).get("_orig_mod", model))
+            inner = without_ddp(dict(model.named_children()).get(COMPILED, model))
             self._models[id(inner)] = inner
 
     def note(self, entry: GraphOp, weight: Tensor | None) -> None:
@@ -74,10 +74,7 @@ class Recorder:
         slots = self._slots.setdefault(weight, [])
         # Of the modules that share a weight, one that is running is the one that uses it.
         innermost = next(modules_on_stack(), None) if slots else None
-        if (
-            isinstance(innermost, nn.Linear)
-            and vars(innermost)["_parameters"].get("weight") is weight
-        ):
+        if isinstance(innermost, nn.Linear) and own_parameter(innermost, "weight") is weight:
             return [Slot("", innermost, "weight")]
         return slots
 

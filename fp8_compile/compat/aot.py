@@ -70,6 +70,10 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
     return {x.name: x.default_value for x in schema} | given | node.kwargs
 
 
+def is_attention(node: fx.Node) -> bool:
+    return str(node.target).startswith("aten._scaled_dot_product")
+
+
 def is_tangent(node: fx.Node) -> bool:
     return node.op == "placeholder" and "tangents" in str(node.target)
 

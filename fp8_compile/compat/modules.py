@@ -106,6 +106,11 @@ def modules_on_stack() -> Iterator[nn.Module]:
             yield owner
 
 
+def own_parameter(module: nn.Module, name: str) -> Tensor | None:
+    """A registered parameter, found without running a property or a parametrization."""
+    return module._parameters.get(name)
+
+
 def viewed(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base

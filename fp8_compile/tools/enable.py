@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fp8_compile.compat.modules import drop_own_compile
+from fp8_compile.compat.modules import COMPILED, drop_own_compile
 from fp8_compile.config.options import Options, parse_options
 from fp8_compile.model import caveats, regions
 from fp8_compile.model.blocks import Stacks, has_matrix
@@ -58,7 +58,7 @@ def enable(model: Model, options: Mapping[str, Any] | None = None) -> Model:
 
 def _as_module(model: object) -> nn.Module:
     if isinstance(model, nn.Module):
-        return without_ddp(getattr(model, "_orig_mod", model))
+        return without_ddp(getattr(model, COMPILED, model))
     components = getattr(model, "components", None)
     if not isinstance(components, Mapping):
         raise ValueError(
@@ -69,7 +69,7 @@ def _as_module(model: object) -> nn.Module:
 
 
 def _is_worth_compiling(module: nn.Module, options: Options) -> bool:
-    if type(module).forward is nn.Module.forward or hasattr(module, "_orig_mod"):
+    if type(module).forward is nn.Module.forward or hasattr(module, COMPILED):
         return False
     if isinstance(module, TABLES) and not options.embedding:
         return type(getattr(module, "weight", None)) is not nn.Parameter

@@ -238,7 +238,7 @@ class _OtherOps:
                 # Each element counts as 2 bytes: a reduction's float32 input is seldom written.
                 for size in (size for x in (node, *node.all_input_nodes) for size in _elements(x)):
                     self.moved[self._key(size)] += 2
-                if str(node.target).startswith("aten._scaled_dot_product"):
+                if aot.is_attention(node):
                     given = aot.named_arguments(node)
                     size = value(given["query"]).numel() * value(given["key"]).size(-2)
                     self.products[self._key(size)] += 5 if is_derivative(node) else 2

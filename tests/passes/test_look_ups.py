@@ -114,7 +114,7 @@ def test_every_kind_of_bag_in_one_launch(where, cached):
     with fp8_compile.capture() as report:
         got = fp8(model, cache_weights=cached, embedding=formats)(*inputs)
     torch.testing.assert_close(got, rounded(model, formats)(*inputs), atol=1e-5, rtol=1e-5)
-    assert [op.format for op in report.ops] == [*FORMATS, "fp8"]
+    assert [op.format for op in report.ops] == list(FORMATS)
     assert len(nodes(report, fp8_ops.embedding_bags)) == 1
 
 

@@ -1,11 +1,7 @@
-"""Warn of the linears that Dynamo has run eagerly before the graph that is being compiled.
-
-The backend is never shown such code, but an eager matmul stays in autograd's history of the graph's
-inputs. That finds only some of them. `capture` lists them all.
-"""
+"""The warnings of a compile. They are worked out apart from the passes, which a cache hit skips."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,8 +24,69 @@ NAMES_SHOWN = 4
 _MATMULS = ("MmBackward0", "AddmmBackward0")
 
 
-def eager_linears(inputs: Sequence[object], options: Options) -> list[str]:
-    """Those that the options select, named under the outermost module of this compiled call."""
+def warn_of_options(
+    inputs: Sequence[Any], options: Options, names: GraphInputs, given: set[str]
+) -> None:
+    """Of what the options cannot do on this device or for this model. `given` are not repeated."""
+    messages = []
+    if options.inductor.get("freezing", inductor.inductor_config.freezing):
+        messages.append(
+            "Inductor's freezing is off under the fp8 backend, since it would serve stale weights. "
+            "fp8_compile.quantize_ and cache_weights=True quantize them ahead of the call."
+        )
+    matrices = [inputs[index] for index in names.weights]
+    messages += filter(
+        None, (caveats.device_caveat(x, options) for x in devices_of(matrices or inputs))
+    )
+    if options.quantizes():
+        messages += caveats.hidden_experts([*dynamo.frame_modules(), *dynamo.running_modules()[:1]])
+    _warn_once(messages, given)
+
+
+def warn_of_missed_linears(
+    inputs: Sequence[Any], options: Options, names: GraphInputs, given: set[str]
+) -> None:
+    """Of patterns that match nothing, and of linears that Dynamo has run eagerly."""
+    if names.holders or (not names.roots and devices_of([inputs[i] for i in names.weights])):
+        _warn_once(caveats.idle_patterns(options, names), given)
+    # Each of a call's later graphs finds the same linears again.
+    if new := [
+        name for name in dict.fromkeys(_eager_linears(inputs, options)) if name not in given
+    ]:
+        given.update(new)
+        more = f" and {len(new) - NAMES_SHOWN} more" if len(new) > NAMES_SHOWN else ""
+        warnings.warn(
+            f"Dynamo runs these linears eagerly, in high precision: {', '.join(new[:NAMES_SHOWN])}"
+            f"{more}. It skips a forward with a graph break in a loop, and a checkpointed block "
+            "with any. Use fp8_compile.enable(model), or remove the breaks that "
+            "TORCH_LOGS=graph_breaks shows.",
+            stacklevel=1,
+        )
+
+
+def warn_of_float_weights(entries: Sequence[GraphOp], given: set[str]) -> None:
+    if any(QUANTIZE_FIRST in (entry.op.reason or "") for entry in entries):
+        message = (
+            "Some linears or tables stay in high precision, since quantizing their weights in "
+            "every call would cost more than FP8 saves. To serve them in FP8, call "
+            "fp8_compile.quantize_(model) first, which also frees the float weights."
+        )
+        _warn_once([message], given)
+
+
+def _warn_once(messages: Iterable[str], given: set[str]) -> None:
+    for message in messages:
+        if message not in given:
+            given.add(message)
+            warnings.warn(message, stacklevel=1)
+
+
+def _eager_linears(inputs: Sequence[object], options: Options) -> list[str]:
+    """The selected linears that have run eagerly in this compiled call, before this graph.
+
+    An eager matmul stays in autograd's history of the graph's inputs, so this finds only those that
+    are trained. `capture` lists them all.
+    """
     running = dynamo.running_modules()
     if not running or not options.quantizes():
         return []
@@ -45,16 +102,6 @@ def eager_linears(inputs: Sequence[object], options: Options) -> list[str]:
         if slot.is_linear() and (slot.get() in weights or (slot.module, slot.name) in places)
         if selection.wanted(bare(slot.fqn), options, roles.get(id(slot.module)))[0]
     ]
-
-
-def message(names: Sequence[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-    return (
-        f"Dynamo runs these linears eagerly, in high precision: {', '.join(names[:NAMES_SHOWN])}"
-        f"{more}. It skips a forward with a graph break in a loop, and a checkpointed block with "
-        "any. Use fp8_compile.enable(model), or remove the breaks that TORCH_LOGS=graph_breaks "
-        "shows."
-    )
 
 
 def _multiplied_eagerly(inputs: Sequence[object]) -> Iterator[Tensor]:
@@ -75,48 +122,3 @@ def _multiplied_eagerly(inputs: Sequence[object]) -> Iterator[Tensor]:
 
 def _last_steps(values: Sequence[object]) -> set[Any]:
     return {x.grad_fn for x in values if isinstance(x, Tensor) and x.grad_fn}
-
-
-def caveats_of(inputs: Sequence[Any], options: Options, names: GraphInputs) -> Iterator[str]:
-    """What to warn of. It is worked out apart from the passes, which a cache hit skips."""
-    if options.inductor.get("freezing", inductor.inductor_config.freezing):
-        yield (
-            "Inductor's freezing is off under the fp8 backend, which keeps quantized weights "
-            "itself, and keeps them fresh."
-        )
-    matrices = [inputs[index] for index in names.weights]
-    for device in devices_of(matrices or inputs):
-        if caveat := caveats.device_caveat(device, options):
-            yield caveat
-    if options.quantizes():
-        yield from caveats.hidden_experts([*dynamo.frame_modules(), *dynamo.running_modules()[:1]])
-
-
-def idle_patterns_of(inputs: Sequence[Any], options: Options, names: GraphInputs) -> Iterator[str]:
-    matrices = [inputs[index] for index in names.weights]
-    if names.holders or (not names.roots and devices_of(matrices)):
-        yield from caveats.idle_patterns(options, names)
-
-
-def advice(entries: Sequence[GraphOp]) -> Iterator[str]:
-    if any(QUANTIZE_FIRST in (entry.op.reason or "") for entry in entries):
-        yield (
-            "Some linears or tables stay in high precision, since quantizing their weights in "
-            "every call would cost more than FP8 saves. To serve them in FP8, call "
-            "fp8_compile.quantize_(model) first, which also frees the float weights."
-        )
-
-
-def warn_once(messages: Iterator[str], given: set[str]) -> None:
-    for message in messages:
-        if message not in given:
-            given.add(message)
-            warnings.warn(message, stacklevel=1)
-
-
-def warn_of_eager_linears(names: Sequence[str]) -> None:
-    """Each of a call's later graphs finds the same ones again."""
-    known = dynamo.compile_call_state().setdefault("eager", set())
-    if new := [name for name in dict.fromkeys(names) if name not in known]:
-        known.update(new)
-        warnings.warn(message(new), stacklevel=1)

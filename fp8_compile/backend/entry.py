@@ -11,13 +11,6 @@ from torch import fx
 from fp8_compile import lowerings
 from fp8_compile.backend import capture, diagnostics, graph_entries, weight_cache
 from fp8_compile.backend.cache_key import cache_key
-from fp8_compile.backend.diagnostics import (
-    advice,
-    caveats_of,
-    idle_patterns_of,
-    warn_of_eager_linears,
-    warn_once,
-)
 from fp8_compile.backend.inner_compile import InnerCompile
 from fp8_compile.compat import aot, dynamo, inductor, patches
 from fp8_compile.compat.modules import in_autograd_function, in_sharded_module
@@ -87,11 +80,10 @@ def compile_graph(
         options = options.relative_to("module")
     if warned is None:
         warned = dynamo.compile_call_state().setdefault("warnings", set())
-    warn_once(caveats_of(inputs, options, names), warned)
+    diagnostics.warn_of_options(real, options, names, warned)
     if not in_region:
         # `enable` has checked the patterns against the whole model, and leaves no linear eager.
-        warn_once(idle_patterns_of(inputs, options, names), warned)
-        warn_of_eager_linears(diagnostics.eager_linears(real, options))
+        diagnostics.warn_of_missed_linears(real, options, names, warned)
     reports = capture.open_reports()
     if names.weights and not torch.is_grad_enabled():
         dynamo.guard_on_autograd_function()
@@ -148,7 +140,7 @@ def compile_graph(
             compiled = compile_with_passes(always=True)
         entries = context.entries or []
         graph_entries.save(entries_file, entries)
-    warn_once(advice(entries), warned)
+    diagnostics.warn_of_float_weights(entries, warned)
     compiled = capture.reported(compiled, entries)
     has_gradients = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in inputs)
     if has_gradients and names.lasting and not compile_part.reads_cache:
@@ -157,7 +149,7 @@ def compile_graph(
 
 
 def _dropping_copies(compiled: Callable[..., Any], positions: Sequence[int]) -> Callable[..., Any]:
-    """A training step, which first frees the FP8 copies that an evaluation has left."""
+    """A training step that first frees the cached FP8 copies which an evaluation has left."""
 
     @functools.wraps(compiled)
     def step(*inputs: Any) -> Any:
@@ -180,6 +172,8 @@ class _JointPass(inductor.CustomGraphPass):
         pipeline.run(Stage.JOINT, graph, self.context)
         if self.inspect:
             self.inspect(graph, self.context.entries or [])
+        # Torch keeps this pass for as long as the compiled code, and these hold the whole graph.
+        self.context.choices, self.context.cached = {}, set()
 
     def uuid(self) -> Any:
         """None turns the caches off, as a pass of the user's with no uuid would by itself."""

@@ -4,7 +4,7 @@ The output is what a bug report needs. The exit status is 1 after a failure, and
 """
 
 import argparse
-import importlib.metadata
+import importlib
 import multiprocessing
 import os
 import platform
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fp8_compile import __version__
 from fp8_compile.check import recipes
 from fp8_compile.check.cases import all_cases
 from fp8_compile.check.cases.common import Case
@@ -191,15 +192,11 @@ def _workers(device: torch.device) -> int:
 
 def _versions() -> str:
     try:
-        ours = importlib.metadata.version("fp8_compile")
-    except importlib.metadata.PackageNotFoundError:
-        ours = "(not installed)"
-    try:
         # By its module, since each vendor's build has a name of its own.
         triton = importlib.import_module("triton").__version__
     except ImportError:
         triton = "(not installed)"
     return (
-        f"fp8_compile {ours}, torch {torch.__version__}, Triton {triton}, {devices.platform()}, "
+        f"fp8_compile {__version__}, torch {torch.__version__}, Triton {triton}, {devices.platform()}, "
         f"Python {platform.python_version()}, {platform.platform()}"
     )

@@ -27,3 +27,8 @@ def test_packed_rows_have_the_same_bytes_and_values(key):
     values = unpack_rows(ROWS[key], format, layout=layout, dim=ROWS["table"].size(1))
     assert torch.equal(values, ROWS[f"{format}.{layout}.values"])
     assert torch.equal(pack_rows(ROWS["table"], format, layout=layout), ROWS[key])
+
+
+def test_a_whole_table_batched_module_that_was_pickled():
+    saved = torch.load(FIXTURES / "table_batched_module.pt", weights_only=False)
+    assert torch.equal(saved["module"](saved["indices"], saved["offsets"]), saved["output"])

@@ -102,7 +102,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     fp8 = torch.compile(small, backend="fp8", options={**options, "mode": mode})
     steps = {"bf16": lambda: bf16(dense, sparse), "fp8": lambda: fp8(dense, sparse)}
     with fp8_compile.capture() as report:
-        found = {name: errors(step().float(), truth) for name, step in steps.items()}
+        steps["fp8"]()
+    found = {name: errors(step().float(), truth) for name, step in steps.items()}
     ms = milliseconds(steps, calls=20 if device == "cuda" else 2)
 
     print(report)

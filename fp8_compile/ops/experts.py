@@ -1,6 +1,7 @@
 """The graph nodes for experts: their schemas and result shapes. See `expert_reference`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,11 +9,9 @@ from torch import Tensor
 
 from fp8_compile.ops import experts_reference
 from fp8_compile.ops import linear_reference as reference
-from fp8_compile.ops.library import define
+from fp8_compile.ops.library import define_from
 
-
-def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
-    return lambda f: define(f.__name__, schema, getattr(experts_reference, f.__name__), f)
+_define = partial(define_from, experts_reference)
 
 
 @_define("(Tensor left, Tensor right, Tensor ends) -> Tensor")
@@ -75,11 +74,19 @@ def quantize_groups(
     "(Tensor weight, int[] size, int[] stride, int offset, ScalarType read_as, ScalarType dtype,"
     " bool rowwise, bool power_of_two) -> (Tensor, Tensor)"
 )
-def quantize_stack(weight: Tensor, size: Sequence[int], *rest: Any) -> tuple[Tensor, Tensor]:
-    lines, dtype = size[0] * size[1], rest[3]
+def quantize_stack(
+    weight: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+    read_as: torch.dtype,
+    dtype: torch.dtype,
+    *_: Any,
+) -> tuple[Tensor, Tensor]:
+    rows = size[0] * size[1]
     return (
-        weight.new_empty(lines, reference.padded(size[2]), dtype=dtype),
-        weight.new_empty(lines, 1, dtype=torch.float32),
+        weight.new_empty(rows, reference.padded(size[2]), dtype=dtype),
+        weight.new_empty(rows, 1, dtype=torch.float32),
     )
 
 
@@ -87,14 +94,31 @@ def quantize_stack(weight: Tensor, size: Sequence[int], *rest: Any) -> tuple[Ten
     "(Tensor left, Tensor? left_scale, Tensor right, Tensor right_scale, Tensor? tiles,"
     " Tensor? starts, int height, ScalarType dtype, int fast_terms, int[]? blocks) -> Tensor"
 )
-def grouped_mm(left: Tensor, left_scale: Tensor | None, right: Tensor, *rest: Any) -> Tensor:
-    return left.new_empty(*left.shape[:-1], right.size(1), dtype=rest[4])
+def grouped_mm(
+    left: Tensor,
+    left_scale: Tensor | None,
+    right: Tensor,
+    right_scale: Tensor,
+    tiles: Tensor | None,
+    starts: Tensor | None,
+    height: int,
+    dtype: torch.dtype,
+    *_: Any,
+) -> Tensor:
+    return left.new_empty(*left.shape[:-1], right.size(1), dtype=dtype)
 
 
 @_define(
     "(Tensor left, Tensor left_scale, Tensor right, Tensor right_scale, Tensor starts,"
     " ScalarType dtype, int fast_terms, int[]? blocks) -> Tensor"
 )
-def grouped_sum_mm(left: Tensor, left_scale: Tensor, right: Tensor, *rest: Any) -> Tensor:
-    starts, dtype = rest[1:3]
+def grouped_sum_mm(
+    left: Tensor,
+    left_scale: Tensor,
+    right: Tensor,
+    right_scale: Tensor,
+    starts: Tensor,
+    dtype: torch.dtype,
+    *_: Any,
+) -> Tensor:
     return left.new_empty(starts.size(0) - 1, left.size(0), right.size(0), dtype=dtype)

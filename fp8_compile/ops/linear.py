@@ -4,24 +4,16 @@ Each op runs as its namesake in `reference` unless a lowering replaces it. They 
 autograd, so none has a derivative.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fp8_compile.ops import linear_reference as reference
-from fp8_compile.ops.library import define, shapes_of
+from fp8_compile.ops.library import define, define_from
 
-
-def _define(schema: str) -> Callable[[Callable[..., Any]], Any]:
-    """Define an op from its schema and the decorated function, which gives its result shapes."""
-
-    def decorate(function: Callable[..., Any]) -> Any:
-        setattr(shapes_of, function.__name__, function)
-        return define(function.__name__, schema, getattr(reference, function.__name__), function)
-
-    return decorate
+_define = partial(define_from, reference)
 
 
 @_define("(Tensor x, str[] over, Tensor?[]? factors=None) -> Tensor[]")

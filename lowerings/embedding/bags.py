@@ -10,9 +10,8 @@ from torch import Tensor
 from fp8_compile.config import row_formats
 from fp8_compile.config.devices import Device
 from fp8_compile.config.row_formats import layout_of
-from fp8_compile.lowerings.embedding import bag_kernels
+from fp8_compile.lowerings.common.launch import kernels, triton_type
 from fp8_compile.lowerings.embedding.tbe import blocks, pooling_settings
-from fp8_compile.lowerings.weight_cache.requantize import triton_type
 from fp8_compile.ops.embedding.lookup import MODES, Bag
 from fp8_compile.ops.embedding.tbe_descriptors import Variant
 
@@ -47,7 +46,7 @@ def launch(bags: Sequence[Bag], outs: Sequence[Tensor], facts: Device) -> None:
     side_by_side, columns = settings["BAGS"], settings["COLUMNS"]
     with torch.cuda.device_of(outs[0]):
         fields = _on_device(values, outs[0].device)
-        bag_kernels.fp8_embedding_bags[
+        kernels("embedding.bag_kernels").fp8_embedding_bags[
             blocks(batch, side_by_side), len(bags), blocks(max(dims), columns)
         ](
             fields,
@@ -94,7 +93,8 @@ def _on_device(values: Sequence[int], device: torch.device) -> Tensor:
     count = row_formats.round_up(len(values), _ARGUMENT_STEP)
     marked = [2 * x + _MARK for x in values] + [_MARK] * (count - len(values))
     fields = torch.empty(count, dtype=torch.int64, device=device)
+    write = kernels("embedding.bag_kernels").fp8_write_fields
     for start in range(0, count, _MOST_ARGUMENTS):
         own = tuple(marked[start : start + _MOST_ARGUMENTS])
-        bag_kernels.fp8_write_fields[(len(own) // _EACH,)](fields[start:], own, _EACH, num_warps=1)
+        write[(len(own) // _EACH,)](fields[start:], own, _EACH, num_warps=1)
     return fields

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8_compile.config import row_formats
 from fp8_compile.config.devices import Device, next_power_of_two
 from fp8_compile.config.row_formats import RowLayout
-from fp8_compile.lowerings.embedding import tbe_kernels
+from fp8_compile.lowerings.common.launch import kernels
 from fp8_compile.ops.embedding.tbe_descriptors import Variant
 
 # Offsets are repaired in at most this many spans, each by one program that takes a block at a
@@ -35,7 +35,7 @@ def unpack_rows(packed: Tensor, layout: RowLayout, dtype: torch.dtype, facts: De
     aligned = row_formats.is_aligned(layout, packed.data_ptr(), stride)
     aligned &= layout.width % row_formats.WORD == 0
     with torch.cuda.device_of(packed):
-        tbe_kernels.fp8_unpack_rows[(blocks(n_words, block),)](
+        kernels("embedding.row_kernels").fp8_unpack_rows[(blocks(n_words, block),)](
             packed,
             out,
             n_rows,
@@ -90,7 +90,7 @@ def look_up(
     with torch.cuda.device_of(storage):
         if repair_offsets:
             given, offsets = offsets, torch.empty_like(offsets)
-            tbe_kernels.fp8_repair_offsets[(blocks(n_offsets, span),)](
+            kernels("embedding.tbe_kernels").fp8_repair_offsets[(blocks(n_offsets, span),)](
                 given,
                 offsets,
                 n_faults,
@@ -101,7 +101,9 @@ def look_up(
                 BLOCK=OFFSETS_BLOCK,
                 num_warps=OFFSETS_WARPS,
             )
-        tbe_kernels.fp8_look_up[(len(dims) * per_feature, blocks(max(dims), columns))](
+        kernels("embedding.tbe_kernels").fp8_look_up[
+            (len(dims) * per_feature, blocks(max(dims), columns))
+        ](
             storage,
             descriptors,
             remappings,

@@ -1,1 +1,12 @@
-"""Lowerings of the ops for experts."""
+"""Lowerings of the ops for experts. No launch needs the groups' sizes on the host."""
+
+from fp8_compile.lowerings.common.launch import Lowering
+from fp8_compile.lowerings.experts import matmul, quantize
+from fp8_compile.ops import experts as expert_ops
+
+LOWERINGS = {
+    expert_ops.plan_groups: Lowering(quantize.plan_groups),
+    expert_ops.quantize_groups: Lowering(quantize.quantize_groups),
+    expert_ops.grouped_mm: Lowering(matmul.grouped_mm),
+    expert_ops.grouped_sum_mm: Lowering(matmul.grouped_sum_mm),
+}

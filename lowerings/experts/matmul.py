@@ -1,4 +1,4 @@
-"""Lowerings of the ops for experts. No launch needs the groups' sizes on the host."""
+"""The lowerings of the experts' grouped matmuls."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,150 +8,21 @@ import torch
 
 from fp8_compile.compat import inductor
 from fp8_compile.compat.inductor import TensorBox
-from fp8_compile.compat.modules import tree_leaves
 from fp8_compile.config import devices
 from fp8_compile.config.recipes import SHORT_TERMS
+from fp8_compile.lowerings.common.launch import kernels
+from fp8_compile.lowerings.experts.groups import (
+    contiguous_buffer,
+    empty_results,
+    group_arguments,
+    tile_count,
+)
 from fp8_compile.lowerings.matmul import long_sums
-from fp8_compile.lowerings.quantize import inductor_ir
-from fp8_compile.ops import experts as expert_ops
 from fp8_compile.ops.experts_reference import TILE
 from fp8_compile.ops.linear_reference import MX_BLOCK
 
-aten = torch.ops.aten
-
-_PLAN_BLOCK = 128
-# A program of the one-read quantize walks this many rows, and holds at least this many values.
-_WALK, _HELD = 64, 8192
-# A longer row does not fit a program's registers.
-_LONGEST_HELD_ROW = 16384
 # With no more stages, two programs for few rows fit a processor and hide each other's start.
 _FEW_ROW_STAGES = 4
-
-
-def plan_groups(ends: TensorBox, rows: Any, height: int) -> Sequence[TensorBox]:
-    tiles, starts = _empty_results()
-    inductor.launch(
-        _quantize_kernels().fp8_plan_groups,
-        ends.get_size()[0],
-        4,
-        ends_ptr=_whole(ends),
-        tiles_ptr=tiles,
-        starts_ptr=starts,
-        n_rows=rows,
-        n_tiles=tiles.get_size()[0],
-        HEIGHT=height,
-        BLOCK=_PLAN_BLOCK,
-    )
-    return tiles, starts
-
-
-def quantize_groups(
-    x: TensorBox,
-    tiles: TensorBox | None,
-    starts: TensorBox | None,
-    amax: TensorBox | None,
-    dtype: torch.dtype,
-    power_of_two: bool,
-    tensorwise: bool,
-    block: Sequence[int] | None,
-    plain_factor: TensorBox | None = None,
-    transposed_factor: TensorBox | None = None,
-    unscaled: str | None = None,
-) -> Sequence[TensorBox]:
-    """Of the results, only those that this graph reads are computed."""
-    read = {user.args[1] for user in inductor.current_node().users if user.users}
-    is_plain, is_transposed, keeps_amax = bool(read & {0, 1}), bool(read & {2, 3}), 4 in read
-    results = _empty_results()
-    n_rows, n_columns = results[1].get_size()[1], x.get_size()[-1]
-    takes_only_rows = not (tensorwise or block or is_transposed) and amax is None
-    takes_only_rows &= plain_factor is None and transposed_factor is None and unscaled != "plain"
-    if takes_only_rows and not keeps_amax:
-        # As Inductor IR, which fuses with whatever produces `x`.
-        reshape = inductor.lowerings[aten.reshape]
-        lines = reshape(x, [n_rows, n_columns])
-        (row_amax,) = inductor_ir.amax(lines, ["rows"])
-        data, scale = inductor_ir.quantize(lines, row_amax, dtype, power_of_two, False)
-        return [reshape(data, results[0].get_size()), reshape(scale, [1, n_rows]), *results[2:]]
-
-    device, x = x.get_device_or_error(), inductor.in_memory(x)
-    facts, groups = devices.facts(device), _groups(x, tiles, starts)
-    *group_stride, row_stride, column_stride = x.get_stride()
-    gap = group_stride[0] - groups["group_rows"] * row_stride if group_stride else 0
-    source = {"x_ptr": x, "n_columns": n_columns, "gap": gap, "row_stride": row_stride, **groups}
-    arithmetic = {
-        "FP8_MAX": torch.finfo(dtype).max,
-        "POWER_OF_TWO": power_of_two,
-        "TRUNCATES": facts.truncates,
-    }
-    is_known = amax is not None or block is not None
-    if amax is not None:
-        results[4] = _whole(amax)
-    elif not block:
-        full = inductor.lowerings[aten.full.default]
-        zeros = full(results[4].get_size(), 0.0, dtype=torch.float32, device=device)
-        results[4] = inductor.in_memory(zeros)
-
-    is_short = sympy.sympify(n_columns).is_number and n_columns <= _LONGEST_HELD_ROW
-    if takes_only_rows and is_plain and tiles is None and is_short and column_stride == 1:
-        del source["tiles_ptr"], source["starts_ptr"]
-        _quantize_in_one_read(source | arithmetic, results, facts)
-        return results
-
-    tile = facts.block_tiles[1] if block else facts.amax_tiles[0]
-    tile = tile._replace(rows=TILE, columns=TILE if block else tile.columns)
-    programs = _tile_count(groups, TILE) * inductor.ceil_div(n_columns, tile.columns)
-    source |= {
-        "amax_ptr": None if block else results[4],
-        "column_stride": column_stride,
-        "plain_factor_ptr": _whole(plain_factor),
-        "transposed_factor_ptr": _whole(transposed_factor),
-        "TENSORWISE": tensorwise,
-        "BY_ROWS": unscaled != "plain",
-        "BY_COLUMNS": unscaled != "transposed",
-        "ROWS": tile.rows,
-        "COLUMNS": tile.columns,
-    }
-    if not is_known:
-        inductor.launch(_quantize_kernels().fp8_group_amax, programs, tile.warps, **source)
-    if is_plain or is_transposed:
-        inductor.launch(
-            _quantize_kernels().fp8_group_cast,
-            programs,
-            tile.warps,
-            **source,
-            **arithmetic,
-            row_data_ptr=results[0] if is_plain else None,
-            row_scale_ptr=results[1] if is_plain else None,
-            column_data_ptr=results[2] if is_transposed else None,
-            column_scale_ptr=results[3] if is_transposed else None,
-            n_rows=n_rows,
-            column_terms=results[2].get_size()[-1],
-            BLOCK_LINES=block[0] if block else 0,
-            BLOCK_TERMS=block[1] if block else 0,
-        )
-    return results
-
-
-def _quantize_in_one_read(
-    source: dict[str, Any], results: Sequence[TensorBox], facts: devices.Device
-) -> None:
-    width = max(16, devices.next_power_of_two(int(source["n_columns"])))
-    rows = min(_WALK, max(1, _HELD // width))
-    # Rows loaded ahead wait in shared memory.
-    ahead = facts.shared_memory // (rows * width * source["x_ptr"].get_dtype().itemsize)
-    inductor.launch(
-        _quantize_kernels().fp8_quantize_stack_rows,
-        _tile_count(source, _WALK),
-        facts.rows_tile.warps // (1 if width > _HELD else 2),
-        **source,
-        data_ptr=results[0],
-        scale_ptr=results[1],
-        amax_ptr=results[4],
-        HEIGHT=_WALK,
-        ROWS=rows,
-        COLUMNS=width,
-        STAGES=max(1, min(4, ahead)),
-    )
 
 
 def grouped_mm(
@@ -166,9 +37,12 @@ def grouped_mm(
     fast_terms: int,
     blocks: Sequence[int] | None,
 ) -> TensorBox:
-    (out,), device = _empty_results(), left.get_device_or_error()
+    (out,), device = empty_results(), left.get_device_or_error()
     facts, (n_groups, n_lines, _) = devices.facts(device), right.get_size()
-    groups, n_terms = _groups(left, tiles, starts) | {"n_groups": n_groups}, left.get_size()[-1]
+    groups, n_terms = (
+        group_arguments(left, tiles, starts) | {"n_groups": n_groups},
+        left.get_size()[-1],
+    )
     has_few_rows = height < TILE or left_scale is None
     operands, run = (
         _operands(left, left_scale, right, right_scale),
@@ -207,10 +81,10 @@ def grouped_mm(
         arguments |= {"K": tile.k, "STAGES": tile.stages, "TMA": is_persistent}
         arguments["FLATTEN"] = is_persistent and arguments["RUN"] < 0 and _stores_quickly(out)
         arguments["BLOCK_LINES"] = blocks[0] if blocks else 0
-    programs = _tile_count(groups, height) * inductor.ceil_div(n_lines, tile.n)
-    kernels = _matmul_kernels()
+    programs = tile_count(groups, height) * inductor.ceil_div(n_lines, tile.n)
+    module = kernels("experts.matmul_kernels")
     inductor.launch(
-        kernels.fp8_few_row_grouped_mm if has_few_rows else kernels.fp8_grouped_mm,
+        module.fp8_few_row_grouped_mm if has_few_rows else module.fp8_grouped_mm,
         devices.processor_count(device) if is_persistent else programs,
         tile.warps,
         **arguments,
@@ -232,17 +106,17 @@ def grouped_sum_mm(
     fast_terms: int,
     blocks: Sequence[int] | None,
 ) -> TensorBox:
-    (out,), device = _empty_results(), left.get_device_or_error()
+    (out,), device = empty_results(), left.get_device_or_error()
     facts, (n_groups, n_rows, n_columns) = devices.facts(device), out.get_size()
     run = _run(left.get_size()[1], fast_terms, blocks)
     fast, precise = _tile(facts, -1, None), _tile(facts, 0, blocks)
     inductor.launch(
-        _matmul_kernels().fp8_grouped_sum_mm,
+        kernels("experts.matmul_kernels").fp8_grouped_sum_mm,
         # Without the accelerator's deep pipeline, two programs on a processor hide each other.
         devices.processor_count(device) * (1 if facts.tma else 2),
         precise.warps,
         **_operands(left, left_scale, right, right_scale),
-        starts_ptr=_whole(starts),
+        starts_ptr=contiguous_buffer(starts),
         out_ptr=out,
         n_groups=n_groups,
         n_rows=n_rows,
@@ -261,14 +135,6 @@ def grouped_sum_mm(
         FLATTEN=facts.tma and _stores_quickly(out),
     )
     return out
-
-
-LOWERINGS: dict[Any, Any] = {
-    expert_ops.plan_groups: plan_groups,
-    expert_ops.quantize_groups: quantize_groups,
-    expert_ops.grouped_mm: grouped_mm,
-    expert_ops.grouped_sum_mm: grouped_sum_mm,
-}
 
 
 def _run(terms: Any, fast_terms: int, blocks: Sequence[int] | None) -> int:
@@ -296,46 +162,6 @@ def _tile(facts: devices.Device, run: int, blocks: Sequence[int] | None) -> devi
     return facts.fast_matmul_tile if run < 0 else facts.precise_matmul_tile
 
 
-def _groups(x: TensorBox, tiles: TensorBox | None, starts: TensorBox | None) -> dict[str, Any]:
-    return {
-        "tiles_ptr": _whole(tiles),
-        "starts_ptr": _whole(starts),
-        "n_groups": x.get_size()[0] if starts is None else starts.get_size()[0] - 1,
-        "group_rows": x.get_size()[1] if tiles is None else 0,
-    }
-
-
-def _tile_count(groups: dict[str, Any], height: int) -> Any:
-    if groups.get("tiles_ptr") is not None:
-        return groups["tiles_ptr"].get_size()[0]
-    return groups["n_groups"] * inductor.at_least_one(
-        inductor.ceil_div(groups["group_rows"], height)
-    )
-
-
 def _operands(*operands: TensorBox | None) -> dict[str, Any]:
     names = ("left_ptr", "left_scale_ptr", "right_ptr", "right_scale_ptr")
-    return dict(zip(names, map(_whole, operands), strict=True))
-
-
-def _whole(x: TensorBox | None) -> Any:
-    return None if x is None else inductor.in_memory(inductor.contiguous(x))
-
-
-def _empty_results() -> list[TensorBox]:
-    """A buffer for each result of the node that is being lowered."""
-    results = tree_leaves(inductor.current_node().meta["val"])
-    return [inductor.empty(inductor.size_expressions(x.shape), x.dtype, x.device) for x in results]
-
-
-def _quantize_kernels() -> Any:
-    # Imported late, because the CPU path works where there is no Triton.
-    from fp8_compile.lowerings.experts import quantize_kernels as expert_quantize_kernels
-
-    return expert_quantize_kernels
-
-
-def _matmul_kernels() -> Any:
-    from fp8_compile.lowerings.experts import matmul_kernels as expert_matmul_kernels
-
-    return expert_matmul_kernels
+    return dict(zip(names, map(contiguous_buffer, operands), strict=True))

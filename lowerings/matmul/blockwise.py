@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp8_compile.compat.modules import call_vendor_scaled_mm
 from fp8_compile.config import devices
+from fp8_compile.lowerings.common.launch import kernels
 from fp8_compile.ops.library import define
 from fp8_compile.ops.linear_reference import ALIGNMENT, BLOCK, MX_BLOCK
 
@@ -103,11 +104,9 @@ def _launch_anywhere(
     block: Sequence[int],
     facts: devices.Device,
 ) -> None:
-    from fp8_compile.lowerings.matmul.blockwise_kernels import fp8_block_mm
-
     (m, n), tile = out.shape, facts.block_matmul_tile
     is_native = block[1] == MX_BLOCK and facts.mx is not None
-    fp8_block_mm[(-(-m // tile.m) * -(-n // tile.n),)](
+    kernels("matmul.blockwise_kernels").fp8_block_mm[(-(-m // tile.m) * -(-n // tile.n),)](
         *(left, left_scale, right, right_scale, bias, out, m, n, left.size(1)),
         *left_scale.stride(),
         *right_scale.stride(),
@@ -133,15 +132,14 @@ def _launch_on_hopper(
     block: Sequence[int],
     facts: devices.Device,
 ) -> None:
-    from fp8_compile.lowerings.matmul import blockwise_sm90_kernels as kernels
-
+    sm90 = kernels("matmul.blockwise_sm90_kernels")
     (m, n), per_line = out.shape, block[0] == 1
     height, width, terms, wave = (
-        x.value for x in (2 * kernels.HALF, kernels.WIDTH, kernels.TERMS, kernels.WAVE)
+        x.value for x in (2 * sm90.HALF, sm90.WIDTH, sm90.TERMS, sm90.WAVE)
     )
     by_steps = left_scale.T if m % 4 == 0 else F.pad(left_scale.T, (0, -m % 4))
     tiles = -(-m // height) * -(-n // width)
-    kernels.fp8_hopper_block_mm[(min(tiles, devices.processor_count(out.device)),)](
+    sm90.fp8_hopper_block_mm[(min(tiles, devices.processor_count(out.device)),)](
         _tiles_of(left, height, terms),
         _tiles_of(aligned(by_steps).view(-1), height),
         _tiles_of(right, width, terms),

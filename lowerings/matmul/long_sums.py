@@ -15,6 +15,7 @@ from torch import Tensor
 from fp8_compile.compat import aot, inductor
 from fp8_compile.config import devices
 from fp8_compile.config.recipes import SHORT_TERMS
+from fp8_compile.lowerings.common.launch import kernels
 
 # With fewer multiplications, precise sums cost less than the two launches.
 LEAST_PRODUCTS = 2**35
@@ -74,7 +75,7 @@ def correct(
     shares = max(1, _PROGRAMS * devices.processor_count(device) // max(1, _fixed(blocks, 64)))
     shares = min(shares, max(1, -(-_fixed(group_rows, 2**20) // _TILE.m)))
     launch(
-        _kernels().fp8_redo_leaning_mm,
+        kernels("matmul.long_sum_kernels").fp8_redo_leaning_mm,
         blocks * shares,
         _TILE.warps,
         ["out_ptr"],
@@ -112,7 +113,7 @@ def _leans(left: Any, empty: Callable[..., Any], launch: Callable[..., None]) ->
     n_rows, n_terms = math.prod(left.shape[:-1]), left.shape[-1]
     leans = empty([n_rows])
     launch(
-        _kernels().fp8_row_leans,
+        kernels("matmul.long_sum_kernels").fp8_row_leans,
         (n_rows + _ROWS - 1) // _ROWS,
         4,
         ["lean_ptr"],
@@ -132,10 +133,3 @@ def _fixed(size: Any, otherwise: int) -> int:
 
 def _launch_now(kernel: Any, programs: int, warps: int, _: Any, /, **arguments: Any) -> None:
     kernel[(programs,)](**arguments, num_warps=warps)
-
-
-def _kernels() -> Any:
-    # Imported late, because the CPU path works where there is no Triton.
-    from fp8_compile.lowerings.matmul import long_sum_kernels
-
-    return long_sum_kernels

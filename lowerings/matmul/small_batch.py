@@ -12,6 +12,7 @@ from fp8_compile.compat import inductor
 from fp8_compile.compat.inductor import TensorBox
 from fp8_compile.compat.modules import call_vendor_scaled_mm, tree_map_only
 from fp8_compile.config import devices
+from fp8_compile.lowerings.common.launch import kernels
 from fp8_compile.lowerings.matmul import blockwise, long_sums
 from fp8_compile.lowerings.matmul.blockwise import aligned
 from fp8_compile.lowerings.matmul.scaled_mm import vendor_scales
@@ -39,7 +40,9 @@ def serving_mm(left: TensorBox, left_scale: TensorBox | None, *args: Any) -> Seq
     programs, warps, arguments = _plan(
         left, left_scale, rights, scales, biases, outs, fast_accum, block, devices.facts(device)
     )
-    inductor.launch(_kernels().fp8_few_token_mm, programs, warps, **arguments)
+    inductor.launch(
+        kernels("matmul.small_batch_kernels").fp8_few_token_mm, programs, warps, **arguments
+    )
     return outs
 
 
@@ -127,7 +130,9 @@ def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> 
             left, left_scale, rights, scales, biases, outs, fast_accum, block, facts
         )
         if programs:
-            _kernels().fp8_few_token_mm[(programs,)](**arguments, num_warps=warps)
+            kernels("matmul.small_batch_kernels").fp8_few_token_mm[(programs,)](
+                **arguments, num_warps=warps
+            )
     return outs
 
 
@@ -156,7 +161,9 @@ def _vendor_mm(*args: Any) -> Tensor:
 
 def dequantize(data: Tensor, scale: Tensor, x: Tensor, block: Sequence[int] | None) -> Tensor:
     weight = x.new_empty(data.size(0), x.size(1))
-    _kernels().fp8_dequantize[(data.size(0) * -(-x.size(1) // _DEQUANTIZE_BLOCK),)](
+    kernels("matmul.small_batch_kernels").fp8_dequantize[
+        (data.size(0) * -(-x.size(1) // _DEQUANTIZE_BLOCK),)
+    ](
         data,
         scale,
         weight,
@@ -166,10 +173,3 @@ def dequantize(data: Tensor, scale: Tensor, x: Tensor, block: Sequence[int] | No
         BLOCK=_DEQUANTIZE_BLOCK,
     )
     return weight
-
-
-def _kernels() -> Any:
-    # Imported late, because the CPU path works where there is no Triton.
-    from fp8_compile.lowerings.matmul import small_batch_kernels as serving_kernels
-
-    return serving_kernels

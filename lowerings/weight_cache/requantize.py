@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fp8_compile.config import devices
 from fp8_compile.config.row_formats import RowLayout, layout_of
+from fp8_compile.lowerings.common.launch import kernels, triton_type
 from fp8_compile.ops import linear_reference as reference
 from fp8_compile.ops.embedding.packing import pack_rows
 
@@ -29,13 +30,6 @@ _TABLE_TILE = 2048
 
 # A new state's ticket is 1.
 _tickets = itertools.count(2)
-
-_TRITON_TYPES = {
-    torch.float8_e4m3fn: "float8e4nv",
-    torch.float8_e5m2: "float8e5",
-    torch.float8_e4m3fnuz: "float8e4b8",
-    torch.float8_e5m2fnuz: "float8e5b16",
-}
 
 
 class Target(NamedTuple):
@@ -116,10 +110,6 @@ def _tables(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor
     return table.to(device, non_blocking=True), stale
 
 
-def triton_type(dtype: torch.dtype) -> Any:
-    return getattr(_kernels().tl, _TRITON_TYPES.get(dtype) or str(dtype).removeprefix("torch."))
-
-
 def _launch(
     table: Tensor,
     stale: Tensor,
@@ -137,7 +127,7 @@ def _launch(
         "FIELDS": fields,
     }
     with torch.cuda.device_of(table):
-        _kernels().fp8_check_weights[(count,)](
+        kernels("weight_cache.requantize_kernels").fp8_check_weights[(count,)](
             **shared, ticket=ticket, SAMPLES=SAMPLES, SAMPLE_STEP=_SAMPLE_STEP
         )
         refresh((count, _PROGRAMS), devices.facts(device).cast_tiles[0], shared, *kind)
@@ -158,7 +148,7 @@ def _requantize(
     if block:
         tile = tile._replace(rows=max(tile.rows, block[0]), columns=reference.BLOCK)
     for step in ("blocks",) if block else ("rowwise",) if rowwise else ("amax", "tensorwise"):
-        _kernels().fp8_refresh_weights[grid](
+        kernels("weight_cache.requantize_kernels").fp8_refresh_weights[grid](
             **shared,
             READ_AS=triton_type(read_as),
             FP8=triton_type(held_as),
@@ -180,7 +170,7 @@ def _repack(
     grid: tuple[int, int], tile: devices.Tile, shared: dict[str, Any], layout: RowLayout
 ) -> None:
     columns = max(4, devices.next_power_of_two(layout.dim))
-    _kernels().fp8_refresh_tables[grid](
+    kernels("weight_cache.requantize_kernels").fp8_refresh_tables[grid](
         **shared,
         CODEC=layout.codec,
         DIM=layout.dim,
@@ -190,10 +180,3 @@ def _repack(
         COLUMNS=columns,
         num_warps=tile.warps,
     )
-
-
-def _kernels() -> Any:
-    # Imported late, because the CPU path works where there is no Triton.
-    from fp8_compile.lowerings.weight_cache import requantize_kernels as refresh_kernels
-
-    return refresh_kernels

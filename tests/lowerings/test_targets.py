@@ -76,7 +76,9 @@ def hand_written_kernels(*kinds):
 
 def expected_kernels(facts):
     if not facts.native:
-        return hand_written_kernels("small_batch", "requantize", "tbe", "bag") | {"pointwise"}
+        return hand_written_kernels("small_batch", "requantize", "row", "tbe", "bag") | {
+            "pointwise"
+        }
     names = hand_written_kernels("*") - (set() if facts.wgmma else hand_written_kernels("*_sm90"))
     written_for_a_graph = {"fp8_amax", "fp8_cast", "fp8_cast_blocks", "fp8_quantize_rows"}
     return names | written_for_a_graph | {"template", "pointwise", "reduction"}

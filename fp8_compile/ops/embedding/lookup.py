@@ -15,7 +15,7 @@ from fp8_compile.config import devices
 from fp8_compile.config.row_formats import layout_of
 from fp8_compile.ops.embedding import row_reference
 from fp8_compile.ops.embedding.packing import pack_rows
-from fp8_compile.ops.library import define
+from fp8_compile.ops.library import define, launchers
 
 # By torch's numbers for them.
 MODES = ("sum", "mean", "max")
@@ -87,10 +87,7 @@ def _embedding_bags(*arguments: Any) -> list[Tensor]:
         outs += result.split([bag.dim for bag in group], 1)
     facts = devices.facts(results[0].device)
     if facts.runs_triton:
-        # Imported late, because the CPU path works where there is no Triton.
-        from fp8_compile.lowerings.embedding import bags as embedding_bags
-
-        embedding_bags.launch(bags, outs, facts)
+        launchers.embedding_bags(bags, outs, facts)
     else:
         for bag, out in zip(bags, outs, strict=True):
             # With indices and no bags, torch's kernel may end the process.

@@ -6,14 +6,13 @@ They are opaque to `torch.compile`, so eager and compiled code give the same bit
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8_compile.config import devices, row_formats
 from fp8_compile.ops.embedding import row_reference, tbe_descriptors, tbe_reference
-from fp8_compile.ops.library import define
+from fp8_compile.ops.library import define, launchers
 
 _LOOK_UP_ARGUMENTS = (
     "Tensor storage, Tensor descriptors, Tensor? remappings, Tensor indices, Tensor offsets,"
@@ -30,7 +29,7 @@ def _unpack_rows(packed: Tensor, format: str, layout: str, dim: int, dtype: torc
     row = row_formats.layout_for_width(format, layout, packed.size(1), dim)
     facts = devices.facts(packed.device)
     if facts.runs_triton:
-        return _launches().unpack_rows(packed, row, dtype, facts)
+        return launchers.unpack_rows(packed, row, dtype, facts)
     return row_reference.decode(packed, row, dtype)
 
 
@@ -85,7 +84,7 @@ def _look_up(
         elif n_faults is not None:
             flag = _fault_flag(storage.device)
             _warn_if_raised(flag)
-        _launches().look_up(
+        launchers.look_up(
             *inputs, out, n_faults, flag, compiled_for, dims, pooled, repair_offsets, facts
         )
         # The kernel only counts. To say what was wrong takes the reference.
@@ -143,14 +142,6 @@ def _warn(fault: str) -> None:
         RuntimeWarning,
         stacklevel=2,
     )
-
-
-@functools.cache
-def _launches() -> Any:
-    # Imported late, because the CPU path works where there is no Triton.
-    from fp8_compile.lowerings.embedding import tbe as embedding
-
-    return embedding
 
 
 unpack_rows = define(

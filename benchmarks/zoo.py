@@ -86,7 +86,7 @@ def run(name: str, recipe: str = "rowwise", device: str = "cpu", codegen: bool =
     def fp8(graph: fx.GraphModule, inputs: Any) -> Any:
         return backend(graph, inputs, options={"recipe": recipe, "force": True})
 
-    def inductor(graph: fx.GraphModule, inputs: Any) -> Any:
+    def under_inductor(graph: fx.GraphModule, inputs: Any) -> Any:
         return inductor.compile_fx(graph, inputs, inner_compile=Fp8Flops().compile)
 
     # FLOPs and breaks are counted on the CPU, where each of our matmuls stays one op.
@@ -96,7 +96,7 @@ def run(name: str, recipe: str = "rowwise", device: str = "cpu", codegen: bool =
     with mock.patch.object(inductor, "generate_code", flops.compile):
         got, graphs = trial.compiled_step(fp8)
         share = flops.total / wanted.total
-        extra_breaks = graphs - trial.compiled_step(inductor)[1] if graphs > 1 else 0
+        extra_breaks = graphs - trial.compiled_step(under_inductor)[1] if graphs > 1 else 0
         if device != "cpu":
             trial = Trial(architecture, device)
             got = got if codegen else trial.compiled_step(fp8)[0]

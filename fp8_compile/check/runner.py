@@ -197,6 +197,6 @@ def _versions() -> str:
     except ImportError:
         triton = "(not installed)"
     return (
-        f"fp8_compile {__version__}, torch {torch.__version__}, Triton {triton}, {devices.platform()}, "
-        f"Python {platform.python_version()}, {platform.platform()}"
+        f"fp8_compile {__version__}, torch {torch.__version__}, Triton {triton}, "
+        f"{devices.platform()}, Python {platform.python_version()}, {platform.platform()}"
     )

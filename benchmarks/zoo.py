@@ -20,7 +20,7 @@ from benchmarks import command, measure
 from benchmarks.flops import Fp8Flops, WeightFlops
 from benchmarks.zoo_models import ZOO, Architecture
 from fp8_compile.backend.entry import backend
-from fp8_compile.compat import aot
+from fp8_compile.compat import aot, inductor
 from fp8_compile.compat.modules import tree_map_only
 from fp8_compile.config.recipes import RECIPES, ROLES
 

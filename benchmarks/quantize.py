@@ -13,6 +13,8 @@ from torch import Tensor
 
 from benchmarks import command, measure
 from fp8_compile.config import devices
+from fp8_compile.config.recipes import Operand
+from fp8_compile.config.weight_format import format_of
 from fp8_compile.ops import linear as linear_ops
 
 ELEMENTS = 2**28
@@ -31,7 +33,10 @@ def kernels(e4m3: torch.dtype) -> dict[str, tuple[int, Callable[..., Any]]]:
         return cast(x, rows, False), columns
 
     def blocks(block: tuple[int, int], *ways: bool) -> Callable[..., Any]:
-        return lambda x, *_: [linear_ops.quantize_blocks(x, block, e4m3, True, way) for way in ways]
+        format = format_of(Operand(granularity=block, power_of_two=True)).text
+        return lambda x, *_: [
+            linear_ops.quantize_blocks(x, format, e4m3, True, way) for way in ways
+        ]
 
     return {
         "amax of rows and columns": (2, lambda x, *_: linear_ops.amax(x, ["rows", "columns"])),

@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from fp8_compile.config.devices import Device, fits_one_read
 from fp8_compile.config.options import Options
-from fp8_compile.config.recipes import Matmul, Operand, block_of, fast_terms, is_mx
+from fp8_compile.config.recipes import Matmul, Operand, block_of, fast_terms
+from fp8_compile.config.weight_format import format_of
 from fp8_compile.passes.family import Choice
 from fp8_compile.passes.graph.candidates import WeightMatmul
 
@@ -183,7 +184,7 @@ def _matmul(work: Work, role: str, matmul: Matmul | None, facts: Device) -> Time
         decoding = _launches(1, facts, (m if matmul.left else n) * k * (1 + work.size))
         return total([decoding, _plain_matmul(work, role, facts)])
     columns = work.joined or n
-    if block_of(matmul.right) and not is_mx(matmul.right):
+    if block_of(matmul.right) and not format_of(matmul.right).is_mxfp8:
         rate, host = rates.blocks, rates.host_blocks
         results = max(m * columns, rates.blocks_results)
     else:

@@ -31,7 +31,7 @@ class InnerCompile:
         if not (groups := self.context.hoisted):
             return inductor.generate_code(part, inputs, **kwargs)
         # Training leaves the copies of frozen tables alone.
-        self.reads_cache |= is_inference or any(group[0].format is None for group in groups)
+        self.reads_cache |= is_inference or any(not group[0].row_format for group in groups)
         added = [x.meta["val"] for x in part.graph.find_nodes(op="placeholder")[len(inputs) :]]
         # CUDA graphs read static inputs in place.
         static = range(len(inputs), len(inputs) + len(added))

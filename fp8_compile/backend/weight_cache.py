@@ -163,7 +163,7 @@ class WeightCache:
                 found = {buffer for buffer in self.buffers_of(tensors) if not buffer.captured}
                 if found and not frozen_tables:
                     trained = self.buffers_of(x for x in tensors if x.requires_grad)
-                    found = {x for x in found if x in trained or not x.copies[0].target.format}
+                    found = {x for x in found if x in trained or not x.copies[0].target.row_format}
                 self.remove(found)
 
     @contextmanager
@@ -268,9 +268,9 @@ class WeightCache:
             positions, first = dict.fromkeys(part.input for part in group), group[0]
             buffer.readers.append([_Binding(inputs[position]) for position in positions])
             rows = slice(copies[0].first_row, copies[-1].first_row + group[-1].size[0])
-            has_one_scale = len(group) == 1 and not (first.rowwise or first.block)
+            has_one_scale = len(group) == 1 and not (first.rowwise or first.format.block)
             scale = buffer.scale[rows.start if has_one_scale else _scale_rows(rows, first)]
-            plan.inputs += [buffer.data] if first.format else [buffer.data[rows], scale]
+            plan.inputs += [buffer.data] if first.row_format else [buffer.data[rows], scale]
             plan.buffers.add(buffer)
             plan.parts.update(zip(copies, group, strict=True))
         plan.gpus = {x.device for x in plan.inputs if x.is_cuda}
@@ -328,8 +328,8 @@ def _changed(plan: _Plan, inputs: Sequence[Any]) -> dict[_Copy, int]:
 def _mark_changed(plan: _Plan, inputs: Sequence[Any]) -> None:
     for copy, version in _changed(plan, inputs).items():
         part = plan.parts[copy]
-        if part.format:
-            _check_table(_matrix(inputs, part), part.format)
+        if part.row_format:
+            _check_table(_matrix(inputs, part), part.row_format)
         requantize.mark_stale(copy.target.state)
         copy.version = version
 
@@ -354,22 +354,23 @@ def _matrix(inputs: Sequence[Any], part: Part) -> Tensor:
 
 def _scale_rows(rows: slice, part: Part) -> slice:
     """The rows of a buffer's scales that cover these rows of its data."""
-    height = part.block[0] if part.block else 1
+    height = part.format.block_rows
     return slice(rows.start // height, -(-rows.stop // height))
 
 
 def _new_buffer(
     group: Sequence[Part], keys: Sequence[Hashable], storage_ids: list[int], device: torch.device
 ) -> _Buffer:
-    rows, format, columns = sum(part.size[0] for part in group), group[0].format, group[0].size[1]
-    width = layout_of(format, columns).width if format else reference.padded(columns)
+    rows, columns = sum(part.size[0] for part in group), group[0].size[1]
+    format, row_format = group[0].format, group[0].row_format
+    width = layout_of(row_format, columns).width if row_format else reference.padded(columns)
     data = torch.empty(rows, width, dtype=group[0].dtype, device=device)
-    shape = (rows, 0) if format else reference.scale_shape((rows, columns), True, group[0].block)
-    scale = torch.empty(shape, dtype=reference.scale_type(group[0].block), device=device)
+    shape = (rows, 0) if row_format else reference.scale_shape((rows, columns), True, format)
+    scale = torch.empty(shape, dtype=format.scale_dtype, device=device)
     buffer, start = _Buffer(data, scale, []), 0
     for key, storage_id, part in zip(keys, storage_ids, group, strict=True):
         own = slice(start, start + part.size[0])
-        settings = part.read_as, part.rowwise, part.power_of_two, part.block, format
+        settings = part.read_as, part.rowwise, part.power_of_two, part.format, part.row_format
         target = requantize.Target(
             data[own], scale[_scale_rows(own, part)], requantize.new_state(device), *settings
         )

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fp8_compile.config import devices
-from fp8_compile.config.recipes import RECIPES, block_of, is_mx
+from fp8_compile.config.recipes import RECIPES, block_of
 from fp8_compile.config.selection import lacks
+from fp8_compile.config.weight_format import format_of
 
 FEATURES = 8192
 TOKENS = {"training": 16384, "decoding": 16}
@@ -29,7 +30,7 @@ def uses(name: str, facts: devices.Device) -> str:
     if left is None:
         return f"a plain matmul of the dequantized weight; {few}"
     has_vendor = not block_of(left) or (
-        facts.has_vendor_blocks and (facts.mx if is_mx(left) else facts.wgmma)
+        facts.has_vendor_blocks and (facts.mx if format_of(left).is_mxfp8 else facts.wgmma)
     )
     ours = "our Gluon matmul" if block_of(left) and facts.wgmma else "our Triton matmul"
     return f"torch._scaled_mm, else {ours}; {few}" if has_vendor else f"{ours}; {few}"

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from fp8_compile.checkpoints.files import Entry, cpu_copy
 from fp8_compile.config import devices
-from fp8_compile.config.recipes import is_mx
 from fp8_compile.config.weight_format import Scheme
 from fp8_compile.ops import linear_reference as reference
 from fp8_compile.stored.quantized_weight import QuantizedWeight
@@ -71,7 +70,7 @@ class SavedWeight:
         qdata = torch.zeros(rows, reference.padded(columns), dtype=data.dtype)
         qdata[:, :columns] = data
         scale = self.scale.read().float().reshape(self._scale_shape())
-        if is_mx(self.scheme.weight):
+        if self.scheme.format.scale == "e8m0":
             scale = (scale.view(torch.int32) >> 23).to(torch.uint8)
         input_scale = None if self.input_scale is None else self.input_scale.read().float().view(1)
         weight = QuantizedWeight(qdata, scale, input_scale, self.scheme, columns, dtype)
@@ -82,13 +81,13 @@ class SavedWeight:
     def values(self, dtype: torch.dtype) -> Tensor:
         """The dequantized values on the CPU, as other readers would compute them."""
         scale = self.scale.read().float().reshape(self._scale_shape())
-        columns, block = self.data.shape[1], self.scheme.block
-        matrix = reference.dequantize_weight(self.data.read(), scale, columns, block, dtype)
+        columns, format = self.data.shape[1], replace(self.scheme.format, scale="float32")
+        matrix = reference.dequantize_weight(self.data.read(), scale, columns, format.text, dtype)
         return matrix.T if self.transposed else matrix
 
     def _scale_shape(self) -> tuple[int, ...]:
         is_rowwise = self.scheme.weight.granularity == "rowwise"
-        return reference.scale_shape(self.data.shape, is_rowwise, self.scheme.block)
+        return reference.scale_shape(self.data.shape, is_rowwise, self.scheme.format)
 
 
 def _check_dtype(entry: Entry, valid: Collection[torch.dtype]) -> None:
@@ -108,7 +107,7 @@ def _check_scale(entry: Entry, shape: Sequence[int], scheme: Scheme) -> None:
             f"{list(shape)}. Use the config that was saved with these tensors."
         )
     scale = entry.read().float()
-    if is_mx(scheme.weight) and not set(scale.frexp()[0].unique().tolist()) <= {0, 0.5}:
+    if scheme.format.scale == "e8m0" and not set(scale.frexp()[0].unique().tolist()) <= {0, 0.5}:
         raise ValueError(
             f"{entry} holds a scale that is no power of two. Save the MXFP8 checkpoint again."
         )
@@ -122,7 +121,7 @@ def _check_scale(entry: Entry, shape: Sequence[int], scheme: Scheme) -> None:
 def tensors_of(weight: QuantizedWeight) -> dict[str, Tensor]:
     """CPU copies of a weight's data and scales, unpadded and in an FP8 type that is not fnuz."""
     data = cpu_copy(weight.qdata[:, : weight.columns])
-    scale = cpu_copy(reference.scale_values(weight.scale))
+    scale = cpu_copy(reference.scale_values(weight.scale, weight.scheme.format))
     tensors = {"data": data, "scale": scale}
     if weight.input_scale is not None:
         tensors["input_scale"] = cpu_copy(weight.input_scale)

@@ -6,7 +6,7 @@ import shutil
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -200,8 +200,9 @@ def _shard_of_one(name: str, held: Held, is_in_layout: bool) -> _Shard:
     elif is_table:
         tensors = {name: fused_rows(parts.pop("data"), parts.pop("scale"))}
     else:
+        format = replace(tensor.scheme.format, scale="float32")
         values = reference.dequantize_weight(
-            parts["data"], parts["scale"], tensor.columns, tensor.scheme.block, tensor.dtype
+            parts["data"], parts["scale"], tensor.columns, format.text, tensor.dtype
         )
         tensors = {name: values.T.contiguous() if record.transposed else values}
     extras = {f"{name}.{part}": x for part, x in parts.items()}

@@ -10,7 +10,9 @@ from fp8_compile.config.errors import check_bool, unknown
 ROLES = ("output", "grad_input", "grad_weight")
 DTYPES = ("e4m3", "e5m2")
 GRANULARITIES = ("tensorwise", "rowwise")
-BLOCKS = ((1, 128), (128, 128), (1, 32))
+# An Operand with this granularity asks for MXFP8.
+MX_BLOCK = (1, 32)
+BLOCKS = ((1, 128), (128, 128), MX_BLOCK)
 # Fast accumulation drops low bits, which biases a long sum of products of one sign. Up to
 # SHORT_TERMS terms, that stays below FP8's own noise. Up to FAST_TERMS it does so if an operand's
 # signs are mixed, which the device checks. Those of grad_weight's operands often are not.
@@ -44,7 +46,7 @@ class Operand:
         elif self.granularity not in GRANULARITIES:
             raise unknown("granularity", self.granularity, GRANULARITIES)
         check_bool("power_of_two", self.power_of_two)
-        if is_mx(self) and not self.power_of_two:
+        if self.granularity == MX_BLOCK and not self.power_of_two:
             raise ValueError(
                 "The granularity [1, 32] is MXFP8's, whose e8m0 scales are powers of two. "
                 "Set power_of_two to True."
@@ -54,10 +56,6 @@ class Operand:
 def block_of(operand: Operand | None) -> tuple[int, int] | None:
     granularity = operand and operand.granularity
     return granularity if isinstance(granularity, tuple) else None
-
-
-def is_mx(operand: Operand | None) -> bool:
-    return block_of(operand) == (1, 32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,10 +141,8 @@ _TENSOR_GRAD = Matmul(left=replace(_TENSOR, dtype="e5m2"), right=_TENSOR)
 _BY_ROWS = Matmul(left=Operand(power_of_two=True), right=Operand(power_of_two=True))
 _RUNS = Operand(granularity=(1, 128), power_of_two=True)
 _BY_BLOCKS = Matmul(left=_RUNS, right=replace(_RUNS, granularity=(128, 128)))
-_MX = Matmul(
-    left=Operand(granularity=(1, 32), power_of_two=True),
-    right=Operand(granularity=(1, 32), power_of_two=True),
-)
+_MX_RUNS = replace(_RUNS, granularity=MX_BLOCK)
+_MX = Matmul(left=_MX_RUNS, right=_MX_RUNS)
 
 RECIPES = {
     "tensorwise": Recipe(

@@ -12,8 +12,8 @@ import torch
 from fp8_compile.compat.modules import WRAPPED
 from fp8_compile.config import devices
 from fp8_compile.config.options import Options
-from fp8_compile.config.recipes import ROLES, Recipe, is_mx
-from fp8_compile.config.weight_format import Scheme
+from fp8_compile.config.recipes import ROLES, Recipe
+from fp8_compile.config.weight_format import Scheme, format_of
 
 _WILDCARD = re.compile(r"\*|\?|\[!?\]?[^]]*\]")
 
@@ -149,6 +149,8 @@ def lacks(device: devices.Device, recipe: Recipe | None) -> str | None:
         return f"there are no kernels for {device.name}"
     if not device.native and (matmuls != [recipe.output] or matmuls[0].left is not None):
         return f"there are no FP8 matmuls for {device.name}"
-    if not device.mx and any(is_mx(matmul.left) and is_mx(matmul.right) for matmul in matmuls):
+    if not device.mx and any(
+        matmul.right and format_of(matmul.left).is_mxfp8 for matmul in matmuls
+    ):
         return f"there is no MXFP8 matmul for {device.name}"
     return None

@@ -12,9 +12,9 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from fp8_compile.config.weight_format import Format
 from fp8_compile.ops import linear_reference as reference
 
 # The rows in a tile of a plan for quantizing. Each tile fills as many terms of a transposed copy.
@@ -122,7 +122,10 @@ def quantize_groups(
             for y, factor, terms in ((group, plain_factor, own), (group.T, transposed_factor, rows))
         ]
         if block:
-            copies = [_by_blocks(y, dtype, power_of_two, block) for y in lines]
+            # Experts have float32 scales with every block, and each row holds its block's scale.
+            settings = Format(block=(block[0], block[1])).text, dtype, power_of_two, False
+            pairs = (reference.quantize_blocks(y, *settings) for y in lines)
+            copies = [(y, scales.repeat_interleave(block[0], 0)[: len(y)]) for y, scales in pairs]
         else:
             row_amax, column_amax = found[len(groups) * columns :][rows], found[own]
             if tensorwise:
@@ -147,20 +150,6 @@ def quantize_groups(
             data_t[:, tile * TILE :][:, : turned.size(1)] = turned
             scale_t[step : step + turned_scale.size(1)] = turned_scale.T
     return tuple(results)
-
-
-def _by_blocks(
-    lines: Tensor, dtype: torch.dtype, power_of_two: bool, block: Sequence[int]
-) -> tuple[Tensor, Tensor]:
-    """`data`, and `scale` as `[lines, blocks along a line]`."""
-    (height, width), (count, terms) = block, lines.shape
-    whole = F.pad(lines, (0, -terms % width, 0, -count % height))
-    down, across = whole.size(0) // height, whole.size(1) // width
-    amax = whole.reshape(down, height, across, width).abs().amax((1, 3)).float()
-    amax = amax.repeat_interleave(height, 0).view(-1, 1)
-    data, scale = reference.quantize(whole.reshape(-1, width), amax, dtype, power_of_two, False)
-    data = data.view(whole.shape)[:count, : reference.padded(terms)]
-    return data, scale.view(whole.size(0), across)[:count]
 
 
 def quantize_stack(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp8_compile.config.weight_format import Format
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops.library import define, shapes_of
 
@@ -47,9 +48,13 @@ class Job(NamedTuple):
     power_of_two: bool = False
     transpose: bool = False
     amax: int = -1
-    block: Sequence[int] = ()
+    format: str | None = None
     # The position of its factor among the vectors, if it has one.
     factor: int = -1
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return Format.parse(self.format).block or ()
 
 
 class Program(NamedTuple):
@@ -112,7 +117,7 @@ def _results(job: Job, x: Tensor, vectors: Sequence[Tensor], by: Any) -> Sequenc
     if job.op == "quantize_transposed":
         return by.quantize_transposed(x, given, *arithmetic)
     if job.op == "quantize_blocks":
-        return by.quantize_blocks(x, job.block, *arithmetic, job.transpose, factor)
+        return by.quantize_blocks(x, job.format, *arithmetic, job.transpose, factor)
     rows, *columns = by.amax(x, ["rows", job.extent] if job.extent else ["rows"], [factor])
     return *by.quantize(x, rows, *arithmetic, False, factor), *columns
 

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fp8_compile.config.weight_format import Format
 from fp8_compile.ops import linear_reference as reference
 from fp8_compile.ops.library import define, define_from
 
@@ -52,27 +53,27 @@ def snapshot(x: Tensor) -> Tensor:
 
 
 @_define(
-    "(Tensor x, int[] block, ScalarType dtype, bool power_of_two, bool transpose,"
+    "(Tensor x, str format, ScalarType dtype, bool power_of_two, bool transpose,"
     " Tensor? factor=None) -> (Tensor, Tensor)"
 )
 def quantize_blocks(
     x: Tensor,
-    block: Sequence[int],
+    format: str,
     dtype: torch.dtype,
     power_of_two: bool,
     transpose: bool,
     factor: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    lines = x.T if transpose else x
-    size = reference.scale_shape(lines.shape, True, block)
-    strides = (1, size[0]) if reference.lies_by_steps(block) else (size[1], 1)
-    scale = x.new_empty_strided(size, strides, dtype=reference.scale_type(block))
+    lines, parsed = x.T if transpose else x, Format.parse(format)
+    size = reference.scale_shape(lines.shape, True, parsed)
+    strides = (1, size[0]) if reference.has_column_major_scales(parsed) else (size[1], 1)
+    scale = x.new_empty_strided(size, strides, dtype=parsed.scale_dtype)
     return _data(lines, dtype), scale
 
 
 @_define(
     "(Tensor weight, int[] size, int[] stride, int offset, ScalarType read_as, ScalarType dtype,"
-    " bool rowwise, bool power_of_two, int[]? block=None) -> (Tensor, Tensor)"
+    " bool rowwise, bool power_of_two, str? format=None) -> (Tensor, Tensor)"
 )
 def quantize_weight(
     weight: Tensor,
@@ -83,17 +84,16 @@ def quantize_weight(
     dtype: torch.dtype,
     rowwise: bool,
     power_of_two: bool,
-    block: Sequence[int] | None = None,
+    format: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    shape = reference.scale_shape(size, rowwise, block)
-    return _data(weight.new_empty(size), dtype), weight.new_empty(
-        shape, dtype=reference.scale_type(block)
-    )
+    parsed = Format.parse(format)
+    shape = reference.scale_shape(size, rowwise, parsed)
+    return _data(weight.new_empty(size), dtype), weight.new_empty(shape, dtype=parsed.scale_dtype)
 
 
-@_define("(Tensor data, Tensor scale, SymInt columns, int[]? block, ScalarType dtype) -> Tensor")
+@_define("(Tensor data, Tensor scale, SymInt columns, str? format, ScalarType dtype) -> Tensor")
 def dequantize_weight(
-    data: Tensor, scale: Tensor, columns: int, block: Sequence[int] | None, dtype: torch.dtype
+    data: Tensor, scale: Tensor, columns: int, format: str | None, dtype: torch.dtype
 ) -> Tensor:
     return data.new_empty(data.size(0), columns, dtype=dtype)
 
@@ -105,7 +105,7 @@ def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 @_define(
     "(Tensor left, Tensor? left_scale, Tensor right, Tensor right_scale, Tensor? bias,"
-    " ScalarType dtype, bool? fast_accum, int[]? block=None) -> Tensor"
+    " ScalarType dtype, bool? fast_accum, str? format=None) -> Tensor"
 )
 def scaled_mm(
     left: Tensor,
@@ -115,14 +115,14 @@ def scaled_mm(
     bias: Tensor | None,
     dtype: torch.dtype,
     fast_accum: bool | None,
-    block: Sequence[int] | None = None,
+    format: str | None = None,
 ) -> Tensor:
     return left.new_empty(left.size(0), right.size(0), dtype=dtype)
 
 
 SERVING_SCHEMA = (
     "(Tensor left, Tensor? left_scale, Tensor[] rights, Tensor[] right_scales, Tensor?[] biases,"
-    " ScalarType dtype, bool? fast_accum, int[]? block) -> Tensor[]"
+    " ScalarType dtype, bool? fast_accum, str? format) -> Tensor[]"
 )
 
 
@@ -134,7 +134,7 @@ def serving_shapes(
     biases: Sequence[Tensor | None],
     dtype: torch.dtype,
     fast_accum: bool | None,
-    block: Sequence[int] | None,
+    format: str | None,
 ) -> list[Tensor]:
     return [left.new_empty(left.size(0), right.size(0), dtype=dtype) for right in rights]
 

@@ -18,9 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8_compile.config.weight_format import PLAIN_FP8, Format
+
 ALIGNMENT = 16
-# The terms that one scale covers under `blockwise`, and under `mxfp8`.
-BLOCK, MX_BLOCK = 128, 32
+# The columns that one scale covers under `blockwise`.
+BLOCK = 128
 # How much of a weight is held in float32 at a time.
 PIECE_ELEMENTS = 2**22
 
@@ -36,24 +38,20 @@ def padded(size: int) -> int:
     return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
-def scale_shape(size: Sequence[Any], rowwise: bool, block: Sequence[int] | None) -> tuple[Any, ...]:
-    if block:
-        return tuple((n + side - 1) // side for n, side in zip(size, block, strict=True))
+def scale_shape(size: Sequence[Any], rowwise: bool, format: Format) -> tuple[Any, ...]:
+    if format.block:
+        return tuple((n + side - 1) // side for n, side in zip(size, format.block, strict=True))
     return (size[0], 1) if rowwise else (1,)
 
 
-def scale_type(block: Sequence[int] | None) -> torch.dtype:
-    return torch.uint8 if block and block[1] == MX_BLOCK else torch.float32
+def has_column_major_scales(format: Format) -> bool:
+    """Whether `quantize_blocks` lays its scales out so that a tile writes neighbouring ones."""
+    return format.block_rows == 1
 
 
-def lies_by_steps(block: Sequence[int]) -> bool:
-    """Whether `quantize_blocks` gives column-major scales, which a tile writes in whole runs."""
-    return block[0] == 1
-
-
-def scale_values(scale: Tensor) -> Tensor:
-    """Scales as float32. An exponent of 0 covers only zeros, and one of 255 only NaN."""
-    return (scale.int() << 23).view(torch.float32) if scale.dtype == torch.uint8 else scale
+def scale_values(scale: Tensor, format: Format) -> Tensor:
+    """Scales as float32. An e8m0 exponent of 0 covers only zeros, and one of 255 only NaN."""
+    return (scale.int() << 23).view(torch.float32) if format.scale == "e8m0" else scale
 
 
 def _lines(x: Tensor, transpose: bool, factor: Tensor | None) -> Tensor:
@@ -115,7 +113,7 @@ def quantize(
 ) -> tuple[Tensor, Tensor]:
     """`x`, or its transpose, as `data` and `scale`."""
     scale = scale_of(amax, dtype, power_of_two)
-    return _cast(_padded(_lines(x, transpose, factor)) * scale.reciprocal(), dtype), scale
+    return saturating_cast(_padded(_lines(x, transpose, factor)) * scale.reciprocal(), dtype), scale
 
 
 def quantize_transposed(
@@ -126,14 +124,14 @@ def quantize_transposed(
     `scale` is left for the other operand to take as its `factor`. With none, `x` is that `data`.
     """
     lines = _lines(x, True, None if scale is None else scale.reciprocal())
-    return _cast(_padded(lines), dtype), x.new_ones(x.size(1), 1, dtype=torch.float32)
+    return saturating_cast(_padded(lines), dtype), x.new_ones(x.size(1), 1, dtype=torch.float32)
 
 
 def _padded(lines: Tensor) -> Tensor:
     return F.pad(lines.float(), (0, padded(lines.size(1)) - lines.size(1)))
 
 
-def _cast(lines: Tensor, dtype: torch.dtype) -> Tensor:
+def saturating_cast(lines: Tensor, dtype: torch.dtype) -> Tensor:
     largest = torch.finfo(dtype).max
     return lines.clamp_(-largest, largest).to(dtype, memory_format=torch.contiguous_format)
 
@@ -145,30 +143,31 @@ def snapshot(x: Tensor) -> Tensor:
 
 def quantize_blocks(
     x: Tensor,
-    block: Sequence[int],
+    format: str | None,
     dtype: torch.dtype,
     power_of_two: bool,
     transpose: bool,
     factor: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`x`, or its transpose, with a scale for each `block` of so many lines and terms."""
-    lines = _lines(x, transpose, factor)
-    (n_lines, n_terms), (height, width) = lines.shape, block
-    down, across = scale_shape(lines.shape, True, block)
+    lines, parsed = _lines(x, transpose, factor), Format.parse(format)
+    assert parsed.block
+    (n_lines, n_terms), (height, width) = lines.shape, parsed.block
+    down, across = scale_shape(lines.shape, True, parsed)
     lines = F.pad(lines.float(), (0, -n_terms % width, 0, -n_lines % height))
     blocks = lines.reshape(down, height, across, width)
     found = blocks.abs().amax((1, 3))
-    if scale_type(block) == torch.uint8:
+    if parsed.scale == "e8m0":
         scale = exponent_of(found, dtype)
         # As in torchao, the smallest scale leaves its block unscaled, which rounds it to zero.
-        inverse = scale_values(scale).reciprocal().where(scale > 0, 1).where(scale < 255, torch.nan)
+        inverse = scale_values(scale, parsed).reciprocal()
+        inverse = inverse.where(scale > 0, 1).where(scale < 255, torch.nan)
     else:
         scale = scale_of(found, dtype, power_of_two)
         inverse = scale.reciprocal()
-    largest = torch.finfo(dtype).max
-    data = (blocks * inverse[:, None, :, None]).clamp_(-largest, largest).reshape(lines.shape)
-    data = data[:n_lines, : padded(n_terms)].to(dtype, memory_format=torch.contiguous_format)
-    return data, scale.T.contiguous().T if lies_by_steps(block) else scale.contiguous()
+    scaled = (blocks * inverse[:, None, :, None]).reshape(lines.shape)
+    data = saturating_cast(scaled[:n_lines, : padded(n_terms)], dtype)
+    return data, scale.T.contiguous().T if has_column_major_scales(parsed) else scale.contiguous()
 
 
 def quantize_matrix(
@@ -176,12 +175,14 @@ def quantize_matrix(
     dtype: torch.dtype,
     rowwise: bool,
     power_of_two: bool,
-    block: Sequence[int] | None = None,
+    format: Format = PLAIN_FP8,
 ) -> tuple[Tensor, Tensor]:
     """`quantize` of `x` with its own amax, a few rows at a time so that little memory is needed."""
-    pieces = _pieces(x, block[0] if block else 1)
-    if block:
-        parts = [quantize_blocks(x[rows], block, dtype, power_of_two, False) for rows in pieces]
+    pieces = _pieces(x, format.block_rows)
+    if format.block:
+        parts = [
+            quantize_blocks(x[rows], format.text, dtype, power_of_two, False) for rows in pieces
+        ]
         data, scale = (torch.cat(side).contiguous() for side in zip(*parts, strict=True))
         return data, scale
     amaxes = torch.cat([amax(x[rows], ["rows"])[0] for rows in pieces])
@@ -203,11 +204,11 @@ def quantize_weight(
     dtype: torch.dtype,
     rowwise: bool,
     power_of_two: bool,
-    block: Sequence[int] | None = None,
+    format: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`quantize_matrix` of a view of `weight` that starts `offset` elements after it."""
     lines = weight.as_strided(size, stride, weight.storage_offset() + offset)
-    return quantize_matrix(lines.to(read_as), dtype, rowwise, power_of_two, block)
+    return quantize_matrix(lines.to(read_as), dtype, rowwise, power_of_two, Format.parse(format))
 
 
 def _pieces(matrix: Tensor, multiple: int = 1) -> list[slice]:
@@ -215,26 +216,28 @@ def _pieces(matrix: Tensor, multiple: int = 1) -> list[slice]:
     return [slice(start, start + step) for start in range(0, max(1, matrix.size(0)), step)]
 
 
-def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def dequantize(
+    data: Tensor, scale: Tensor, dtype: torch.dtype, format: Format = PLAIN_FP8
+) -> Tensor:
     """data * scale, padding included. A value that was rounded up past `dtype` stays finite."""
-    if data.dtype == torch.uint8:  # How a card with no FP8 instructions reads e4m3.
+    if format.is_e4m3_bytes(data.dtype):
         data = data.view(torch.float8_e4m3fn)
     largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
     return (data.float() * scale).clamp_(-largest, largest).to(dtype)
 
 
 def dequantize_weight(
-    data: Tensor, scale: Tensor, columns: int, block: Sequence[int] | None, dtype: torch.dtype
+    data: Tensor, scale: Tensor, columns: int, format: str | None, dtype: torch.dtype
 ) -> Tensor:
     """`dequantize`, less the padding. With `block`, a scale covers so many rows and columns."""
-    result = data.new_empty(data.size(0), columns, dtype=dtype)
-    if block:
-        scale = scale_values(scale).repeat_interleave(block[0], 0)[: data.size(0)]
+    result, parsed = data.new_empty(data.size(0), columns, dtype=dtype), Format.parse(format)
+    if block := parsed.block:
+        scale = scale_values(scale, parsed).repeat_interleave(block[0], 0)[: data.size(0)]
     for rows in _pieces(data):
         own = scale[rows] if scale.dim() == 2 else scale
         if block:
             own = own.repeat_interleave(block[1], 1)[:, :columns]
-        result[rows] = dequantize(data[rows, :columns], own, dtype)
+        result[rows] = dequantize(data[rows, :columns], own, dtype, parsed)
     return result
 
 
@@ -246,7 +249,7 @@ def scaled_mm(
     bias: Tensor | None,
     dtype: torch.dtype,
     fast_accum: bool | None,
-    block: Sequence[int] | None = None,
+    format: str | None = None,
 ) -> Tensor:
     """(left * left_scale) @ (right * right_scale).T + bias, summed in float32 and rounded once.
 
@@ -257,12 +260,12 @@ def scaled_mm(
     """
     with torch.autocast(left.device.type, enabled=False):
         if left_scale is None:
-            right = dequantize_weight(right, right_scale, left.size(1), block, torch.float32)
+            right = dequantize_weight(right, right_scale, left.size(1), format, torch.float32)
             product = left.float() @ right.T
-        elif block:
-            terms = left.size(1)
-            left = dequantize_weight(left, left_scale, terms, (1, block[1]), torch.float32)
-            product = left @ dequantize_weight(right, right_scale, terms, block, torch.float32).T
+        elif format:
+            k, left_format = left.size(1), Format.parse(format).by_single_rows().text
+            left = dequantize_weight(left, left_scale, k, left_format, torch.float32)
+            product = left @ dequantize_weight(right, right_scale, k, format, torch.float32).T
         else:
             product = left.float() @ right.float().T
             product *= left_scale * right_scale.view(1, -1)
@@ -279,11 +282,11 @@ def serving_mm(
     biases: Sequence[Tensor | None],
     dtype: torch.dtype,
     fast_accum: bool | None,
-    block: Sequence[int] | None,
+    format: str | None,
 ) -> list[Tensor]:
     """`scaled_mm` of one input with each of several weights."""
     return [
-        scaled_mm(left, left_scale, *weight, dtype, fast_accum, block)
+        scaled_mm(left, left_scale, *weight, dtype, fast_accum, format)
         for weight in zip(rights, right_scales, biases, strict=True)
     ]
 

@@ -74,10 +74,9 @@ class ShardedWeight(Tensor):
         if self._scale is None or not in_backward():
             amax = _amax(blocks, own, _grid(size, block), mesh)
             self._scale = reference.scale_of(amax, dtype, matmul.right.power_of_two)
-        largest = torch.finfo(dtype).max
         # Rows of padding may lie past the last block.
         inverse = _to_size(self._scale[own].reciprocal(), blocks.shape[::2])
-        data = (blocks * inverse[:, None, :, None]).clamp_(-largest, largest).to(dtype)
+        data = reference.saturating_cast(blocks * inverse[:, None, :, None], dtype)
         data = data.flatten(2).flatten(0, 1)[inside].contiguous()
         # Not every backend of torch.distributed knows the FP8 types.
         return (data.view(torch.uint8),), (self._scale if block else self._scale[0], dtype, size)

@@ -70,13 +70,13 @@ class QuantizedWeight(StoredTensor):
             devices.facts(matrix.device).dtype(operand.dtype),
             operand.granularity == "rowwise",
             operand.power_of_two,
-            scheme.block,
+            scheme.format,
         )
         return cls(data, scale, None, scheme, matrix.size(1), matrix.dtype)
 
     def dequantize(self) -> Tensor:
         matrix = linear_ops.dequantize_weight(
-            self.qdata, self.scale, self.columns, self.scheme.block, self.dtype
+            self.qdata, self.scale, self.columns, self.scheme.format.text, self.dtype
         )
         if geometry(self) == geometry(matrix):
             return matrix
@@ -91,9 +91,8 @@ class QuantizedWeight(StoredTensor):
         )
 
     def _is_whole(self) -> bool:
-        rows = self.qdata.size(0)
-        whole = ((rows, self.columns), (self.columns, 1), 0)
-        return geometry(self) in (whole, (whole[0][::-1], whole[1][::-1], 0))
+        whole = (self._rows(), self.columns), (self.columns, 1), 0
+        return whole in (geometry(self), geometry(self, transposed=True))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         if self.input_scale is None:
@@ -169,19 +168,25 @@ def _for_device(data: Tensor, scale: Tensor, scheme: Scheme) -> tuple[Tensor, Te
     if data.dtype != torch.float8_e4m3fn:
         return data.float().to(dtype), scale
     # A byte is worth half as much in fnuz, where 0x80 is NaN and not negative zero.
-    return (data.float() / 2).to(dtype), scale + 1 if scale.dtype == torch.uint8 else scale * 2
+    return (data.float() / 2).to(dtype), scale + 1 if scheme.format.scale == "e8m0" else scale * 2
 
 
 def _look_up(table: QuantizedWeight, indices: Tensor) -> Tensor:
     """Rows of a head's weight, for the embedding that it is tied to."""
-    block, scale = table.scheme.block, table.scale
+    format, scale = table.scheme.format, table.scale
     if indices.dtype == torch.int32:
         # Inductor multiplies a row number in its own type, and a table may exceed 2^31 bytes.
         indices = indices.long()
     data = F.embedding(indices, table.qdata.view(torch.uint8)).view(table.qdata.dtype)
     if scale.dim() == 2:
-        scale = scale.index_select(0, (indices // block[0] if block else indices).flatten())
+        scale = scale.index_select(
+            0, (indices // format.block_rows if format.block else indices).flatten()
+        )
     found = linear_ops.dequantize_weight(
-        data.view(-1, data.size(-1)), scale, table.columns, block and (1, block[1]), table.dtype
+        data.view(-1, data.size(-1)),
+        scale,
+        table.columns,
+        format.by_single_rows().text,
+        table.dtype,
     )
     return found.view(*indices.shape, table.columns)

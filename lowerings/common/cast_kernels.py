@@ -9,9 +9,9 @@ import triton.language as tl
 
 
 @triton.jit
-def _decode(w: tl.tensor, dtype: tl.constexpr):
+def _decode(w: tl.tensor, dtype: tl.constexpr, E4M3_BYTES: tl.constexpr = False):
     """Exact. By way of float16, the only type that the hardware converts FP8 to."""
-    if w.dtype == tl.uint8:
+    if E4M3_BYTES:
         # Moved into a float16's fields, the bits spell 1/256 of the value, a subnormal one too.
         bits = (w.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4080
         bits = tl.where((w & 0x7F) == 0x7F, 0x7E00, bits).to(tl.int16)
@@ -32,13 +32,15 @@ def _precise_dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor):
 
 
 @triton.jit
-def _to_fp8(x: tl.tensor, dtype: tl.constexpr, TRUNCATES: tl.constexpr):
+def _to_fp8(
+    x: tl.tensor, dtype: tl.constexpr, TRUNCATES: tl.constexpr, E4M3_BYTES: tl.constexpr = False
+):
     """Of float32, to the nearest and ties to even."""
     if TRUNCATES:
         # The low bits leave a mark in one that float16 keeps, or they would be taken for a tie.
         whole = x.to(tl.int32, bitcast=True)
         x = (whole | (((whole & 0xFFFF) + 0xFFFF) & 0x10000)).to(tl.float32, bitcast=True)
-    if dtype == tl.uint8:
+    if E4M3_BYTES:
         bits = x.to(tl.int32, bitcast=True)
         size = tl.minimum(bits & 0x7FFFFFFF, 0x43E00000)
         exponent = tl.maximum(size >> 23, 121)

@@ -156,8 +156,9 @@ def _store_data(
     n_columns: tl.tensor,
     TRUNCATES: tl.constexpr,
     TRANSPOSE: tl.constexpr,
+    E4M3_BYTES: tl.constexpr = False,
 ):
-    data = _to_fp8(scaled, data_ptr.dtype.element_ty, TRUNCATES)
+    data = _to_fp8(scaled, data_ptr.dtype.element_ty, TRUNCATES, E4M3_BYTES)
     if TRANSPOSE:
         data, lines, terms, n_lines, n_terms = tl.trans(data), columns, rows, n_columns, n_rows
     else:
@@ -208,8 +209,10 @@ def _store_blocks(
     TRUNCATES: tl.constexpr,
     LINES: tl.constexpr,
     TERMS: tl.constexpr,
+    E8M0: tl.constexpr,
     BY_STEPS: tl.constexpr,
     TRANSPOSE: tl.constexpr,
+    E4M3_BYTES: tl.constexpr = False,
 ):
     """Quantize a tile of whole blocks. One with several lines is the tile."""
     ROWS: tl.constexpr = x.shape[0]
@@ -232,7 +235,7 @@ def _store_blocks(
     else:
         bits = tl.max(_magnitude_bits(blocks), 1 if TRANSPOSE else 2, keep_dims=True)
     amax = bits.to(tl.float32, bitcast=True)
-    if scale_ptr.dtype.element_ty == tl.uint8:
+    if E8M0:
         scale, inverse = _exponent_and_inverse(amax, FP8_MAX)
     else:
         scale, inverse = _scale_and_inverse(amax, FP8_MAX, POWER_OF_TWO)
@@ -241,4 +244,6 @@ def _store_blocks(
     at = steps * n_lines + lines if BY_STEPS else lines * n_steps + steps
     tl.store(scale_ptr + at, scale, mask=(lines < n_lines) & (steps < n_steps))
     scaled = tl.reshape(blocks * inverse, (ROWS, COLUMNS))
-    _store_data(scaled, data_ptr, rows, columns, n_rows, n_columns, TRUNCATES, TRANSPOSE)
+    _store_data(
+        scaled, data_ptr, rows, columns, n_rows, n_columns, TRUNCATES, TRANSPOSE, E4M3_BYTES
+    )

@@ -19,7 +19,6 @@ from fp8_compile.lowerings.experts.groups import (
 )
 from fp8_compile.lowerings.matmul import long_sums
 from fp8_compile.ops.experts_reference import TILE
-from fp8_compile.ops.linear_reference import MX_BLOCK
 
 # With no more stages, two programs for few rows fit a processor and hide each other's start.
 _FEW_ROW_STAGES = 4
@@ -154,9 +153,9 @@ def _stores_quickly(out: TensorBox) -> bool:
 
 
 def _tile(facts: devices.Device, run: int, blocks: Sequence[int] | None) -> devices.MatmulTile:
-    if blocks and blocks[1] == MX_BLOCK:
+    if blocks and blocks[1] < 64:
         # With eight warps, Triton 3.8 cannot schedule so short a step for gfx950.
-        return facts.block_matmul_tile._replace(n=64, k=MX_BLOCK, warps=4)
+        return facts.block_matmul_tile._replace(n=64, k=blocks[1], warps=4)
     if blocks:
         return facts.block_matmul_tile._replace(k=blocks[1])
     return facts.fast_matmul_tile if run < 0 else facts.precise_matmul_tile

@@ -1,7 +1,6 @@
 """scaled_mm with block scales. The kernel is chosen as the call runs, when all sizes are known."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,9 +9,10 @@ from torch import Tensor
 
 from fp8_compile.compat.modules import call_vendor_scaled_mm
 from fp8_compile.config import devices
+from fp8_compile.config.weight_format import Format
 from fp8_compile.lowerings.common.launch import kernels
 from fp8_compile.ops.library import define
-from fp8_compile.ops.linear_reference import ALIGNMENT, BLOCK, MX_BLOCK
+from fp8_compile.ops.linear_reference import ALIGNMENT, BLOCK
 
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 _BAND = 4
@@ -25,32 +25,36 @@ def run(
     right_scale: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    block: Sequence[int],
+    format: str,
 ) -> Tensor:
     left, right, bias = aligned(left), aligned(right), None if bias is None else aligned(bias)
     facts, (m, k), n = devices.facts(left.device), left.shape, right.size(0)
+    parsed = Format.parse(format)
     if not (m and n and k):
         zeros = left.new_zeros(m, n, dtype=dtype)
         return zeros if bias is None else zeros + bias
     with torch.cuda.device_of(left):
         if dtype in _HALF_TYPES and (
-            scales := _vendor_scales(left, left_scale, right, right_scale, block, facts)
+            scales := _vendor_scales(left, left_scale, right, right_scale, parsed, facts)
         ):
             return call_vendor_scaled_mm(left, right.T, *scales, bias, out_dtype=dtype)
         out = left.new_empty(m, n, dtype=dtype)
         # Its result's rows must start on multiples of 16 bytes.
-        fits_hopper = facts.wgmma and block[1] == BLOCK and dtype in _HALF_TYPES and n % 8 == 0
+        is_blockwise = parsed.block in ((1, BLOCK), (BLOCK, BLOCK)) and parsed.scale == "float32"
+        fits_hopper = facts.wgmma and is_blockwise and dtype in _HALF_TYPES and n % 8 == 0
         launch = _launch_on_hopper if fits_hopper else _launch_anywhere
-        launch(left, left_scale, right, right_scale, bias, out, block, facts)
+        launch(left, left_scale, right, right_scale, bias, out, parsed, facts)
     return out
 
 
 block_mm = define(
     "block_mm",
     "(Tensor left, Tensor left_scale, Tensor right, Tensor right_scale, Tensor? bias,"
-    " ScalarType dtype, int[] block) -> Tensor",
+    " ScalarType dtype, str format) -> Tensor",
     run,
-    lambda left, _, right, *rest: left.new_empty(left.size(0), right.size(0), dtype=rest[2]),
+    lambda left, left_scale, right, right_scale, bias, dtype, format: left.new_empty(
+        left.size(0), right.size(0), dtype=dtype
+    ),
 )
 
 
@@ -64,14 +68,14 @@ def _vendor_scales(
     left_scale: Tensor,
     right: Tensor,
     right_scale: Tensor,
-    block: Sequence[int],
+    format: Format,
     facts: devices.Device,
 ) -> tuple[Tensor, Tensor] | None:
     """The scales as torch._scaled_mm takes them, where it is right and no slower than ours."""
     (m, k), n = left.shape, right.size(0)
     if not facts.has_vendor_blocks or n % ALIGNMENT or not left.dtype == right.dtype == facts.e4m3:
         return None
-    if block[1] == MX_BLOCK:
+    if format.is_mxfp8:
         # torch counts scales in tiles of 128 lines by 4 steps, also where they are not swizzled.
         if facts.mx is None or k % 128 or (facts.mx == "plain" and (m % 128 or n % 128)):
             return None
@@ -80,7 +84,7 @@ def _vendor_scales(
         return first, second
     # cuBLAS reads four steps' scales at a time. With any other count its result is wrong, and
     # torch does not check. With a scale for each line of `right`, it is the slower.
-    if facts.wgmma and block[0] == BLOCK and m % 4 == right_scale.size(1) % 4 == 0:
+    if facts.wgmma and format.block == (BLOCK, BLOCK) and m % 4 == right_scale.size(1) % 4 == 0:
         return aligned(left_scale.T).T, aligned(right_scale).T
     return None
 
@@ -101,17 +105,19 @@ def _launch_anywhere(
     right_scale: Tensor,
     bias: Tensor | None,
     out: Tensor,
-    block: Sequence[int],
+    format: Format,
     facts: devices.Device,
 ) -> None:
     (m, n), tile = out.shape, facts.block_matmul_tile
-    is_native = block[1] == MX_BLOCK and facts.mx is not None
+    assert format.block
+    block, is_native = format.block, format.is_mxfp8 and facts.mx is not None
     kernels("matmul.blockwise_kernels").fp8_block_mm[(-(-m // tile.m) * -(-n // tile.n),)](
         *(left, left_scale, right, right_scale, bias, out, m, n, left.size(1)),
         *left_scale.stride(),
         *right_scale.stride(),
         LINES=block[0],
         TERMS=block[1],
+        E8M0=format.scale == "e8m0",
         MX=is_native,
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
@@ -129,11 +135,11 @@ def _launch_on_hopper(
     right_scale: Tensor,
     bias: Tensor | None,
     out: Tensor,
-    block: Sequence[int],
+    format: Format,
     facts: devices.Device,
 ) -> None:
     sm90 = kernels("matmul.blockwise_sm90_kernels")
-    (m, n), per_line = out.shape, block[0] == 1
+    (m, n), per_line = out.shape, format.block_rows == 1
     height, width, terms, wave = (
         x.value for x in (2 * sm90.HALF, sm90.WIDTH, sm90.TERMS, sm90.WAVE)
     )

@@ -23,6 +23,7 @@ def fp8_block_mm(
     right_step_stride: tl.tensor,
     LINES: tl.constexpr,
     TERMS: tl.constexpr,
+    E8M0: tl.constexpr,
     MX: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -56,7 +57,7 @@ def fp8_block_mm(
         if MX:
             acc = _mx_dot(a, a_scale, b.T, b_scale, acc)
         else:
-            acc += tl.dot(a, b.T) * (_scale_values(a_scale) * _scale_values(b_scale).T)
+            acc += tl.dot(a, b.T) * (_scale_values(a_scale, E8M0) * _scale_values(b_scale, E8M0).T)
     if bias_ptr is not None:
         acc += tl.load(bias_ptr + columns.T, columns.T < N, 0.0).to(tl.float32)
     tl.store(

@@ -1,7 +1,6 @@
 """The lowering of scaled_mm: the vendor's kernel or our Triton template."""
 
 import functools
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +23,11 @@ def scaled_mm(
     bias: TensorBox | None,
     dtype: torch.dtype,
     fast_accum: bool | None,
-    block: Sequence[int] | None = None,
+    format: str | None = None,
 ) -> TensorBox:
-    if block:
+    if format:
         call = inductor.fallback_handler(blockwise.block_mm, add_to_fallback_set=False)
-        return call(left, left_scale, right, right_scale, bias, dtype, block)
+        return call(left, left_scale, right, right_scale, bias, dtype, format)
     device = left.get_device_or_error()
     layout = inductor.contiguous_layout([left.get_size()[0], right.get_size()[0]], dtype, device)
     vendor = vendor_scales(left, left_scale, right, right_scale, bias, dtype)

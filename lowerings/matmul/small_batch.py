@@ -12,13 +12,13 @@ from fp8_compile.compat import inductor
 from fp8_compile.compat.inductor import TensorBox
 from fp8_compile.compat.modules import call_vendor_scaled_mm, tree_map_only
 from fp8_compile.config import devices
+from fp8_compile.config.weight_format import Format
 from fp8_compile.lowerings.common.launch import kernels
 from fp8_compile.lowerings.matmul import blockwise, long_sums
 from fp8_compile.lowerings.matmul.blockwise import aligned
 from fp8_compile.lowerings.matmul.scaled_mm import vendor_scales
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops.library import define
-from fp8_compile.ops.linear_reference import MX_BLOCK
 
 _PARTS = 3
 _DEQUANTIZE_BLOCK = 2048
@@ -32,13 +32,21 @@ def serving_mm(left: TensorBox, left_scale: TensorBox | None, *args: Any) -> Seq
         return inductor.fallback_handler(by_token_count, add_to_fallback_set=False)(
             left, left_scale, *args
         )
-    left, rights, scales, biases, dtype, fast_accum, block = tree_map_only(
+    left, rights, scales, biases, dtype, fast_accum, format = tree_map_only(
         TensorBox, lambda x: inductor.in_memory(inductor.contiguous(x)), [left, *args]
     )
     left_scale = None if left_scale is None else inductor.in_memory(left_scale)
     outs = [inductor.empty([tokens, right.get_size()[0]], dtype, device) for right in rights]
     programs, warps, arguments = _plan(
-        left, left_scale, rights, scales, biases, outs, fast_accum, block, devices.facts(device)
+        left,
+        left_scale,
+        rights,
+        scales,
+        biases,
+        outs,
+        fast_accum,
+        Format.parse(format),
+        devices.facts(device),
     )
     inductor.launch(
         kernels("matmul.small_batch_kernels").fp8_few_token_mm, programs, warps, **arguments
@@ -54,7 +62,7 @@ def _plan(
     biases: Sequence[Any],
     outs: Sequence[Any],
     fast_accum: bool | None,
-    block: Sequence[int] | None,
+    format: Format,
     facts: devices.Device,
 ) -> tuple[int, int, dict[str, Any]]:
     """Programs, warps and arguments of a launch, on tensors or on Inductor's buffers."""
@@ -66,8 +74,8 @@ def _plan(
         # It is multiplied outside the tensor cores, and all of a tile waits in registers. Given
         # more lines, Triton 3.6 would round it to TF32 for the tensor cores of some cards.
         tile = tile._replace(n=min(tile.n, 32), k=min(tile.k, 64))
-    step = tile.k
-    if block and block[1] == MX_BLOCK and facts.mx and left_scale is not None:
+    step, block = tile.k, format.block
+    if format.is_mxfp8 and facts.mx and left_scale is not None:
         lines = max(tile.n, facts.mx_lines)
         step, tile = max(128, step * tile.n // lines), tile._replace(n=lines)
     elif block:
@@ -80,7 +88,7 @@ def _plan(
         **dict(
             zip(("x_scale_token_stride", "x_scale_step_stride"), _strides(left_scale), strict=True)
         ),
-        **_coverage(scales[0], block),
+        **_decoding(rights[0], scales[0], format),
         "RUN": -1 if left_scale is None or block else long_sums.run(fast_accum, facts, terms),
         "BLOCK_M": tile.m,
         "BLOCK_N": tile.n,
@@ -102,22 +110,28 @@ def _strides(scale: Any) -> Sequence[Any]:
     return scale.stride() if isinstance(scale, Tensor) else scale.get_stride()
 
 
-def _coverage(scale: Any, block: Sequence[int] | None) -> dict[str, int]:
-    rows, columns = block or (1 if len(scale.shape) == 2 else _ALL_ROWS, 0)
-    return {"SCALE_ROWS": rows, "SCALE_COLUMNS": columns}
+def _decoding(data: Any, scale: Any, format: Format) -> dict[str, int]:
+    """The kernels' arguments that say how to read a weight's data and scales."""
+    rows, columns = format.block or (1 if len(scale.shape) == 2 else _ALL_ROWS, 0)
+    return {
+        "SCALE_ROWS": rows,
+        "SCALE_COLUMNS": columns,
+        "E8M0": format.scale == "e8m0",
+        "E4M3_BYTES": format.is_e4m3_bytes(data.dtype),
+    }
 
 
 def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> list[Tensor]:
-    left, rights, scales, biases, dtype, fast_accum, block = tree_map_only(
+    left, rights, scales, biases, dtype, fast_accum, format = tree_map_only(
         Tensor, aligned, [left, *args]
     )
     facts, weights = devices.facts(left.device), list(zip(rights, scales, biases, strict=True))
     with torch.cuda.device_of(left), torch.autocast(left.device.type, enabled=False):
-        if left.size(0) > facts.own_tokens(left_scale is None, max(map(len, rights)), bool(block)):
+        if left.size(0) > facts.own_tokens(left_scale is None, max(map(len, rights)), bool(format)):
             if left_scale is None:
-                return [F.linear(left, dequantize(w, s, left, block), b) for w, s, b in weights]
-            if block:
-                return [blockwise.run(left, left_scale, *x, dtype, block) for x in weights]
+                return [F.linear(left, dequantize(w, s, left, format), b) for w, s, b in weights]
+            if format:
+                return [blockwise.run(left, left_scale, *x, dtype, format) for x in weights]
             left_scale = aligned(left_scale)
             kinds = [vendor_scales(left, left_scale, *weight, dtype) for weight in weights]
             if all(kinds):
@@ -127,7 +141,7 @@ def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> 
                 ]
         outs = [left.new_empty(left.size(0), right.size(0), dtype=dtype) for right in rights]
         programs, warps, arguments = _plan(
-            left, left_scale, rights, scales, biases, outs, fast_accum, block, facts
+            left, left_scale, rights, scales, biases, outs, fast_accum, Format.parse(format), facts
         )
         if programs:
             kernels("matmul.small_batch_kernels").fp8_few_token_mm[(programs,)](
@@ -159,7 +173,7 @@ def _vendor_mm(*args: Any) -> Tensor:
     return out
 
 
-def dequantize(data: Tensor, scale: Tensor, x: Tensor, block: Sequence[int] | None) -> Tensor:
+def dequantize(data: Tensor, scale: Tensor, x: Tensor, format: str | None) -> Tensor:
     weight = x.new_empty(data.size(0), x.size(1))
     kernels("matmul.small_batch_kernels").fp8_dequantize[
         (data.size(0) * -(-x.size(1) // _DEQUANTIZE_BLOCK),)
@@ -168,7 +182,7 @@ def dequantize(data: Tensor, scale: Tensor, x: Tensor, block: Sequence[int] | No
         scale,
         weight,
         K=x.size(1),
-        **_coverage(scale, block),
+        **_decoding(data, scale, Format.parse(format)),
         LARGEST=torch.finfo(x.dtype).max,
         BLOCK=_DEQUANTIZE_BLOCK,
     )

@@ -19,8 +19,8 @@ def _mx_dot(a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor, 
 
 
 @triton.jit
-def _scale_values(scale: tl.tensor):
-    if scale.dtype == tl.uint8:
+def _scale_values(scale: tl.tensor, E8M0: tl.constexpr):
+    if E8M0:
         scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     return scale
 
@@ -66,6 +66,8 @@ def fp8_few_token_mm(
     K: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
     SCALE_COLUMNS: tl.constexpr,
+    E8M0: tl.constexpr,
+    E4M3_BYTES: tl.constexpr,
     RUN: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -114,7 +116,7 @@ def fp8_few_token_mm(
                 total += acc
                 acc = tl.zeros_like(acc)
         elif SCALE_COLUMNS == 0:
-            acc = tl.dot(_decode(w, x.dtype), x, acc, input_precision="ieee")
+            acc = tl.dot(_decode(w, x.dtype, E4M3_BYTES), x, acc, input_precision="ieee")
         elif BLOCK_K > SCALE_COLUMNS:
             n_steps: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
             steps = first // SCALE_COLUMNS + tl.arange(0, BLOCK_K // SCALE_COLUMNS)[None, :]
@@ -125,12 +127,12 @@ def fp8_few_token_mm(
         else:
             across: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
             block = lines // SCALE_ROWS * across + first // SCALE_COLUMNS
-            scale = _scale_values(tl.load(scale_ptr + block, lines < N, 0))
+            scale = _scale_values(tl.load(scale_ptr + block, lines < N, 0), E8M0)
             if x_scale_ptr is None:
-                acc += tl.dot(_decode(w, x.dtype), x, input_precision="ieee") * scale
+                acc += tl.dot(_decode(w, x.dtype, E4M3_BYTES), x, input_precision="ieee") * scale
             else:
                 at = tokens * x_scale_token_stride + first // SCALE_COLUMNS * x_scale_step_stride
-                x_scale = _scale_values(tl.load(x_scale_ptr + at, tokens < n_tokens, 0))
+                x_scale = _scale_values(tl.load(x_scale_ptr + at, tokens < n_tokens, 0), E8M0)
                 acc += tl.dot(w, x) * (scale * x_scale)
 
     if RUN > 0:
@@ -155,6 +157,8 @@ def fp8_dequantize(
     K: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
     SCALE_COLUMNS: tl.constexpr,
+    E8M0: tl.constexpr,
+    E4M3_BYTES: tl.constexpr,
     LARGEST: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -168,6 +172,6 @@ def fp8_dequantize(
         across: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
         scale = tl.load(scale_ptr + line // SCALE_ROWS * across + terms // SCALE_COLUMNS, terms < K)
     data = tl.load(data_ptr + line * ((K + 15) // 16 * 16) + terms, terms < K, 0.0)
-    x = _decode(data, tl.float32) * _scale_values(scale)
+    x = _decode(data, tl.float32, E4M3_BYTES) * _scale_values(scale, E8M0)
     x = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
     tl.store(out_ptr + line * K + terms, x.to(out_ptr.dtype.element_ty), terms < K)

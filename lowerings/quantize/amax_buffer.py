@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fp8_compile.compat import inductor
+from fp8_compile.compat import aot, inductor
 from fp8_compile.compat.inductor import TensorBox
 from fp8_compile.lowerings.quantize.inductor_ir import padded
 from fp8_compile.ops import fused_quantize
@@ -37,7 +37,8 @@ def columns_of_zeros(lengths: list[Any], device: torch.device) -> list[TensorBox
 
 def _static_length(node: Any) -> int:
     """The zeros that a `fused` node takes, or none if that depends on the call."""
-    jobs, results = fused_quantize.Program.parse(node.args[2]).jobs, node.meta["val"]
+    jobs = fused_quantize.Program.parse(aot.named_arguments(node)["program"]).jobs
+    results = node.meta["val"]
     amaxes = results[2:] if jobs[0].op == "quantize_rows" else results[: _count_amaxes(jobs)]
     lengths = [x.numel() for x in amaxes]
     if not all(isinstance(length, int) for length in lengths):

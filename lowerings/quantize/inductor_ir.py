@@ -11,6 +11,7 @@ import torch
 from fp8_compile.compat import inductor
 from fp8_compile.compat.inductor import TensorBox, scalar_ops
 from fp8_compile.config import devices
+from fp8_compile.config.weight_format import Format
 from fp8_compile.ops import fused_quantize
 from fp8_compile.ops import linear_reference as reference
 
@@ -92,15 +93,16 @@ def dequantize(data: TensorBox, scale: TensorBox, dtype: torch.dtype) -> TensorB
 
 
 def dequantize_weight(
-    data: TensorBox, scale: TensorBox, columns: Any, block: Sequence[int] | None, dtype: torch.dtype
+    data: TensorBox, scale: TensorBox, columns: Any, format: str | None, dtype: torch.dtype
 ) -> TensorBox:
     # Fused with the cast that makes it, `data` would be read before it has been rounded.
     data.realize()
     load, largest = data.make_loader(), min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
-    load_scale = _per_block(scale, block) if block else _per_line(scale)
+    parsed = Format.parse(format)
+    load_scale = _per_block(scale, parsed) if parsed.block else _per_line(scale)
 
     def value(index: Sequence[Any]) -> Any:
-        if data.get_dtype() == torch.uint8:
+        if parsed.is_e4m3_bytes(data.get_dtype()):
             x = decode_e4m3(scalar_ops.to_dtype(load(index), torch.int32, src_dtype=torch.uint8))
         else:
             x = scalar_ops.to_dtype(load(index), torch.float32, src_dtype=data.get_dtype())
@@ -166,12 +168,14 @@ def _per_line(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
     return lambda index: load([index[0], zero] if is_rowwise(x) else [zero])
 
 
-def _per_block(x: TensorBox, block: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
+def _per_block(x: TensorBox, format: Format) -> Callable[[Sequence[Any]], Any]:
     load = x.make_loader()
 
     def scale(index: Sequence[Any]) -> Any:
-        found = load([inductor.FloorDiv(*pair) for pair in zip(index, block, strict=True)])
-        if x.get_dtype() != torch.uint8:
+        found = load(
+            [inductor.FloorDiv(*pair) for pair in zip(index, format.block or (), strict=True)]
+        )
+        if format.scale != "e8m0":
             return found
         exponent = scalar_ops.to_dtype(found, torch.int32, src_dtype=torch.uint8)
         return as_float(scalar_ops.bitwise_left_shift(exponent, integer(23)))

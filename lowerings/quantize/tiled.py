@@ -7,6 +7,7 @@ import torch
 from fp8_compile.compat import inductor
 from fp8_compile.compat.inductor import TensorBox
 from fp8_compile.config.devices import Tile
+from fp8_compile.config.weight_format import Format
 from fp8_compile.lowerings.quantize import inductor_ir, single_read
 from fp8_compile.lowerings.quantize.amax_buffer import columns_of_zeros
 from fp8_compile.lowerings.quantize.inductor_ir import is_rowwise
@@ -193,12 +194,18 @@ class _Transposed(_Work):
 class _ByBlocks(_Work):
     def __init__(self, source: Source, job: Job, tile: Tile) -> None:
         super().__init__(source, job)
-        data, dtype = source.data(job), reference.scale_type(job.block)
+        data, format = source.data(job), Format.parse(job.format)
         size = list(map(inductor.ceil_div, source.sides(job), job.block))
-        by_steps = reference.lies_by_steps(job.block)
-        scale = inductor.empty(size[::-1] if by_steps else size, dtype, source.device)
+        by_steps = reference.has_column_major_scales(format)
+        scale = inductor.empty(size[::-1] if by_steps else size, format.scale_dtype, source.device)
         self.results = data, inductor.lowerings[aten.permute](scale, [1, 0]) if by_steps else scale
-        settings = source.facts.truncates, *job.block, by_steps, job.transpose
+        settings = (
+            source.facts.truncates,
+            *job.block,
+            format.scale == "e8m0",
+            by_steps,
+            job.transpose,
+        )
         arguments = *map(source.result, (data, scale)), PLACE, "row, column", arithmetic(job)
         self.calls = [
             f"_store_blocks({self.value}, {', '.join([*arguments, *map(repr, settings)])})"

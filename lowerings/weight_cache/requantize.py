@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fp8_compile.config import devices
 from fp8_compile.config.row_formats import RowLayout, layout_of
+from fp8_compile.config.weight_format import PLAIN_FP8, Format
 from fp8_compile.lowerings.common.launch import kernels, triton_type
 from fp8_compile.ops import linear_reference as reference
 from fp8_compile.ops.embedding.packing import pack_rows
@@ -41,9 +42,9 @@ class Target(NamedTuple):
     read_as: torch.dtype
     rowwise: bool
     power_of_two: bool
-    block: tuple[int, ...] | None
+    format: Format = PLAIN_FP8
     # Set where `data` is a packed embedding table, which has no `scale`.
-    format: str | None
+    row_format: str | None = None
 
 
 def new_state(device: torch.device) -> Tensor:
@@ -69,11 +70,11 @@ def launches(matrices: Sequence[Tensor], targets: Sequence[Target]) -> list[Call
     for x, target in zip(matrices, targets, strict=True):
         addresses = [tensor.data_ptr() for tensor in (x, target.state, target.data, target.scale)]
         entry = [*addresses[:2], *x.stride(), *x.shape, *addresses[2:]]
-        if target.format:
-            kind: Any = _repack, layout_of(target.format, x.size(1))
+        if target.row_format:
+            kind: Any = _repack, layout_of(target.row_format, x.size(1))
         else:
-            held_as = devices.facts(x.device).in_kernels(target.data.dtype)
-            kind = _requantize, _unit_stride(x), target.data.dtype, held_as, *target[3:7]
+            settings = target.read_as, target.rowwise, target.power_of_two, target.format
+            kind = _requantize, _unit_stride(x), target.data.dtype, *settings
         groups[x.device, x.dtype, *kind].append(entry)
     return [
         functools.partial(_launch, *_tables(rows, key[0]), *key) for key, rows in groups.items()
@@ -85,11 +86,15 @@ def refresh_on_host(x: Tensor, target: Target) -> None:
     now = x[sample * x.size(0) // SAMPLES, sample * _SAMPLE_STEP % x.size(1)]
     bits = now.float().view(torch.int32)
     if target.state[SAMPLES] or not torch.equal(bits, target.state[:SAMPLES]):
-        if target.format:
-            data = pack_rows(x, target.format)
+        if target.row_format:
+            data = pack_rows(x, target.row_format)
         else:
             data, scale = reference.quantize_matrix(
-                x.to(target.read_as), target.data.dtype, *target[4:7]
+                x.to(target.read_as),
+                target.data.dtype,
+                target.rowwise,
+                target.power_of_two,
+                target.format,
             )
             target.scale.copy_(scale)
         target.data.copy_(data)
@@ -139,13 +144,14 @@ def _requantize(
     shared: dict[str, Any],
     unit_stride: int,
     fp8_dtype: torch.dtype,
-    held_as: torch.dtype,
     read_as: torch.dtype,
     rowwise: bool,
     power_of_two: bool,
-    block: tuple[int, int] | None,
+    format: Format,
 ) -> None:
-    if block:
+    facts = devices.facts(shared["table_ptr"].device)
+    held_as = facts.in_kernels(fp8_dtype)
+    if block := format.block:
         tile = tile._replace(rows=max(tile.rows, block[0]), columns=reference.BLOCK)
     for step in ("blocks",) if block else ("rowwise",) if rowwise else ("amax", "tensorwise"):
         kernels("weight_cache.requantize_kernels").fp8_refresh_weights[grid](
@@ -155,10 +161,12 @@ def _requantize(
             SAMPLES=SAMPLES,
             FP8_MAX=torch.finfo(fp8_dtype).max,
             POWER_OF_TWO=power_of_two,
-            TRUNCATES=devices.facts(shared["table_ptr"].device).truncates,
+            TRUNCATES=facts.truncates,
+            E4M3_BYTES=held_as != fp8_dtype,
             STEP=step,
             BLOCK=block,
-            SCALE=triton_type(reference.scale_type(block)),
+            SCALE=triton_type(format.scale_dtype),
+            E8M0=format.scale == "e8m0",
             UNIT_STRIDE=unit_stride,
             LINES=tile.rows,
             TERMS=tile.columns,

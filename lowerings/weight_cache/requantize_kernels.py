@@ -60,9 +60,11 @@ def fp8_refresh_weights(
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     TRUNCATES: tl.constexpr,
+    E4M3_BYTES: tl.constexpr,
     STEP: tl.constexpr,
     BLOCK: tl.constexpr,
     SCALE: tl.constexpr,
+    E8M0: tl.constexpr,
     UNIT_STRIDE: tl.constexpr,
     LINES: tl.constexpr,
     TERMS: tl.constexpr,
@@ -103,7 +105,7 @@ def fp8_refresh_weights(
                         _store_blocks(
                             x, data_ptr, scale_ptr, lines, terms, n_lines, n_terms, first_line,
                             first, FP8_MAX, POWER_OF_TWO, TRUNCATES, BLOCK[0], BLOCK[1],
-                            False, False,
+                            E8M0, False, False, E4M3_BYTES,
                         )  # fmt: skip
                     else:
                         bits = tl.maximum(bits, tl.max(_magnitude_bits(x), 1))
@@ -118,7 +120,9 @@ def fp8_refresh_weights(
                     x = _load_tile(
                         weight_ptr, lines, terms, n_lines, n_terms, line_stride, term_stride
                     )
-                    data = _to_fp8(x.to(READ_AS).to(tl.float32) * inverse[:, None], FP8, TRUNCATES)
+                    data = _to_fp8(
+                        x.to(READ_AS).to(tl.float32) * inverse[:, None], FP8, TRUNCATES, E4M3_BYTES
+                    )
                     mask = (lines < n_lines)[:, None] & (terms < padded)[None, :]
                     offsets = lines.to(tl.int64)[:, None] * padded + terms[None, :]
                     tl.store(data_ptr + offsets, data, mask)

@@ -370,7 +370,7 @@ def _cast_job(node: fx.Node, vectors: _Vectors, has_amax: bool = True) -> fused_
         power_of_two=named["power_of_two"],
         transpose=named.get("transpose", True),
         amax=vectors.position(named.get("amax") or named.get("scale")) if has_amax else -1,
-        block=named.get("block", ()),
+        format=named.get("format"),
         factor=vectors.position(named.get("factor")),
     )
 

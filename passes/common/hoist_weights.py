@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from fp8_compile.compat import aot
-from fp8_compile.config.weight_format import Part
+from fp8_compile.config.weight_format import Format, Part
 from fp8_compile.ops import experts as expert_ops
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops.embedding import lookup as lookup_ops
@@ -74,7 +74,7 @@ class _NewInputs:
             data, scale = value(quantizes[0])
             rows = sum(part.size[0] for part in group)
             is_rowwise = group[0].rowwise or len(group) > 1
-            shape = scale_shape((rows, group[0].size[1]), is_rowwise, group[0].block)
+            shape = scale_shape((rows, group[0].size[1]), is_rowwise, group[0].format)
             with aot.detect_fake_mode([data]):  # type: ignore[union-attr]
                 self.groups[group] = [
                     self._add("weight", data.new_empty(rows, data.size(1))),
@@ -94,7 +94,9 @@ class _NewInputs:
     def table(self, pack: fx.Node) -> fx.Node:
         given = aot.named_arguments(pack)
         dtype = value(given["weight"]).dtype
-        group = (Part(*self._view(given), dtype, torch.uint8, True, False, None, given["format"]),)
+        group = (
+            Part(*self._view(given), dtype, torch.uint8, True, False, row_format=given["format"]),
+        )
         if group not in self.groups:
             self.groups[group] = [self._add("table", value(pack))]
         return self.groups[group][0]
@@ -102,8 +104,8 @@ class _NewInputs:
     def _part(self, node: fx.Node) -> Part:
         given = aot.named_arguments(node)
         arithmetic = (given[name] for name in ("read_as", "dtype", "rowwise", "power_of_two"))
-        block = given.get("block") and tuple(given["block"])
-        return Part(*self._view(given), *arithmetic, block)  # type: ignore[call-arg]
+        format = Format.parse(given.get("format"))
+        return Part(*self._view(given), *arithmetic, format)  # type: ignore[call-arg]
 
     def _view(self, given: dict[str, Any]) -> tuple[int, tuple[int, ...], tuple[int, ...], int]:
         size, stride = tuple(given["size"]), tuple(given["stride"])
@@ -165,7 +167,7 @@ def _may_be_a_slice(matmul: fx.Node) -> bool:
 
 
 def _block_height(matmul: fx.Node) -> int:
-    return (argument(matmul, "block") or [1])[0]
+    return Format.parse(argument(matmul, "format")).block_rows
 
 
 def _joined_bias(group: Sequence[fx.Node]) -> fx.Node | None:

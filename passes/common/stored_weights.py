@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from fp8_compile.compat import aot
+from fp8_compile.config.weight_format import Format
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.nodes import argument, chain, origin, results, rows_of, value
@@ -32,16 +33,16 @@ def reuse_stored_bytes(graph: fx.Graph, context: Context) -> int:
 
 def _stored_parts(quantize: fx.Node) -> list[fx.Node] | None:
     given = aot.named_arguments(quantize)
-    matrix, extent, dtype = given["x"], given.get("amax") or given["block"], given["dtype"]
+    matrix, amax, dtype = given["x"], given.get("amax"), given["dtype"]
     weight = origin(matrix)
     if weight.target is not linear_ops.dequantize_weight or not is_whole_weight(weight):
         return None
     data, scale = (origin(argument(weight, name)) for name in ("data", "scale"))
-    columns, block = argument(weight, "columns"), argument(weight, "block")
-    if isinstance(extent, fx.Node):
-        has_same_scales = value(extent).dim() == value(scale).dim() == 1
+    columns, format = argument(weight, "columns"), Format.parse(argument(weight, "format"))
+    if (block := format.block) and amax is None:
+        has_same_scales = format.text == given["format"] and block[0] == block[1]
     else:
-        has_same_scales = block and list(block) == list(extent) == list(block)[::-1]
+        has_same_scales = amax is not None and value(amax).dim() == value(scale).dim() == 1
     rows = rows_read(matrix, 0, block)
     is_same_type = (value(data).dtype, value(data).device) == (dtype, value(matrix).device)
     if not (has_same_scales and is_same_type and rows):

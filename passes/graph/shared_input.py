@@ -28,7 +28,7 @@ def sharing_an_input(
         if (own := kind(node)) is not None:
             alone = None if all(map(_can_move, _weight_arguments(node))) else node
             left = matrix_key(argument(node, "left")), argument(node, "left_scale")
-            arithmetic = tuple(argument(node, name) for name in ("dtype", "fast_accum", "block"))
+            arithmetic = tuple(argument(node, name) for name in ("dtype", "fast_accum", "format"))
             groups[own, alone, left, str(arithmetic)].append(node)
     for group in groups.values():
         for start in range(0, len(group), MOST_MERGED):

@@ -21,6 +21,7 @@ from torch import fx
 from fp8_compile.compat import aot
 from fp8_compile.config import devices
 from fp8_compile.config.recipes import Operand, block_of
+from fp8_compile.config.weight_format import format_of
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.passes.graph.nodes import (
     CAST,
@@ -259,7 +260,7 @@ def stored_copy(matmul: fx.Node, stored: Stored) -> list[fx.Node]:
     """`data` and `scale` of the rows of a quantized weight that a matmul reads."""
     assert stored.rows is not None
     start, stop = stored.rows.start, stored.rows.stop
-    height = stored.scheme.block[0] if stored.scheme.block else 1
+    height = stored.scheme.format.block_rows
     scale = stored.scale
     if value(scale).dim() == 2:
         scale = rows_of(matmul, scale, start // height, -(-stop // height))
@@ -274,13 +275,8 @@ def _cached_copy(
         read_as = weight.dtype  # As in `uncast`.
     dtype = devices.facts(weight.device).dtype(operand.dtype)
     is_rowwise = operand.granularity == "rowwise"
-    arithmetic = (
-        read_as,
-        dtype,
-        is_rowwise,
-        operand.power_of_two,
-        *filter(None, [block_of(operand)]),
-    )
+    format = filter(None, [format_of(operand).text])
+    arithmetic = read_as, dtype, is_rowwise, operand.power_of_two, *format
     node = emit(matmul, linear_ops.quantize_weight, *view, *arithmetic)
     data_and_scale = unpack(node)
     never_save(node, *data_and_scale)
@@ -346,19 +342,12 @@ def _copy(
     arguments = dtype, operand.power_of_two, transposed, *filter(None, [factor])
     graph = source.matrix.graph
     # Beside the other work on the matrix, so that it can be freed early wherever the copy ends up.
-    if block := block_of(operand):
+    if block_of(operand):
         others = [scale for _, scale in source.copies.values()]
         last = max([*others, *filter(None, [factor])]) if others else None
         with graph.inserting_before(last.next) if last else nullcontext():
-            return unpack(
-                emit(
-                    source.reader,
-                    linear_ops.quantize_blocks,
-                    source.matrix,
-                    list(block),
-                    *arguments,
-                )
-            )
+            given = source.matrix, format_of(operand).text, *arguments
+            return unpack(emit(source.reader, linear_ops.quantize_blocks, *given))
     along = "columns" if transposed else "rows"
     amax = _amax(source, "tensor" if operand.granularity == "tensorwise" else along, factor)
     with graph.inserting_before(amax.next):

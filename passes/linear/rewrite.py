@@ -18,6 +18,7 @@ from fp8_compile.config.recipes import (
     fast_terms,
     moves_scales,
 )
+from fp8_compile.config.weight_format import format_of
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.candidates import Site
@@ -141,9 +142,9 @@ class _Rewrite:
         dtype = value(self.node).dtype
         if b_recipe is not None and (a_recipe is not None or self.is_weight_only):
             first, second = self.copies(a, b, right)
-            block = self.stored.scheme.block if self.stored else block_of(b_recipe)
-            fast_accum = False if block else self.fast_accum(value(a).size(1))
-            settings = dtype, fast_accum, *filter(None, [block])
+            format = self.stored.scheme.format if self.stored else format_of(b_recipe)
+            fast_accum = False if format.block else self.fast_accum(value(a).size(1))
+            settings = dtype, fast_accum, *filter(None, [format.text])
             product = emit(self.node, linear_ops.scaled_mm, *first, *second, bias, *settings)
         else:
             rounded = self.rounded_as_in_forward if self.matmul.left is None else self.rounded
@@ -203,9 +204,11 @@ class _Rewrite:
             same = value(lines).dtype == dtype
             return lines if same else self.emit(CAST, lines, dtype)
         data_and_scale = self.quantizer.quantize(self.node, lines, operand, is_weight)
-        if block := block_of(operand):
+        if format := format_of(operand).text:
             columns = size(self.node, data_and_scale[0], 1)
-            padded = self.emit(linear_ops.dequantize_weight, *data_and_scale, columns, block, dtype)
+            padded = self.emit(
+                linear_ops.dequantize_weight, *data_and_scale, columns, format, dtype
+            )
         else:
             padded = self.emit(linear_ops.dequantize, *data_and_scale, dtype)
         result = self.emit(aten.slice.Tensor, padded, 1, 0, size(self.node, lines, 1))

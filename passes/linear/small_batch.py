@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fp8_compile.config import devices
+from fp8_compile.config.weight_format import Format
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops.linear_reference import ALIGNMENT
 from fp8_compile.passes.family import Context
@@ -93,12 +94,13 @@ def _may_be_refused(matmul: fx.Node) -> bool:
 
 
 def _may_have_few_tokens(matmul: fx.Node) -> bool:
-    facts, block = devices.facts(value(matmul).device), argument(matmul, "block")
+    facts = devices.facts(value(matmul).device)
+    block = Format.parse(argument(matmul, "format")).block
     tokens, weight = value(matmul).size(0), value(argument(matmul, "right"))
     has_kernel = facts.runs_triton if _is_weight_only(matmul) else facts.native
     if not has_kernel or not all(isinstance(size, int) for size in weight.shape):
         return False
-    # The kernel's steps along a row must not straddle blocks.
+    # The kernel's steps along K are multiples of 32 columns, and must not straddle blocks.
     if block and block[1] % 32:
         return False
     most = facts.own_tokens(_is_weight_only(matmul), weight.size(0), bool(block))
@@ -114,7 +116,7 @@ def _dequantized_product(matmul: fx.Node) -> fx.Node:
         data,
         scale,
         value(x).size(1),
-        argument(matmul, "block"),
+        argument(matmul, "format"),
         dtype,
     )
     weight = emit(matmul, aten.permute.default, weight, [1, 0])

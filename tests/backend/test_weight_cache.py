@@ -387,7 +387,7 @@ def test_a_ticket_forces_one_refresh(kernel_device):
         requantize.new_ticket(),
         requantize.new_ticket(),
     )
-    target = requantize.Target(data, scale, state, x.dtype, True, False, None, None)
+    target = requantize.Target(data, scale, state, x.dtype, True, False)
     (launch,) = requantize.launches([x], [target])
     launch()
     seen = []

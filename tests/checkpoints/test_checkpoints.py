@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from helpers import Model, fp8, mlp, sqnr
+from helpers import Model, block_format, fp8, mlp, sqnr
 from safetensors.torch import save_file
 from torch import nn
 
@@ -191,8 +191,10 @@ def test_ragged_blocks_keep_their_bytes_and_scales(tmp_path, no_codegen, dtype):
     x = torch.randn(4, 200)
     with torch.no_grad():
         assert sqnr(x @ values.T, model(x)) > 100
-        inputs = linear_ops.quantize_blocks(x, (1, 128), torch.float8_e4m3fn, False, False)
-        rounded = linear_ops.dequantize_weight(*inputs, 200, (1, 128), torch.float32)
+        inputs = linear_ops.quantize_blocks(
+            x, block_format((1, 128)), torch.float8_e4m3fn, False, False
+        )
+        rounded = linear_ops.dequantize_weight(*inputs, 200, block_format((1, 128)), torch.float32)
         assert sqnr(rounded @ values.T, fp8(model, recipe="blockwise")(x)) > 100
 
 

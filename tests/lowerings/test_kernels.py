@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import fp8, mlp, randn, results, sqnr
+from helpers import block_format, fp8, mlp, randn, results, sqnr
 
 from fp8_compile.config import devices
 from fp8_compile.ops import linear as linear_ops
@@ -127,7 +127,7 @@ def test_quantize_rows(kernel_device, monkeypatch, shape, dtype):
     ids=str,
 )
 def test_quantize_blocks(kernel_device, shape, dtype, fp8_name, block, power_of_two):
-    settings = block, fp8_dtype(kernel_device, fp8_name), power_of_two
+    settings = block_format(block), fp8_dtype(kernel_device, fp8_name), power_of_two
 
     def function(a, b, c):
         ways = (a, False), (b, True), (c, False), (c, True)
@@ -156,12 +156,14 @@ def test_scaled_mm_by_blocks(kernel_device, m, n, k, block, name, dtype, has_bia
     args = []
     for lines, own, own_name in ((m, (1, block[1]), name), (n, block, "e4m3")):
         x = torch.randn(lines, k) * (1 + 9 * torch.rand(lines, 1)) * torch.linspace(1, 9, k)
-        args += linear_ops.quantize_blocks(x, own, fp8_dtype(kernel_device, own_name), True, False)
+        args += linear_ops.quantize_blocks(
+            x, block_format(own), fp8_dtype(kernel_device, own_name), True, False
+        )
     args.append(100 * torch.randn(n).to(dtype) if has_bias else None)
-    got = fp8(lambda *args: linear_ops.scaled_mm(*args, dtype, False, block))(
+    got = fp8(lambda *args: linear_ops.scaled_mm(*args, dtype, False, block_format(block)))(
         *(x if x is None else x.to(kernel_device) for x in args)
     )
-    expected = linear_ops.scaled_mm(*args, dtype, False, block)
+    expected = linear_ops.scaled_mm(*args, dtype, False, block_format(block))
     tolerance = {"atol": 1e-3 * expected.abs().max().item(), "rtol": 2**-7}
     torch.testing.assert_close(got.cpu(), expected, **tolerance)
 
@@ -241,7 +243,8 @@ def test_a_tensor_past_two_billion_elements():
         amaxes = linear_ops.amax(x, ["rows", "columns"])
         by_lines = [linear_ops.quantize(x, amaxes[way], e4m3, True, bool(way)) for way in (0, 1)]
         by_blocks = [
-            linear_ops.quantize_blocks(x, (1, 128), e4m3, True, way) for way in (False, True)
+            linear_ops.quantize_blocks(x, block_format((1, 128)), e4m3, True, way)
+            for way in (False, True)
         ]
         return [data for data, _ in by_lines + by_blocks]
 

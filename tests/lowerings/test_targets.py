@@ -14,6 +14,7 @@ from helpers import (
     ONE_OPERAND_DB,
     Model,
     assert_close,
+    block_format,
     decibels,
     explain,
     fp8,
@@ -106,7 +107,7 @@ def launch_with_every_tile(facts):
 def quantize_after_every_library_call(facts):
     """Each vendor has a library of its own behind these steps, and the short forms of some."""
     steps = [("exp", [0]), ("add", [1, 1.0]), ("div", [0, 2]), ("tanh", [3]), ("erf", [0])]
-    settings = {"dtype": fused_quantize.type_name(facts.e4m3), "block": (1, 128)}
+    settings = {"dtype": fused_quantize.type_name(facts.e4m3), "format": block_format((1, 128))}
     jobs = [
         fused_quantize.Job("quantize_blocks", value, transpose=way, **settings)
         for value in (4, 5)
@@ -233,10 +234,10 @@ def test_mxfp8_is_right_by_the_vendor_and_by_our_kernels(card):
 def test_which_block_matmuls_go_to_the_vendor(monkeypatch, card, version, block, shape, is_vendors):
     monkeypatch.setitem(simulator.VERSIONS, TARGETS[card].backend, version)
     (m, n, k), settings = shape, (devices.DEVICES[card].e4m3, False, False)
-    left = linear_ops.quantize_blocks(torch.randn(m, k), (1, block[1]), *settings)
-    right = linear_ops.quantize_blocks(torch.randn(n, k), block, *settings)
+    left = linear_ops.quantize_blocks(torch.randn(m, k), block_format((1, block[1])), *settings)
+    right = linear_ops.quantize_blocks(torch.randn(n, k), block_format(block), *settings)
     with simulate(card, run=False) as gpu:
-        blockwise.run(*left, *right, None, torch.bfloat16, block)
+        blockwise.run(*left, *right, None, torch.bfloat16, block_format(block))
     assert (gpu.names() == ["vendor"]) == is_vendors
 
 

@@ -36,8 +36,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fp8_compile
 from fp8_compile import enable_fp8_all_gather_
-from fp8_compile.config.recipes import RECIPES, block_of
-from fp8_compile.config.weight_format import Scheme
+from fp8_compile.config.recipes import RECIPES
+from fp8_compile.config.weight_format import Scheme, format_of
 from fp8_compile.ops import linear_reference as reference
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 
@@ -104,7 +104,6 @@ def test_half_the_bytes_are_sent(mesh, recipe):
 @on_ranks("gloo", NCCL)
 def test_any_shards_gather_to_the_whole_weight_quantized(mesh, recipe):
     operand = RECIPES[recipe].output.right
-    block = block_of(operand)
     cases = [((rows, 40), 0) for rows in (1, 3, 129, 255, 257)] + [((256, 256), 0), ((33, 300), 1)]
     for (rows, columns), dim in cases:
         for poison in (None, torch.nan, -torch.inf):
@@ -122,7 +121,11 @@ def test_any_shards_gather_to_the_whole_weight_quantized(mesh, recipe):
                 layer.weight.data.mul_(factor)
                 layer.unshard()
                 data, scale = reference.quantize_matrix(
-                    weight * factor, layer.weight.qdata.dtype, False, operand.power_of_two, block
+                    weight * factor,
+                    layer.weight.qdata.dtype,
+                    False,
+                    operand.power_of_two,
+                    format_of(operand),
                 )
                 found = layer.weight.qdata[:, :columns].float(), layer.weight.scale
                 expected = data[:, :columns].float(), scale

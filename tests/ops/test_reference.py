@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import ONE_OPERAND_DB, sqnr
+from helpers import ONE_OPERAND_DB, block_format, sqnr
 
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops import linear_reference as reference
@@ -71,9 +71,9 @@ def test_ops_give_the_shapes_that_they_promise(shape):
         (linear_ops.amax, (x, ["rows", "columns", "tensor"])),
         (linear_ops.quantize, (x, tensor, e4m3, False, True)),
         (linear_ops.quantize, (x, columns, e4m3, True, True)),
-        (linear_ops.quantize_blocks, (x, [1, 128], e4m3, False, True)),
-        (linear_ops.quantize_blocks, (x, [128, 128], e4m3, False, False)),
-        (linear_ops.quantize_blocks, (x, [1, 32], e4m3, True, False)),
+        (linear_ops.quantize_blocks, (x, block_format((1, 128)), e4m3, False, True)),
+        (linear_ops.quantize_blocks, (x, block_format((128, 128)), e4m3, False, False)),
+        (linear_ops.quantize_blocks, (x, block_format((1, 32)), e4m3, True, False)),
         (linear_ops.dequantize, (*quantized, torch.bfloat16)),
         (linear_ops.scaled_mm, (*quantized, *quantized, None, torch.float16, True)),
     ):

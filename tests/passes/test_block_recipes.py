@@ -10,6 +10,7 @@ from helpers import (
     ONE_OPERAND_DB,
     Model,
     assert_close,
+    block_format,
     decibels,
     explain,
     fp8,
@@ -97,15 +98,15 @@ def test_serving_gives_what_the_cpu_gives(kernel_device, recipe, is_stored):
 
     def expected(x):
         settings = dtype, recipe == "mxfp8", False
-        left = linear_ops.quantize_blocks(x, (1, block[1]), *settings)
+        left = linear_ops.quantize_blocks(x, block_format((1, block[1])), *settings)
         parts = [
             linear_ops.scaled_mm(
                 *left,
-                *linear_ops.quantize_blocks(m.weight, block, *settings),
+                *linear_ops.quantize_blocks(m.weight, block_format(block), *settings),
                 m.bias,
                 x.dtype,
                 False,
-                block,
+                block_format(block),
             )
             for m in originals.children()
         ]
@@ -172,7 +173,7 @@ def test_mxfp8_has_torchaos_bits(dtype, fp8_dtype):
     for x in (every, peaks, spread, spread.T.contiguous()):
         x = x.to(dtype)
         scale, data = mx.to_mx(x, fp8_dtype, 32, mx.ScaleCalculationMode.RCEIL)
-        ours = linear_ops.quantize_blocks(x, (1, 32), fp8_dtype, True, False)
+        ours = linear_ops.quantize_blocks(x, block_format((1, 32)), fp8_dtype, True, False)
         assert torch.equal(ours[1], scale.view(torch.uint8).view(ours[1].shape))
         is_number = (ours[1] != 255).repeat_interleave(32, 1)
         assert torch.equal(ours[0].view(torch.uint8)[is_number], data.view(torch.uint8)[is_number])

@@ -56,18 +56,18 @@ def test_blockwise_training():
     assert_expected_inline(
         summary(*graphs),
         """\
-quantize_blocks(input: bf16[7, 200], block=[1, 128], power_of_two=True) -> e4m3[7, 208], f32[7, 2]
+quantize_blocks(input: bf16[7, 200], format=e4m3/1x128/float32, power_of_two=True) -> e4m3[7, 208], f32[7, 2]
 amax(input.scale, dim=1, keepdim=True) -> f32[7, 1]
-quantize_blocks(weight: bf16[144, 200], block=[128, 128], power_of_two=True) -> e4m3[144, 208], f32[2, 2]
-scaled_mm(input.data, input.scale, weight.data, weight.scale, fast_accum=False, block=[128, 128]) -> bf16[7, 144]
+quantize_blocks(weight: bf16[144, 200], format=e4m3/128x128/float32, power_of_two=True) -> e4m3[144, 208], f32[2, 2]
+scaled_mm(input.data, input.scale, weight.data, weight.scale, fast_accum=False, format=e4m3/128x128/float32) -> bf16[7, 144]
 --- backward
-quantize_blocks(grad_output: bf16[7, 144], block=[1, 128], power_of_two=True, transpose=True, factor=amax) -> e4m3[144, 16], f32[144, 1]
-quantize_blocks(grad_output, block=[1, 128], power_of_two=True) -> e4m3[7, 144], f32[7, 2]
+quantize_blocks(grad_output: bf16[7, 144], format=e4m3/1x128/float32, power_of_two=True, transpose=True, factor=amax) -> e4m3[144, 16], f32[144, 1]
+quantize_blocks(grad_output, format=e4m3/1x128/float32, power_of_two=True) -> e4m3[7, 144], f32[7, 2]
 reciprocal(amax) -> f32[7, 1]
-quantize_blocks(input, block=[1, 128], power_of_two=True, transpose=True, factor=reciprocal) -> e4m3[200, 16], f32[200, 1]
-scaled_mm(grad_output.T.data, grad_output.T.scale, input.T.data, input.T.scale, fast_accum=False, block=[1, 128]) -> bf16[144, 200]
-quantize_blocks(weight, block=[128, 128], power_of_two=True, transpose=True) -> e4m3[200, 144], f32[2, 2]
-scaled_mm(grad_output.data, grad_output.scale, weight.T.data, weight.T.scale, fast_accum=False, block=[128, 128]) -> bf16[7, 200]""",
+quantize_blocks(input, format=e4m3/1x128/float32, power_of_two=True, transpose=True, factor=reciprocal) -> e4m3[200, 16], f32[200, 1]
+scaled_mm(grad_output.T.data, grad_output.T.scale, input.T.data, input.T.scale, fast_accum=False, format=e4m3/1x128/float32) -> bf16[144, 200]
+quantize_blocks(weight, format=e4m3/128x128/float32, power_of_two=True, transpose=True) -> e4m3[200, 144], f32[2, 2]
+scaled_mm(grad_output.data, grad_output.scale, weight.T.data, weight.T.scale, fast_accum=False, format=e4m3/128x128/float32) -> bf16[7, 200]""",
     )
 
 

@@ -11,6 +11,7 @@ from torch import nn
 import fp8_compile
 from fp8_compile.backend import capture
 from fp8_compile.compat import inductor
+from fp8_compile.config.weight_format import format_of
 from fp8_compile.passes import pipeline
 from fp8_compile.report import Report
 
@@ -159,3 +160,8 @@ def saved_tensors(function, *args):
 def saved_activations(model, *args):
     weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
     return [t for t in saved_tensors(model, *args) if t.untyped_storage().data_ptr() not in weights]
+
+
+def block_format(block):
+    """The ops' `format` argument for a recipe's operand with this granularity."""
+    return format_of(fp8_compile.Operand(granularity=block, power_of_two=True)).text

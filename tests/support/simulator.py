@@ -30,6 +30,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from fp8_compile.config import devices
+from fp8_compile.config.weight_format import PLAIN_FP8, Format
 from fp8_compile.lowerings.matmul import blockwise, small_batch
 from fp8_compile.ops import linear_reference as reference
 
@@ -333,7 +334,7 @@ def _vendor_scaled_mm(
     """torch._scaled_mm. It refuses what its CUDA source refuses on the card, or gets wrong."""
     gpu.launches.append("vendor")
     (m, k), n, facts = a.shape, b.size(1), devices.DEVICES[gpu.name]
-    is_rocm, block = TARGETS[gpu.name].backend == "hip", None
+    is_rocm, format = TARGETS[gpu.name].backend == "hip", PLAIN_FP8
     assert gpu.name not in ("sm80", "gfx90a")
     assert k == b.size(0) and k % 16 == n % 16 == 0
     assert a.is_contiguous() and b.T.is_contiguous()
@@ -344,10 +345,10 @@ def _vendor_scaled_mm(
         if is_rocm:
             assert (7, 0) <= devices.platform_version() < (7, 14)
             assert m % 32 == n % 32 == k % 128 == 0 and out_dtype != torch.float32
-        block = (1, 32)
+        format = Format(block=(1, 32), scale="e8m0")
         a_scale, b_scale = _read_mx(a_scale, m, k, is_rocm), _read_mx(b_scale, n, k, is_rocm).T
     elif a_scale.dim() == 2 and a_scale.size(1) > 1:
-        block, steps = (128, 128), -(-k // 128)
+        format, steps = Format(block=(128, 128)), -(-k // 128)
         assert gpu.name == "sm90" and devices.platform_version() >= (12, 9)
         assert steps % 4 == m % 4 == 0 and not use_fast_accum
         assert a_scale.shape == (m, steps) and a_scale.T.is_contiguous()
@@ -356,14 +357,15 @@ def _vendor_scaled_mm(
         assert a_scale.shape == (m, 1) and b_scale.shape == (1, n)
         assert a_scale.is_contiguous() and b_scale.is_contiguous()
         assert b.dtype == facts.e4m3 and out_dtype == torch.bfloat16
-    assert a_scale.dtype == b_scale.dtype == reference.scale_type(block)
+    assert a_scale.dtype == b_scale.dtype == format.scale_dtype
     if bias is not None:
         assert bias.dtype == out_dtype != torch.float32 and bias.numel() == n
         assert bias.is_contiguous() and bias.data_ptr() % 16 == 0
     if out is None:
         out = torch.empty(m, n, dtype=out_dtype)
-    if gpu.run and block:
-        out.copy_(reference.scaled_mm(a, a_scale, b.T, b_scale.T, bias, out_dtype, False, block))
+    if gpu.run and format.block:
+        operands = a, a_scale, b.T, b_scale.T, bias
+        out.copy_(reference.scaled_mm(*operands, out_dtype, False, format.text))
     elif gpu.run:
         product = (a.float() @ b.float()) * (a_scale * b_scale)
         out.copy_(product if bias is None else product + bias)
@@ -380,11 +382,11 @@ def _read_mx(scale, lines, terms, is_plain):
     return scale.view(torch.uint8).flatten()[line * steps + step if is_plain else at]
 
 
-def _hopper_block_mm(gpu, left, left_scale, right, right_scale, bias, out, block, _):
+def _hopper_block_mm(gpu, left, left_scale, right, right_scale, bias, out, format, _):
     """The interpreter does not run Gluon."""
     gpu.launches.append("fp8_hopper_block_mm")
     operands = left, left_scale, right, right_scale, bias
-    out.copy_(reference.scaled_mm(*operands, out.dtype, False, block))
+    out.copy_(reference.scaled_mm(*operands, out.dtype, False, format.text))
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What the cases of every family share: an outcome to verify, and inputs to compute it from."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,11 +9,12 @@ from torch import Tensor
 
 from fp8_compile.compat.modules import tree_leaves
 from fp8_compile.config import devices
+from fp8_compile.config.weight_format import PLAIN_FP8, Format
 from fp8_compile.ops import linear_reference as reference
 
 BF16, F32 = torch.bfloat16, torch.float32
-# The rows and columns that one scale covers. None means a whole row.
-ROWS, BLOCKS, RUNS, MX = None, (128, 128), (1, 128), (1, 32)
+ROWS, BLOCKS, RUNS = PLAIN_FP8, Format(block=(128, 128)), Format(block=(1, 128))
+MX = Format(block=(1, 32), scale="e8m0")
 # The tolerance for a matmul, whose sums differ in their order and lose low bits in tensor cores.
 SUMS = 2**-6
 
@@ -57,7 +58,7 @@ def random_matrix(
 
 
 def quantized(
-    x: Tensor, block: Sequence[int] | None, name: str = "e4m3", rowwise: bool = True
+    x: Tensor, format: Format, name: str = "e4m3", rowwise: bool = True
 ) -> tuple[Tensor, Tensor]:
     dtype = devices.facts(x.device).dtype(name)
-    return reference.quantize_matrix(x, dtype, rowwise, False, block)
+    return reference.quantize_matrix(x, dtype, rowwise, False, format)

@@ -44,7 +44,7 @@ def _pooled(values: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
 def look_ups(format: str, device: torch.device) -> Iterator[Outcome]:
     (table, packed, values), (indices, offsets) = _table(format, device), _bags(device)
     got, state = torch.zeros_like(packed), requantize.new_state(device)
-    target = requantize.Target(got, got, state, BF16, True, False, None, format)
+    target = requantize.Target(got, got, state, BF16, True, False, row_format=format)
     for launch in requantize.launches([table], [target]):
         launch()
     yield Outcome(got, partial(torch.clone, packed))

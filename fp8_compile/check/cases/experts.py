@@ -19,6 +19,7 @@ from fp8_compile.check.cases.common import (
     random_matrix,
 )
 from fp8_compile.config import devices
+from fp8_compile.config.weight_format import Format
 from fp8_compile.ops import experts as expert_ops
 from fp8_compile.ops.experts_reference import TILE
 
@@ -45,10 +46,9 @@ def _routed_tokens(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def training(
-    block: Sequence[int] | None, fast_terms: int, device: torch.device
-) -> Iterator[Outcome]:
+def training(format: Format, fast_terms: int, device: torch.device) -> Iterator[Outcome]:
     """The matmuls of training. One expert has more tokens than `fast_terms`."""
+    block = format.block
     settings, sums = (devices.facts(device).e4m3, True, False, block), (BF16, fast_terms, block)
 
     def function(x: Tensor, stack: Tensor, ends: Tensor) -> Any:

@@ -23,12 +23,13 @@ from fp8_compile.check.cases.common import (
     random_matrix,
 )
 from fp8_compile.config import devices
+from fp8_compile.config.weight_format import Format
 from fp8_compile.lowerings.matmul import blockwise, long_sums, small_batch
 from fp8_compile.lowerings.weight_cache import requantize
 from fp8_compile.ops import fused_quantize
 from fp8_compile.ops import linear as linear_ops
 
-# For each case: whether only the weight is FP8, the block of its scales, and the output's dtype.
+# For each case: whether only the weight is FP8, its format, and the output's dtype.
 _FEW_TOKENS = {
     "few tokens by rows": (False, ROWS, BF16),
     "few tokens by blocks": (False, BLOCKS, BF16),
@@ -54,10 +55,10 @@ def cases(facts: devices.Device, thorough: bool) -> Iterator[tuple[str, Case]]:
         if thorough:
             yield "quantize float32 in one read", partial(quantize_in_one_read, lengths, F32)
     if facts.runs_triton:
-        for name, (weight_only, block, dtype) in _FEW_TOKENS.items():
-            tiles = facts.tiles(weight_only)[0 if thorough or not block else -1 :]
+        for name, (weight_only, format, dtype) in _FEW_TOKENS.items():
+            tiles = facts.tiles(weight_only)[0 if thorough or not format.block else -1 :]
             if facts.native or weight_only:
-                yield name, partial(few_tokens, tiles, weight_only, block, dtype)
+                yield name, partial(few_tokens, tiles, weight_only, format, dtype)
         yield "dequantize", dequantize
         yield "refresh kept weights", refresh_weights
 
@@ -144,9 +145,11 @@ def quantize_blocks(thorough: bool, device: torch.device) -> Iterator[Outcome]:
     trials = [(one, BLOCKS), (several, RUNS), (one, MX)]
     if thorough:
         trials += [(several, BLOCKS), (one, RUNS), (several, MX)]
-    for (inputs, steps, values), block in trials:
+    for (inputs, steps, values), format in trials:
         jobs = [
-            _job("quantize_blocks", value, device, block=block, transpose=way, factor=way - 1)
+            _job(
+                "quantize_blocks", value, device, format=format.text, transpose=way, factor=way - 1
+            )
             for value in values
             for way in (False, True)
         ]
@@ -195,7 +198,7 @@ def matmuls(device: torch.device) -> Iterator[Outcome]:
 
     x, weight = random_matrix(272, 1040, device), random_matrix(304, 1040, device)
     rows = *quantized(x, ROWS), *quantized(weight, ROWS)
-    tensors = *quantized(x, None, "e5m2", False), *quantized(weight, None, rowwise=False)
+    tensors = *quantized(x, ROWS, "e5m2", False), *quantized(weight, ROWS, rowwise=False)
     short = *quantized(x[:, :64], ROWS, "e5m2"), *quantized(weight[:, :64], ROWS)
     added = random_matrix(1, 304, device)[0] * 50, random_matrix(272, 304, device, torch.float64)
     yield compiled(function, rows, tensors, short, *added, tolerance=SUMS)
@@ -212,38 +215,39 @@ def long_sums_of_one_sign(device: torch.device) -> Iterator[Outcome]:
     yield Outcome(got, lambda: linear_ops.scaled_mm(*args, BF16, False) * is_biased, SUMS)
 
 
-def block_matmuls(block: tuple[int, int], device: torch.device) -> Iterator[Outcome]:
+def block_matmuls(format: Format, device: torch.device) -> Iterator[Outcome]:
     """Blockwise matmuls in a shape that the vendor's kernel may take, and in one that it cannot."""
     facts, trials = devices.facts(device), [(256, 384, 512, BF16), (272, 304, 400, BF16)]
-    if facts.wgmma and block == BLOCKS:  # Only this result type takes the portable kernel there.
+    if facts.wgmma and format == BLOCKS:  # Only this result type takes the portable kernel there.
         trials.append((272, 304, 400, F32))
     for m, n, k, dtype in trials:
         left = linear_ops.quantize_blocks(
-            random_matrix(m, k, device), (1, block[1]), facts.e4m3, False, False
+            random_matrix(m, k, device), format.by_single_rows().text, facts.e4m3, False, False
         )
         right = linear_ops.quantize_blocks(
-            random_matrix(n, k, device), block, facts.e4m3, False, False
+            random_matrix(n, k, device), format.text, facts.e4m3, False, False
         )
         args = *left, *right, 50 * random_matrix(1, n, device, dtype)[0], dtype
-        got = blockwise.block_mm(*args, block)
-        yield Outcome(got, partial(linear_ops.scaled_mm, *args, False, block), SUMS)
+        got = blockwise.block_mm(*args, format.text)
+        yield Outcome(got, partial(linear_ops.scaled_mm, *args, False, format.text), SUMS)
 
 
 def few_tokens(
     tiles: Sequence[devices.MatmulTile],
     weight_only: bool,
-    block: tuple[int, int] | None,
+    format: Format,
     dtype: torch.dtype,
     device: torch.device,
 ) -> Iterator[Outcome]:
     """Three projections in separate buffers, which take the longest path through the kernel."""
-    weights = [quantized(random_matrix(n, 1040, device), block) for n in (144, 80, 48)]
+    weights = [quantized(random_matrix(n, 1040, device), format) for n in (144, 80, 48)]
     rights = [data.view(devices.facts(device).in_kernels(data.dtype)) for data, _ in weights]
+    scales = [scale for _, scale in weights]
     biases = [50 * random_matrix(1, 144, device, dtype)[0], None, None]
     for tile in tiles:
         x = random_matrix(tile.m - 1, 1040, device, dtype)
-        left = (x, None) if weight_only else quantized(x, block and (1, block[1]))
-        args = *left, rights, [scale for _, scale in weights], biases, dtype, not block, block
+        left = (x, None) if weight_only else quantized(x, format.by_single_rows())
+        args = *left, rights, scales, biases, dtype, not format.block, format.text
         yield Outcome(
             small_batch.by_token_count(*args), partial(linear_ops.serving_mm, *args), SUMS
         )
@@ -265,13 +269,13 @@ def refresh_weights(device: torch.device) -> Iterator[Outcome]:
     facts, x = devices.facts(device), random_matrix(272, 400, device)
     kinds: list[Any] = [(True, ROWS)]
     if facts.native:
-        kinds += [(False, None), (True, BLOCKS), (True, MX)]
-    for rowwise, block in kinds:
-        data, scale = quantized(x, block, rowwise=rowwise)
+        kinds += [(False, ROWS), (True, BLOCKS), (True, MX)]
+    for rowwise, format in kinds:
+        data, scale = quantized(x, format, rowwise=rowwise)
         expected = data, scale if rowwise else scale.expand(len(x), 1)
         got = [torch.zeros(part.shape, dtype=part.dtype, device=device) for part in expected]
         state = requantize.new_state(device)
-        target = requantize.Target(got[0], got[1], state, BF16, rowwise, False, block, None)
+        target = requantize.Target(got[0], got[1], state, BF16, rowwise, False, format)
         for launch in requantize.launches([x], [target]):
             launch()
         yield Outcome(got, partial(tuple, expected))

@@ -23,15 +23,6 @@ def _decode(w: tl.tensor, dtype: tl.constexpr, E4M3_BYTES: tl.constexpr = False)
 
 
 @triton.jit
-def _precise_dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor):
-    """acc + a @ b, added outside the tensor cores, whose own running sum drops low bits.
-
-    The limit keeps Triton from folding the addition back in. By itself it acts only on Hopper.
-    """
-    return acc + tl.dot(a, b, max_num_imprecise_acc=a.shape[1])
-
-
-@triton.jit
 def _to_fp8(
     x: tl.tensor, dtype: tl.constexpr, TRUNCATES: tl.constexpr, E4M3_BYTES: tl.constexpr = False
 ):

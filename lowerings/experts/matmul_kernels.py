@@ -11,54 +11,9 @@ Inductor copies these functions' source into the code that it generates, so they
 import triton
 import triton.language as tl
 
-from fp8_compile.lowerings.common.cast_kernels import _decode, _precise_dot
+from fp8_compile.lowerings.common.cast_kernels import _decode
+from fp8_compile.lowerings.common.dot_kernels import _in_bands, _precise_dot, _read, _reader
 from fp8_compile.lowerings.experts.quantize_kernels import _place, _tiles_used
-
-
-@triton.jit
-def _reader(
-    ptr: tl.tensor,
-    n_lines: tl.tensor,
-    width: tl.tensor,
-    LINES: tl.constexpr,
-    TERMS: tl.constexpr,
-    TMA: tl.constexpr,
-):
-    if TMA:
-        shape = [tl.cast(n_lines, tl.int32), tl.cast(width, tl.int32)]
-        reader = tl.make_tensor_descriptor(ptr, shape, [width, 1], [LINES, TERMS])
-    else:
-        reader = ptr
-    return reader
-
-
-@triton.jit
-def _read(
-    reader: tl.tensor,
-    line: tl.tensor,
-    end: tl.tensor,
-    term: tl.tensor,
-    width: tl.tensor,
-    LINES: tl.constexpr,
-    TERMS: tl.constexpr,
-    TMA: tl.constexpr,
-):
-    """A tile of lines. Those from `end` on may hold anything, and their results are not stored."""
-    if TMA:
-        tile = reader.load([tl.cast(line, tl.int32), tl.cast(term, tl.int32)])
-    else:
-        lines, terms = line + tl.arange(0, LINES)[:, None], term + tl.arange(0, TERMS)[None, :]
-        mask = (lines < end) & (terms < width)
-        tile = tl.load(reader + lines.to(tl.int64) * width + terms, mask, 0.0)
-    return tile
-
-
-@triton.jit
-def _in_bands(tile: tl.tensor, down: tl.tensor, across: tl.tensor):
-    """Tiles go down a band of eight and then across, so that neighbours share L2."""
-    band, place = tile // (8 * across) * 8, tile % (8 * across)
-    height = tl.minimum(down - band, 8)
-    return (band + place % height).to(tl.int32), (place // height).to(tl.int32)
 
 
 @triton.jit
@@ -193,7 +148,7 @@ def fp8_grouped_mm(
         num_stages=STAGES if FLATTEN else 1,
         flatten=FLATTEN,
     ):
-        tile_m, tile_n = _in_bands(tile, down, across)
+        tile_m, tile_n = _in_bands(tile, down, across, 8)
         group, start, end = _place(tile_m, tiles_ptr, group_rows, M)
         own = group * n_lines
         product = _product(
@@ -313,7 +268,7 @@ def _sum_groups(
             for tile in tl.range(
                 mine, tiles, programs, num_stages=STAGES if FLATTEN else 1, flatten=FLATTEN
             ):
-                tile_m, tile_n = _in_bands(tile, down, across)
+                tile_m, tile_n = _in_bands(tile, down, across, 8)
                 m, n = tile_m * M, tile_n * N
                 product = _product(
                     left, left_scale_ptr + own * n_rows, m, n_rows, n_rows,

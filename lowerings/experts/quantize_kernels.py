@@ -14,9 +14,11 @@ import triton.language as tl
 
 from fp8_compile.lowerings.common.cast_kernels import _to_fp8
 from fp8_compile.lowerings.common.tile_kernels import (
+    _load_tile,
     _magnitude_bits,
     _raise_amax,
     _scale_and_inverse,
+    _store_data,
 )
 
 
@@ -91,21 +93,6 @@ def _place(tile: tl.tensor, tiles_ptr: tl.tensor, group_rows: tl.tensor, HEIGHT:
 
 
 @triton.jit
-def _load_rows(
-    x_ptr: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    end: tl.tensor,
-    n_columns: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-):
-    x_ptr += rows.to(tl.int64)[:, None] * row_stride + columns.to(tl.int64)[None, :] * column_stride
-    mask = (rows < end)[:, None] & (columns < n_columns)[None, :]
-    return tl.load(x_ptr, mask, 0.0).to(tl.float32)
-
-
-@triton.jit
 def _times(
     x: tl.tensor, factor_ptr: tl.tensor, terms: tl.tensor, mask: tl.tensor, AXIS: tl.constexpr
 ):
@@ -144,7 +131,7 @@ def fp8_group_amax(
         rows = start + tl.arange(0, ROWS)
         columns = program % across * COLUMNS + tl.arange(0, COLUMNS)
         own_ptr = x_ptr + group.to(tl.int64) * gap
-        x = _load_rows(own_ptr, rows, columns, end, n_columns, row_stride, column_stride)
+        x = _load_tile(own_ptr, rows, columns, end, n_columns, row_stride, column_stride)
         own, is_column = group * n_columns + columns, columns < n_columns
         if TENSORWISE:
             _raise_amax(amax_ptr + group, tl.max(tl.max(_magnitude_bits(x), 1), 0), start < end)
@@ -261,7 +248,7 @@ def fp8_group_cast(
         first_column = tl.program_id(0) % across * COLUMNS
         rows, columns = start + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
         own_ptr = x_ptr + group.to(tl.int64) * gap
-        x = _load_rows(own_ptr, rows, columns, end, n_columns, row_stride, column_stride)
+        x = _load_tile(own_ptr, rows, columns, end, n_columns, row_stride, column_stride)
         own, is_line = group * n_columns + columns, columns < n_columns
 
         if row_data_ptr is not None:
@@ -280,6 +267,7 @@ def fp8_group_cast(
                     plain, amax_ptr + row_amax, row_scale_ptr + rows, rows < end, first_column == 0,
                     FP8_MAX, POWER_OF_TWO, 1,
                 )  # fmt: skip
+            # `_store_data` does the same, but here it would take up to 14 more registers.
             padded = (n_columns + 15) // 16 * 16
             tl.store(
                 row_data_ptr + rows.to(tl.int64)[:, None] * padded + columns[None, :],
@@ -354,20 +342,17 @@ def fp8_quantize_stack_rows(
     """
     group, start, end = _place(tl.program_id(0), None, group_rows, HEIGHT)
     own_ptr = x_ptr + group.to(tl.int64) * gap
-    columns, padded = tl.arange(0, COLUMNS), (n_columns + 15) // 16 * 16
+    columns = tl.arange(0, COLUMNS)
     largest = tl.zeros((ROWS, COLUMNS), tl.int32)
     for first in tl.range(start, end, ROWS, num_stages=STAGES):
         rows = first + tl.arange(0, ROWS)
-        x = _load_rows(own_ptr, rows, columns, end, n_columns, row_stride, 1)
+        x = _load_tile(own_ptr, rows, columns, end, n_columns, row_stride, 1)
         bits = _magnitude_bits(x)
         largest = tl.maximum(largest, bits)
         amax = tl.max(bits, 1).to(tl.float32, bitcast=True)
         scale, inverse = _scale_and_inverse(amax, FP8_MAX, POWER_OF_TWO)
         tl.store(amax_ptr + n_groups * n_columns + rows, amax, rows < end)
         tl.store(scale_ptr + rows, scale, rows < end)
-        tl.store(
-            data_ptr + rows.to(tl.int64)[:, None] * padded + columns[None, :],
-            _to_fp8(x * inverse[:, None], data_ptr.dtype.element_ty, TRUNCATES),
-            (rows < end)[:, None] & (columns < padded)[None, :],
-        )
+        scaled = x * inverse[:, None]
+        _store_data(scaled, data_ptr, rows, columns, end, n_columns, TRUNCATES, False)
     _raise_amax(amax_ptr + group * n_columns + columns, tl.max(largest, 0), columns < n_columns)

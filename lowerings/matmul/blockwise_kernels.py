@@ -3,7 +3,12 @@
 import triton
 import triton.language as tl
 
-from fp8_compile.lowerings.matmul.small_batch_kernels import _mx_dot, _scale_values
+from fp8_compile.lowerings.common.dot_kernels import (
+    _add_bias,
+    _in_bands,
+    _mx_dot,
+    _scale_values,
+)
 
 
 @triton.jit
@@ -35,13 +40,9 @@ def fp8_block_mm(
     A scale covers TERMS terms, of one line on the left and of LINES on the right. With MX, the
     card's own instructions apply the scales. Without it, a step is one block.
     """
-    # Tiles go down a band of rows and then across, so that neighbours share L2.
-    across = tl.cdiv(N, BLOCK_N)
-    band = tl.program_id(0) // (BAND * across) * BAND
-    height = tl.minimum(tl.cdiv(M, BLOCK_M) - band, BAND)
-    place = tl.program_id(0) % (BAND * across)
-    rows = ((band + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
-    columns = (place // height * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
+    m, n = _in_bands(tl.program_id(0), tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), BAND)
+    rows = (m * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+    columns = (n * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
 
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for first in range(0, K, BLOCK_K):
@@ -58,8 +59,7 @@ def fp8_block_mm(
             acc = _mx_dot(a, a_scale, b.T, b_scale, acc)
         else:
             acc += tl.dot(a, b.T) * (_scale_values(a_scale, E8M0) * _scale_values(b_scale, E8M0).T)
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + columns.T, columns.T < N, 0.0).to(tl.float32)
+    acc = _add_bias(acc, bias_ptr, columns.T, columns.T < N)
     tl.store(
         out_ptr + rows * N + columns.T,
         acc.to(out_ptr.dtype.element_ty),

@@ -10,6 +10,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from fp8_compile.lowerings.common.dot_kernels import _in_bands
+
 # A tile is 2 * HALF by WIDTH, and a step takes TERMS. One instruction multiplies WAVE rows.
 HALF = gl.constexpr(128)
 WIDTH = gl.constexpr(128)
@@ -19,12 +21,8 @@ WAVE = gl.constexpr(64)
 
 @gluon.jit
 def _corner(tile, M, N, BAND: gl.constexpr):
-    """Tiles go down a band of rows and then across, so that neighbours share L2."""
-    across = gl.cdiv(N, WIDTH)
-    band = tile // (BAND * across) * BAND
-    height = gl.minimum(gl.cdiv(M, 2 * HALF) - band, BAND)
-    place = tile % (BAND * across)
-    return (band + place % height) * 2 * HALF, place // height * WIDTH
+    m, n = _in_bands(tile, gl.cdiv(M, 2 * HALF), gl.cdiv(N, WIDTH), BAND)
+    return m * 2 * HALF, n * WIDTH
 
 
 @gluon.jit

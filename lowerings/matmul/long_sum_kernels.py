@@ -13,7 +13,8 @@ Inductor copies these functions' source into the code that it generates, so they
 import triton
 import triton.language as tl
 
-from fp8_compile.lowerings.common.cast_kernels import _decode, _precise_dot
+from fp8_compile.lowerings.common.cast_kernels import _decode
+from fp8_compile.lowerings.common.dot_kernels import _add_bias, _precise_dot
 
 
 @triton.jit
@@ -124,8 +125,7 @@ def fp8_redo_leaning_mm(
                 row_scale = tl.load(left_scale_ptr + rows * LEFT_ROWWISE, rows < end, 0.0)
                 line_scale = tl.load(right_scale_ptr + lines * RIGHT_ROWWISE, is_line, 0.0)
                 acc *= row_scale[:, None] * line_scale[None, :]
-                if bias_ptr is not None:
-                    acc += tl.load(bias_ptr + columns, is_line, 0.0).to(tl.float32)[None, :]
+                acc = _add_bias(acc, bias_ptr, columns[None, :], is_line[None, :])
                 # Result by result, so that none depends on the other tokens of its tile.
                 is_biased = row_lean[:, None] * kept[None, :] > LIMIT
                 tl.store(

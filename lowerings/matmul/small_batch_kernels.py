@@ -7,22 +7,8 @@ Inductor copies these functions' source into the code that it generates, so they
 import triton
 import triton.language as tl
 
-from fp8_compile.lowerings.common.cast_kernels import _decode, _precise_dot
-
-
-@triton.jit
-def _mx_dot(a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor, acc: tl.tensor):
-    """Both scales have a row for each line, and a column for each 32 terms."""
-    A: tl.constexpr = "e5m2" if a.dtype == tl.float8e5 else "e4m3"
-    B: tl.constexpr = "e5m2" if b.dtype == tl.float8e5 else "e4m3"
-    return tl.dot_scaled(a, a_scale, A, b, b_scale, B, acc)
-
-
-@triton.jit
-def _scale_values(scale: tl.tensor, E8M0: tl.constexpr):
-    if E8M0:
-        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    return scale
+from fp8_compile.lowerings.common.cast_kernels import _decode
+from fp8_compile.lowerings.common.dot_kernels import _add_bias, _mx_dot, _precise_dot, _scale_values
 
 
 @triton.jit
@@ -32,13 +18,6 @@ def _pick(part: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor
     if third is not None:
         first = tl.where(part == 2, third, first)
     return first
-
-
-@triton.jit
-def _add_bias(acc: tl.tensor, bias_ptr: tl.tensor, lines: tl.tensor, mask: tl.tensor):
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + lines, mask, 0.0).to(tl.float32)
-    return acc
 
 
 @triton.jit

@@ -10,12 +10,12 @@ force a refresh, the bits of the weight's amax, and the highest ticket so far.
 import triton
 import triton.language as tl
 
-from fp8_compile.lowerings.common.cast_kernels import _to_fp8
 from fp8_compile.lowerings.common.tile_kernels import (
     _load_tile,
     _magnitude_bits,
     _scale_and_inverse,
     _store_blocks,
+    _store_data,
 )
 
 
@@ -87,7 +87,6 @@ def fp8_refresh_weights(
             n_lines, n_terms = n_lines // 16 * 16, n_terms // 16 * 16
             line_stride = 1 if UNIT_STRIDE == 0 else line_stride // 16 * 16
             term_stride = 1 if UNIT_STRIDE == 1 else term_stride // 16 * 16
-        padded = tl.cdiv(n_terms, 16) * 16
 
         for first_line in range(tl.program_id(1) * LINES, n_lines, tl.num_programs(1) * LINES):
             lines = first_line + tl.arange(0, LINES)
@@ -120,12 +119,10 @@ def fp8_refresh_weights(
                     x = _load_tile(
                         weight_ptr, lines, terms, n_lines, n_terms, line_stride, term_stride
                     )
-                    data = _to_fp8(
-                        x.to(READ_AS).to(tl.float32) * inverse[:, None], FP8, TRUNCATES, E4M3_BYTES
-                    )
-                    mask = (lines < n_lines)[:, None] & (terms < padded)[None, :]
-                    offsets = lines.to(tl.int64)[:, None] * padded + terms[None, :]
-                    tl.store(data_ptr + offsets, data, mask)
+                    _store_data(
+                        x.to(READ_AS).to(tl.float32) * inverse[:, None], data_ptr, lines, terms,
+                        n_lines, n_terms, TRUNCATES, False, E4M3_BYTES,
+                    )  # fmt: skip
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Fit the rates that decide which linears are rewritten to this card, for `fp8_compile/devices.py`.
+"""Fit the rates in `fp8_compile/config/rates.py` to this card. They decide what is rewritten.
 
 python -m benchmarks.fit [--cases N] [--workers N] [--json FILE]
 """
@@ -14,6 +14,7 @@ import torch
 from benchmarks import command, layers
 from benchmarks.layers import FORCED, PLAIN, Timing
 from fp8_compile.config import devices
+from fp8_compile.config.rates import Rates
 from fp8_compile.passes import cost_model
 
 WIDTHS = (256, 512, 1024, 2048, 3072, 4096, 6144, 8192)
@@ -54,10 +55,10 @@ def weighed_errors(timing: Timing, facts: devices.Device) -> list[float]:
     return [gain * max(0.4, 1 - distance), *(0.5 * x for x in others)]
 
 
-def fit(timings: Sequence[Timing], facts: devices.Device) -> devices.Rates:
+def fit(timings: Sequence[Timing], facts: devices.Device) -> Rates:
     """Least squares, one rate at a time, in ever smaller steps."""
 
-    def loss(rates: devices.Rates) -> float:
+    def loss(rates: Rates) -> float:
         card = replace(facts, rates=rates)
         moves = (math.log(new / old) for new, old in zip(rates, facts.rates, strict=True))
         misses = (error for timing in timings for error in weighed_errors(timing, card))
@@ -72,7 +73,7 @@ def fit(timings: Sequence[Timing], facts: devices.Device) -> devices.Rates:
                 if (found := loss(trial)) < least:
                     best, least = trial, found
         step /= 2 if least > 0.99 * before else 1
-    return devices.Rates(*(float(f"{rate:.3g}") for rate in best))
+    return Rates(*(float(f"{rate:.3g}") for rate in best))
 
 
 def main() -> None:

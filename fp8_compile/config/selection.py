@@ -149,8 +149,6 @@ def lacks(device: devices.Device, recipe: Recipe | None) -> str | None:
         return f"there are no kernels for {device.name}"
     if not device.native and (matmuls != [recipe.output] or matmuls[0].left is not None):
         return f"there are no FP8 matmuls for {device.name}"
-    if not device.mx and any(
-        matmul.right and format_of(matmul.left).is_mxfp8 for matmul in matmuls
-    ):
+    if not device.mx and any(x.right and format_of(x.left).is_mxfp8 for x in matmuls):
         return f"there is no MXFP8 matmul for {device.name}"
     return None

@@ -56,12 +56,10 @@ def quantize_groups(
     x: Tensor,
     tiles: Tensor | None,
     starts: Tensor | None,
-    amax: Tensor | None,
     dtype: torch.dtype,
-    power_of_two: bool,
     tensorwise: bool,
     block: Sequence[int] | None,
-    *moved: Any,
+    **_: Any,
 ) -> tuple[Tensor, ...]:
     n_tiles = None if tiles is None else tiles.size(0)
     groups = x.size(0) if starts is None else starts.size(0) - 1
@@ -75,13 +73,7 @@ def quantize_groups(
     " bool rowwise, bool power_of_two) -> (Tensor, Tensor)"
 )
 def quantize_stack(
-    weight: Tensor,
-    size: Sequence[int],
-    stride: Sequence[int],
-    offset: int,
-    read_as: torch.dtype,
-    dtype: torch.dtype,
-    *_: Any,
+    weight: Tensor, size: Sequence[int], dtype: torch.dtype, **_: Any
 ) -> tuple[Tensor, Tensor]:
     rows = size[0] * size[1]
     return (
@@ -94,17 +86,7 @@ def quantize_stack(
     "(Tensor left, Tensor? left_scale, Tensor right, Tensor right_scale, Tensor? tiles,"
     " Tensor? starts, int height, ScalarType dtype, int fast_terms, int[]? blocks) -> Tensor"
 )
-def grouped_mm(
-    left: Tensor,
-    left_scale: Tensor | None,
-    right: Tensor,
-    right_scale: Tensor,
-    tiles: Tensor | None,
-    starts: Tensor | None,
-    height: int,
-    dtype: torch.dtype,
-    *_: Any,
-) -> Tensor:
+def grouped_mm(left: Tensor, right: Tensor, dtype: torch.dtype, **_: Any) -> Tensor:
     return left.new_empty(*left.shape[:-1], right.size(1), dtype=dtype)
 
 
@@ -113,12 +95,6 @@ def grouped_mm(
     " ScalarType dtype, int fast_terms, int[]? blocks) -> Tensor"
 )
 def grouped_sum_mm(
-    left: Tensor,
-    left_scale: Tensor,
-    right: Tensor,
-    right_scale: Tensor,
-    starts: Tensor,
-    dtype: torch.dtype,
-    *_: Any,
+    left: Tensor, right: Tensor, starts: Tensor, dtype: torch.dtype, **_: Any
 ) -> Tensor:
     return left.new_empty(starts.size(0) - 1, left.size(0), right.size(0), dtype=dtype)

@@ -99,10 +99,10 @@ def _run(inputs: Sequence[Tensor], vectors: Sequence[Tensor], text: str) -> list
     ]
 
 
-def _shapes(inputs: Sequence[Tensor], vectors: Sequence[Tensor], text: str) -> list[Tensor]:
-    program = Program.parse(text)
-    whole = program.values(inputs)[0]
-    return [part for job in program.jobs for part in _results(job, whole, vectors, shapes_of)]
+def _shapes(inputs: Sequence[Tensor], vectors: Sequence[Tensor], program: str) -> list[Tensor]:
+    parsed = Program.parse(program)
+    whole = parsed.values(inputs)[0]
+    return [part for job in parsed.jobs for part in _results(job, whole, vectors, shapes_of)]
 
 
 def _results(job: Job, x: Tensor, vectors: Sequence[Tensor], by: Any) -> Sequence[Tensor]:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from fp8_compile.compat import aot
+
 _LIBRARY = torch.library.Library("fp8", "DEF")
 # The functions that give result shapes, by op. They are much quicker than a fake call of the op.
 shapes_of = SimpleNamespace()
@@ -20,17 +22,20 @@ def define(
     shapes: Callable[..., Any],
     tags: Sequence[torch.Tag] = (torch.Tag.flexible_layout,),
 ) -> Any:
+    """`run` takes the op's arguments in order. `shapes` takes those that it needs, by name."""
     _LIBRARY.define(name + schema, tags=tuple(tags))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fp8::{name}", shapes, lib=_LIBRARY)
-    return getattr(torch.ops.fp8, name).default
+    op = getattr(torch.ops.fp8, name).default
+    names = [argument.name for argument in aot.schema_arguments(op)]
+
+    def by_name(*args: Any, **kwargs: Any) -> Any:
+        return shapes(**dict(zip(names, args, strict=False)), **kwargs)
+
+    setattr(shapes_of, name, by_name)
+    torch.library.register_fake(f"fp8::{name}", by_name, lib=_LIBRARY)
+    return op
 
 
 def define_from(references: ModuleType, schema: str) -> Callable[[Callable[..., Any]], Any]:
     """Decorate a function that gives an op's result shapes. The op runs its namesake reference."""
-
-    def decorate(shapes: Callable[..., Any]) -> Any:
-        setattr(shapes_of, shapes.__name__, shapes)
-        return define(shapes.__name__, schema, getattr(references, shapes.__name__), shapes)
-
-    return decorate
+    return lambda f: define(f.__name__, schema, getattr(references, f.__name__), f)

@@ -6,6 +6,7 @@ autograd, so none has a derivative.
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +19,7 @@ _define = partial(define_from, reference)
 
 
 @_define("(Tensor x, str[] over, Tensor?[]? factors=None) -> Tensor[]")
-def amax(
-    x: Tensor, over: Sequence[str], factors: Sequence[Tensor | None] | None = None
-) -> list[Tensor]:
+def amax(x: Tensor, over: Sequence[str], **_: Any) -> list[Tensor]:
     shapes = {"rows": (x.size(0), 1), "columns": (x.size(1), 1), "tensor": (1,)}
     return [x.new_empty(shapes[extent], dtype=torch.float32) for extent in over]
 
@@ -30,20 +29,13 @@ def amax(
     " Tensor? factor=None) -> (Tensor, Tensor)"
 )
 def quantize(
-    x: Tensor,
-    amax: Tensor,
-    dtype: torch.dtype,
-    power_of_two: bool,
-    transpose: bool,
-    factor: Tensor | None = None,
+    x: Tensor, amax: Tensor, dtype: torch.dtype, transpose: bool, **_: Any
 ) -> tuple[Tensor, Tensor]:
     return _data(x.T if transpose else x, dtype), amax.new_empty(amax.shape)
 
 
 @_define("(Tensor x, Tensor? scale, ScalarType dtype, bool power_of_two) -> (Tensor, Tensor)")
-def quantize_transposed(
-    x: Tensor, scale: Tensor | None, dtype: torch.dtype, power_of_two: bool
-) -> tuple[Tensor, Tensor]:
+def quantize_transposed(x: Tensor, dtype: torch.dtype, **_: Any) -> tuple[Tensor, Tensor]:
     return _data(x.T, dtype), x.new_empty(x.size(1), 1, dtype=torch.float32)
 
 
@@ -57,12 +49,7 @@ def snapshot(x: Tensor) -> Tensor:
     " Tensor? factor=None) -> (Tensor, Tensor)"
 )
 def quantize_blocks(
-    x: Tensor,
-    format: str,
-    dtype: torch.dtype,
-    power_of_two: bool,
-    transpose: bool,
-    factor: Tensor | None = None,
+    x: Tensor, format: str, dtype: torch.dtype, transpose: bool, **_: Any
 ) -> tuple[Tensor, Tensor]:
     lines, parsed = x.T if transpose else x, Format.parse(format)
     size = reference.scale_shape(lines.shape, True, parsed)
@@ -78,28 +65,23 @@ def quantize_blocks(
 def quantize_weight(
     weight: Tensor,
     size: Sequence[int],
-    stride: Sequence[int],
-    offset: int,
-    read_as: torch.dtype,
     dtype: torch.dtype,
     rowwise: bool,
-    power_of_two: bool,
     format: str | None = None,
+    **_: Any,
 ) -> tuple[Tensor, Tensor]:
     parsed = Format.parse(format)
-    shape = reference.scale_shape(size, rowwise, parsed)
-    return _data(weight.new_empty(size), dtype), weight.new_empty(shape, dtype=parsed.scale_dtype)
+    scale = weight.new_empty(reference.scale_shape(size, rowwise, parsed), dtype=parsed.scale_dtype)
+    return _data(weight.new_empty(size), dtype), scale
 
 
 @_define("(Tensor data, Tensor scale, SymInt columns, str? format, ScalarType dtype) -> Tensor")
-def dequantize_weight(
-    data: Tensor, scale: Tensor, columns: int, format: str | None, dtype: torch.dtype
-) -> Tensor:
+def dequantize_weight(data: Tensor, columns: int, dtype: torch.dtype, **_: Any) -> Tensor:
     return data.new_empty(data.size(0), columns, dtype=dtype)
 
 
 @_define("(Tensor data, Tensor scale, ScalarType dtype) -> Tensor")
-def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def dequantize(data: Tensor, dtype: torch.dtype, **_: Any) -> Tensor:
     return data.new_empty(data.shape, dtype=dtype)
 
 
@@ -107,16 +89,7 @@ def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     "(Tensor left, Tensor? left_scale, Tensor right, Tensor right_scale, Tensor? bias,"
     " ScalarType dtype, bool? fast_accum, str? format=None) -> Tensor"
 )
-def scaled_mm(
-    left: Tensor,
-    left_scale: Tensor | None,
-    right: Tensor,
-    right_scale: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    fast_accum: bool | None,
-    format: str | None = None,
-) -> Tensor:
+def scaled_mm(left: Tensor, right: Tensor, dtype: torch.dtype, **_: Any) -> Tensor:
     return left.new_empty(left.size(0), right.size(0), dtype=dtype)
 
 
@@ -127,14 +100,7 @@ SERVING_SCHEMA = (
 
 
 def serving_shapes(
-    left: Tensor,
-    left_scale: Tensor | None,
-    rights: Sequence[Tensor],
-    right_scales: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
-    dtype: torch.dtype,
-    fast_accum: bool | None,
-    format: str | None,
+    left: Tensor, rights: Sequence[Tensor], dtype: torch.dtype, **_: Any
 ) -> list[Tensor]:
     return [left.new_empty(left.size(0), right.size(0), dtype=dtype) for right in rights]
 

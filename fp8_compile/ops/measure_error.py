@@ -84,7 +84,7 @@ def _compare(
     return _like(result).copy_(result)
 
 
-def _like(result: Tensor, *_: object) -> Tensor:
+def _like(result: Tensor, **_: object) -> Tensor:
     return result.new_empty(result.shape)
 
 

@@ -43,10 +43,8 @@ def grouped_mm(
         left.get_size()[-1],
     )
     has_few_rows = height < TILE or left_scale is None
-    operands, run = (
-        _operands(left, left_scale, right, right_scale),
-        _run(n_terms, fast_terms, blocks),
-    )
+    operands = _operands(left, left_scale, right, right_scale)
+    run = _run(n_terms, fast_terms, blocks)
     # By default, a long sum is fast only if it is corrected afterwards. Else it goes in short runs.
     is_corrected = False
     if run < 0 < fast_terms and left_scale is not None:
@@ -76,9 +74,9 @@ def grouped_mm(
             tile = tile._replace(n=min(tile.n, 32), k=min(tile.k, 64 if height < TILE else 16))
         arguments |= {"K": tile.k, "STAGES": min(tile.stages, _FEW_ROW_STAGES)}
     else:
-        tile = _tile(facts, arguments["RUN"], blocks)
+        tile = _tile(facts, run, blocks)
         arguments |= {"K": tile.k, "STAGES": tile.stages, "TMA": is_persistent}
-        arguments["FLATTEN"] = is_persistent and arguments["RUN"] < 0 and _stores_quickly(out)
+        arguments["FLATTEN"] = is_persistent and run < 0 and _stores_quickly(out)
         arguments["BLOCK_LINES"] = blocks[0] if blocks else 0
     programs = tile_count(groups, height) * inductor.ceil_div(n_lines, tile.n)
     module = kernels("experts.matmul_kernels")
@@ -140,11 +138,8 @@ def _run(terms: Any, fast_terms: int, blocks: Sequence[int] | None) -> int:
     """The kernels' RUN."""
     if blocks:
         return 0
-    return (
-        -1
-        if fast_terms < 0 or inductor.known(terms <= fast_terms)
-        else min(fast_terms, SHORT_TERMS)
-    )
+    is_all_fast = fast_terms < 0 or inductor.known(terms <= fast_terms)
+    return -1 if is_all_fast else min(fast_terms, SHORT_TERMS)
 
 
 def _stores_quickly(out: TensorBox) -> bool:

@@ -196,11 +196,8 @@ def fp8_few_row_grouped_mm(
             group, start, end = tl.load(tiles_ptr + tile), tile, tile + 1
         else:
             group, start, end = _place(tile, tiles_ptr, group_rows, M)
-        own, own_end, width = (
-            group * n_lines + line,
-            (group + 1) * n_lines,
-            (n_terms + 15) // 16 * 16,
-        )
+        own, own_end = group * n_lines + line, (group + 1) * n_lines
+        width = (n_terms + 15) // 16 * 16
         # The weight is the dot's left operand, whose least height suits it better.
         acc, total = tl.zeros((N, M), tl.float32), tl.zeros((N, M), tl.float32)
         for k in tl.range(0, n_terms, K, num_stages=STAGES):

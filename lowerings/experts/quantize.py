@@ -87,9 +87,7 @@ def quantize_groups(
     if amax is not None:
         results[4] = contiguous_buffer(amax)
     elif not block:
-        full = inductor.lowerings[aten.full.default]
-        zeros = full(results[4].get_size(), 0.0, dtype=torch.float32, device=device)
-        results[4] = inductor.in_memory(zeros)
+        results[4] = inductor_ir.zeros(results[4].get_size(), device)
 
     is_short = sympy.sympify(n_columns).is_number and n_columns <= _LONGEST_HELD_ROW
     if takes_only_rows and is_plain and tiles is None and is_short and column_stride == 1:

@@ -309,11 +309,8 @@ def fp8_group_cast(
     elif column_data_ptr is not None:
         # A tile that no group needs is padding, and padding is zeros.
         spare = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[:, None]
-        place = (
-            spare.to(tl.int64) * (column_terms // 16 * 16)
-            + tile * ROWS
-            + tl.arange(0, ROWS)[None, :]
-        )
+        start_of_row = spare.to(tl.int64) * (column_terms // 16 * 16)
+        place = start_of_row + tile * ROWS + tl.arange(0, ROWS)[None, :]
         tl.store(column_data_ptr + place, 0.0, spare < n_columns)
 
 

@@ -1,6 +1,7 @@
 """scaled_mm with block scales. The kernel is chosen as the call runs, when all sizes are known."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,21 +30,19 @@ def run(
 ) -> Tensor:
     left, right, bias = aligned(left), aligned(right), None if bias is None else aligned(bias)
     facts, (m, k), n = devices.facts(left.device), left.shape, right.size(0)
-    parsed = Format.parse(format)
+    operands, parsed = (left, left_scale, right, right_scale, bias), Format.parse(format)
     if not (m and n and k):
         zeros = left.new_zeros(m, n, dtype=dtype)
         return zeros if bias is None else zeros + bias
     with torch.cuda.device_of(left):
-        if dtype in _HALF_TYPES and (
-            scales := _vendor_scales(left, left_scale, right, right_scale, parsed, facts)
-        ):
+        if dtype in _HALF_TYPES and (scales := _vendor_scales(operands, parsed, facts)):
             return call_vendor_scaled_mm(left, right.T, *scales, bias, out_dtype=dtype)
         out = left.new_empty(m, n, dtype=dtype)
         # Its result's rows must start on multiples of 16 bytes.
         is_blockwise = parsed.block in ((1, BLOCK), (BLOCK, BLOCK)) and parsed.scale == "float32"
         fits_hopper = facts.wgmma and is_blockwise and dtype in _HALF_TYPES and n % 8 == 0
         launch = _launch_on_hopper if fits_hopper else _launch_anywhere
-        launch(left, left_scale, right, right_scale, bias, out, parsed, facts)
+        launch(operands, out, parsed, facts)
     return out
 
 
@@ -52,9 +51,7 @@ block_mm = define(
     "(Tensor left, Tensor left_scale, Tensor right, Tensor right_scale, Tensor? bias,"
     " ScalarType dtype, str format) -> Tensor",
     run,
-    lambda left, left_scale, right, right_scale, bias, dtype, format: left.new_empty(
-        left.size(0), right.size(0), dtype=dtype
-    ),
+    lambda left, right, dtype, **_: left.new_empty(left.size(0), right.size(0), dtype=dtype),
 )
 
 
@@ -64,14 +61,10 @@ def aligned(x: Tensor) -> Tensor:
 
 
 def _vendor_scales(
-    left: Tensor,
-    left_scale: Tensor,
-    right: Tensor,
-    right_scale: Tensor,
-    format: Format,
-    facts: devices.Device,
+    operands: Sequence[Any], format: Format, facts: devices.Device
 ) -> tuple[Tensor, Tensor] | None:
     """The scales as torch._scaled_mm takes them, where it is right and no slower than ours."""
+    left, left_scale, right, right_scale, _ = operands
     (m, k), n = left.shape, right.size(0)
     if not facts.has_vendor_blocks or n % ALIGNMENT or not left.dtype == right.dtype == facts.e4m3:
         return None
@@ -99,20 +92,14 @@ def swizzled(scale: Tensor) -> Tensor:
 
 
 def _launch_anywhere(
-    left: Tensor,
-    left_scale: Tensor,
-    right: Tensor,
-    right_scale: Tensor,
-    bias: Tensor | None,
-    out: Tensor,
-    format: Format,
-    facts: devices.Device,
+    operands: Sequence[Any], out: Tensor, format: Format, facts: devices.Device
 ) -> None:
+    left, left_scale, _, right_scale, _ = operands
     (m, n), tile = out.shape, facts.block_matmul_tile
     assert format.block
     block, is_native = format.block, format.is_mxfp8 and facts.mx is not None
     kernels("matmul.blockwise_kernels").fp8_block_mm[(-(-m // tile.m) * -(-n // tile.n),)](
-        *(left, left_scale, right, right_scale, bias, out, m, n, left.size(1)),
+        *(*operands, out, m, n, left.size(1)),
         *left_scale.stride(),
         *right_scale.stride(),
         LINES=block[0],
@@ -129,15 +116,9 @@ def _launch_anywhere(
 
 
 def _launch_on_hopper(
-    left: Tensor,
-    left_scale: Tensor,
-    right: Tensor,
-    right_scale: Tensor,
-    bias: Tensor | None,
-    out: Tensor,
-    format: Format,
-    facts: devices.Device,
+    operands: Sequence[Any], out: Tensor, format: Format, facts: devices.Device
 ) -> None:
+    left, left_scale, right, right_scale, bias = operands
     sm90 = kernels("matmul.blockwise_sm90_kernels")
     (m, n), per_line = out.shape, format.block_rows == 1
     height, width, terms, wave = (

@@ -80,14 +80,14 @@ def _plan(
         step, tile = max(128, step * tile.n // lines), tile._replace(n=lines)
     elif block:
         step = min(step, block[1] & -block[1])
+    token_stride, step_stride = _strides(left_scale)
     arguments = {
         "x_ptr": left,
         "x_scale_ptr": left_scale,
         "n_tokens": tokens,
         "K": terms,
-        **dict(
-            zip(("x_scale_token_stride", "x_scale_step_stride"), _strides(left_scale), strict=True)
-        ),
+        "x_scale_token_stride": token_stride,
+        "x_scale_step_stride": step_stride,
         **_decoding(rights[0], scales[0], format),
         "RUN": -1 if left_scale is None or block else long_sums.run(fast_accum, facts, terms),
         "BLOCK_M": tile.m,

@@ -6,11 +6,9 @@ import torch
 
 from fp8_compile.compat import aot, inductor
 from fp8_compile.compat.inductor import TensorBox
-from fp8_compile.lowerings.quantize.inductor_ir import padded
+from fp8_compile.lowerings.quantize.inductor_ir import padded, zeros
 from fp8_compile.ops import fused_quantize
-from fp8_compile.ops.linear_reference import ALIGNMENT
-
-aten = torch.ops.aten
+from fp8_compile.ops import linear_reference as reference
 
 
 def columns_of_zeros(lengths: list[Any], device: torch.device) -> list[TensorBox]:
@@ -19,13 +17,13 @@ def columns_of_zeros(lengths: list[Any], device: torch.device) -> list[TensorBox
     node = inductor.current_node()
     # A CUDA graph may cover only a part of the graph, and would raise a copy of the buffer.
     if inductor.inductor_config.triton.cudagraphs or not _static_length(node):
-        buffer, start = _zeros(total, device), 0
+        buffer, start = zeros([total, 1], device), 0
     else:
         state, key = inductor.graph_state(), f"zeros on {device}"
         if key not in state:
             nodes = node.graph.find_nodes(op="call_function", target=fused_quantize.fused)
             own = (x for x in nodes if x.meta["val"][0].device == device)
-            state[key] = _zeros(sum(map(_static_length, own)), device), 0
+            state[key] = zeros([sum(map(_static_length, own)), 1], device), 0
         buffer, start = state[key]
         state[key] = buffer, start + total
     found = []
@@ -39,17 +37,9 @@ def _static_length(node: Any) -> int:
     """The zeros that a `fused` node takes, or none if that depends on the call."""
     jobs = fused_quantize.Program.parse(aot.named_arguments(node)["program"]).jobs
     results = node.meta["val"]
-    amaxes = results[2:] if jobs[0].op == "quantize_rows" else results[: _count_amaxes(jobs)]
+    n_amaxes = sum(job.op == "amax" for job in jobs)
+    amaxes = results[2:] if jobs[0].op == "quantize_rows" else results[:n_amaxes]
     lengths = [x.numel() for x in amaxes]
     if not all(isinstance(length, int) for length in lengths):
         return 0
-    return sum(-(-length // ALIGNMENT) * ALIGNMENT for length in lengths)
-
-
-def _count_amaxes(jobs: Any) -> int:
-    return sum(job.op == "amax" for job in jobs)
-
-
-def _zeros(length: Any, device: torch.device) -> TensorBox:
-    full = inductor.lowerings[aten.full.default]
-    return inductor.in_memory(full([length, 1], 0.0, dtype=torch.float32, device=device))
+    return sum(map(reference.padded, lengths))

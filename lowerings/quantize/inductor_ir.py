@@ -29,6 +29,11 @@ def is_rowwise(scale: Any) -> bool:
     return len(scale.shape) == 2
 
 
+def zeros(size: Sequence[Any], device: torch.device) -> TensorBox:
+    full = inductor.lowerings[aten.full.default]
+    return inductor.in_memory(full(size, 0.0, dtype=torch.float32, device=device))
+
+
 def amax(
     x: TensorBox, over: Sequence[str], factors: Sequence[TensorBox | None] | None = None
 ) -> list[TensorBox]:

@@ -184,11 +184,8 @@ def fp8_refresh_tables(
     if tl.load(stale_ptr + tl.program_id(0)) != 0:
         entry = table_ptr + tl.program_id(0) * FIELDS
         weight_ptr = tl.load(entry).to(tl.pointer_type(WEIGHT))
-        row_stride, column_stride, n_rows = (
-            tl.load(entry + 2),
-            tl.load(entry + 3),
-            tl.load(entry + 4),
-        )
+        row_stride, column_stride = tl.load(entry + 2), tl.load(entry + 3)
+        n_rows = tl.load(entry + 4)
         packed_ptr = tl.load(entry + 6).to(tl.pointer_type(tl.uint8))
         PER_BYTE: tl.constexpr = 8 // CODEC.bits
         columns, at = tl.arange(0, COLUMNS), tl.arange(0, COLUMNS // PER_BYTE)[None, :]
@@ -199,9 +196,7 @@ def fp8_refresh_tables(
             codes, tail = _encode(x, (columns < DIM)[None, :], CODEC)
             codes = tl.reshape(codes, (ROWS, COLUMNS // PER_BYTE, PER_BYTE))
             merged = tl.sum(codes << (tl.arange(0, PER_BYTE) * CODEC.bits)[None, None, :], 2)
-            row_ptr, live = (
-                packed_ptr + rows.to(tl.int64)[:, None] * WIDTH,
-                (rows < n_rows)[:, None],
-            )
+            row_ptr = packed_ptr + rows.to(tl.int64)[:, None] * WIDTH
+            live = (rows < n_rows)[:, None]
             tl.store(row_ptr + at, merged.to(tl.uint8), live & (at < SCALE_AT))
             tl.store(row_ptr + SCALE_AT + tail_at, (tail >> (8 * tail_at)).to(tl.uint8), live)

@@ -382,10 +382,9 @@ def _read_mx(scale, lines, terms, is_plain):
     return scale.view(torch.uint8).flatten()[line * steps + step if is_plain else at]
 
 
-def _hopper_block_mm(gpu, left, left_scale, right, right_scale, bias, out, format, _):
+def _hopper_block_mm(gpu, operands, out, format, _):
     """The interpreter does not run Gluon."""
     gpu.launches.append("fp8_hopper_block_mm")
-    operands = left, left_scale, right, right_scale, bias
     out.copy_(reference.scaled_mm(*operands, out.dtype, False, format.text))
 
 

@@ -1,6 +1,7 @@
 """The op `pack_looked_up`, which packs the rows that one look-up reads as a small table."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +16,7 @@ PADDING = 0
 
 
 def _results(
-    weight: Tensor,
-    size: Sequence[int],
-    stride: Sequence[int],
-    offset: int,
-    indices: Tensor,
-    format: str,
-    padding_index: int,
+    weight: Tensor, size: Sequence[int], indices: Tensor, format: str, **_: Any
 ) -> tuple[Tensor, Tensor]:
     width = layout_of(format, size[1]).width
     packed = weight.new_zeros(indices.numel() + 1, width, dtype=torch.uint8)
@@ -41,7 +36,7 @@ def _pack_looked_up(
 
     It never waits for the GPU, so a row that the format cannot hold decodes to NaN or infinity.
     """
-    packed, positions = _results(weight, size, stride, offset, indices, format, padding_index)
+    packed, positions = _results(weight, size, indices, format)
     table = weight.detach().as_strided(size, stride, weight.storage_offset() + offset)
     layout, wanted = layout_of(format, size[1]), indices.flatten()
     for chunk in row_reference.chunks(len(wanted), size[1], weight.device):

@@ -3,8 +3,8 @@
 They follow torch where `embedding_ops` follows FBGEMM: any index out of range is an error.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -53,9 +53,7 @@ def _pack_table(
     return pack_rows(weight.as_strided(size, stride, weight.storage_offset() + offset), format)
 
 
-def _packed(
-    weight: Tensor, size: Sequence[int], stride: Sequence[int], offset: int, format: str
-) -> Tensor:
+def _packed(weight: Tensor, size: Sequence[int], format: str, **_: Any) -> Tensor:
     return weight.new_empty(size[0], layout_of(format, size[1]).width, dtype=torch.uint8)
 
 
@@ -64,27 +62,30 @@ def _embedding(table: Tensor, indices: Tensor, format: str, dim: int, dtype: tor
     return row_reference.decode(rows, layout_of(format, dim), dtype).view(*indices.shape, dim)
 
 
-def _embedded(table: Tensor, indices: Tensor, format: str, dim: int, dtype: torch.dtype) -> Tensor:
+def _embedded(table: Tensor, indices: Tensor, dim: int, dtype: torch.dtype, **_: Any) -> Tensor:
     return table.new_empty(*indices.shape, dim, dtype=dtype)
 
 
-def _groups(arguments: Sequence[Any]) -> Iterator[list[Bag]]:
+def _groups(bags: Sequence[Bag], bags_per_result: Sequence[int]) -> list[Sequence[Bag]]:
     """The bags of each result. Several that share one lie side by side in it."""
-    bags = iter(from_arguments(arguments))
-    return (list(islice(bags, count)) for count in arguments[-2])
+    return [bags[start:end] for start, end in pairwise([0, *accumulate(bags_per_result)])]
 
 
-def _pooled(*arguments: Any) -> list[Tensor]:
-    return [
-        group[0].table.new_empty(group[0].batch(), sum(x.dim for x in group), dtype=arguments[-1])
-        for group in _groups(arguments)
-    ]
+def _result_for(group: Sequence[Bag], dtype: torch.dtype) -> Tensor:
+    return group[0].table.new_empty(group[0].batch(), sum(x.dim for x in group), dtype=dtype)
+
+
+def _pooled(bags_per_result: Sequence[int], dtype: torch.dtype, **fields: Any) -> list[Tensor]:
+    groups = _groups(from_arguments(list(fields.values())), bags_per_result)
+    return [_result_for(group, dtype) for group in groups]
 
 
 def _embedding_bags(*arguments: Any) -> list[Tensor]:
-    results, bags, outs = _pooled(*arguments), from_arguments(arguments), []
-    for result, group in zip(results, _groups(arguments), strict=True):
-        outs += result.split([bag.dim for bag in group], 1)
+    *fields, bags_per_result, dtype = arguments
+    bags, results, outs = from_arguments(fields), [], []
+    for group in _groups(bags, bags_per_result):
+        results.append(_result_for(group, dtype))
+        outs += results[-1].split([bag.dim for bag in group], 1)
     facts = devices.facts(results[0].device)
     if facts.runs_triton:
         launchers.embedding_bags(bags, outs, facts)

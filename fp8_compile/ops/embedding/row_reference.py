@@ -100,9 +100,8 @@ def _encode_sub_bytes(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 
 def _encode_e4m3(x: Tensor) -> tuple[Tensor, Tensor]:
     dtype = torch.float8_e4m3fn
-    largest = torch.finfo(dtype).max
     scale = reference.scale_of(x.abs().amax(1, keepdim=True), dtype, False)
-    return (x * scale.reciprocal()).clamp_(-largest, largest).to(dtype), scale
+    return reference.saturating_cast(x * scale.reciprocal(), dtype), scale
 
 
 def _encode_with_divisor(x: Tensor, codec: Codec, table_rows: int) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ They are opaque to `torch.compile`, so eager and compiled code give the same bit
 import functools
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ _LOOK_UP_ARGUMENTS = (
 )
 
 
-def _unpacked(packed: Tensor, format: str, layout: str, dim: int, dtype: torch.dtype) -> Tensor:
+def _unpacked(packed: Tensor, dim: int, dtype: torch.dtype, **_: Any) -> Tensor:
     return packed.new_empty(packed.size(0), dim, dtype=dtype)
 
 
@@ -35,17 +36,12 @@ def _unpack_rows(packed: Tensor, format: str, layout: str, dim: int, dtype: torc
 
 def _looked_up(
     storage: Tensor,
-    descriptors: Tensor,
-    remappings: Tensor | None,
     indices: Tensor,
     offsets: Tensor,
-    weights: Tensor | None,
-    variants: Sequence[int],
     dims: Sequence[int],
     pooled: bool,
-    repair_offsets: bool,
     dtype: torch.dtype,
-    n_faults: Tensor | None = None,
+    **_: Any,
 ) -> Tensor:
     if pooled:
         return storage.new_empty((offsets.numel() - 1) // len(dims), sum(dims), dtype=dtype)
@@ -73,7 +69,7 @@ def _look_up(
     give unspecified values, and still nothing is read outside a tensor.
     """
     inputs = storage, descriptors, remappings, indices, offsets, weights
-    out = _looked_up(*inputs, variants, dims, pooled, repair_offsets, dtype)
+    out = _looked_up(storage, indices, offsets, dims, pooled, dtype)
     compiled_for = tbe_descriptors.variants_from(tuple(variants))
     facts = devices.facts(storage.device)
     if facts.runs_triton:

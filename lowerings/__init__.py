@@ -1,4 +1,8 @@
-"""Inductor lowerings of the `fp8` ops, and their Triton kernels."""
+"""Inductor lowerings of the `fp8` ops, and their Triton kernels.
+
+Inductor copies the source of a kernel that it launches into the code that it generates. Such a
+kernel can therefore name only `tl` and other Triton functions, and no constant of its module.
+"""
 
 import functools
 from typing import Any

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from fp8_compile.config.devices import Device, fits_one_read
 from fp8_compile.config.options import Options
-from fp8_compile.config.recipes import Matmul, Operand, block_of, fast_terms
+from fp8_compile.config.recipes import Matmul, Operand, block_of, fast_k
 from fp8_compile.config.weight_format import format_of
 from fp8_compile.passes.family import Choice
 from fp8_compile.passes.graph.candidates import WeightMatmul
@@ -188,7 +188,7 @@ def _matmul(work: Work, role: str, matmul: Matmul | None, facts: Device) -> Time
         rate, host = rates.blocks, rates.host_blocks
         results = max(m * columns, rates.blocks_results)
     else:
-        rate = rates.fp8 * (1 if k <= fast_terms(matmul, role) else _PRECISE)
+        rate = rates.fp8 * (1 if k <= fast_k(matmul, role) else _PRECISE)
         host, results = rates.host_fp8, max(m * columns, rates.fp8_results)
         # A shared buffer has a scale for each row, whatever the recipe.
         by_rows = work.joined or "rowwise" in (matmul.left.granularity, matmul.right.granularity)

@@ -8,7 +8,7 @@ from torch import fx
 
 from fp8_compile.config import devices, selection
 from fp8_compile.config.options import Options
-from fp8_compile.config.recipes import RECIPES, Matmul, Recipe, as_served
+from fp8_compile.config.recipes import RECIPES, Matmul, Recipe, for_inference
 from fp8_compile.config.weight_format import Part
 from fp8_compile.model.graph_inputs import GraphInputs
 from fp8_compile.passes.graph.candidates import Candidate, Site
@@ -29,7 +29,7 @@ class Choice(Generic[C]):
 
     def matmuls(self) -> list[tuple[Site, Matmul]]:
         """The op's matmuls that the recipe quantizes."""
-        recipe = as_served(self.recipe) if self.recipe and self.op.is_served else self.recipe
+        recipe = for_inference(self.recipe) if self.recipe and self.op.is_served else self.recipe
         pairs = ((site, getattr(recipe, site.role, None)) for site in self.op.sites)
         return [(site, matmul) for site, matmul in pairs if matmul is not None]
 

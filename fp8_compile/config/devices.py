@@ -74,21 +74,21 @@ class Device:
     wgmma: bool = False
     # If it has MXFP8 instructions, how the vendor's matmul takes the scales: "plain" or "swizzled".
     mx: str | None = None
-    # The fewest lines of a left operand for which Triton uses them.
-    mx_lines: int = 32
+    # The fewest rows of a left operand for which Triton uses the MXFP8 instructions.
+    mx_rows: int = 32
     # From which version of CUDA or ROCm, and until which, the vendor's matmul takes block scales.
     vendor_blocks: tuple[Version, Version] | None = None
     # With row scales, the vendor's matmul runs so many square tiles at a time, of this side.
     row_scale_wave: tuple[int, int] | None = None
     # Bytes that one program may use.
     shared_memory: int = 64 * 1024
-    # For the work on one matrix, and for that on several.
+    # Each pair has a tile for light work on one matrix, and a tile for heavy work on several.
     amax_tiles: tuple[Tile, Tile] = (Tile(128, 64, 4), Tile(32, 64, 4, stages=3, steps=8))
     cast_tiles: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 64, 8, steps=2))
-    # For scales by blocks: along rows or, turned, along columns; and along both.
+    # For block scales: strips for a copy in one direction, and square tiles for both.
     block_strips: tuple[Tile, Tile] = (Tile(64, 128, 4), Tile(64, 128, 8))
     block_tiles: tuple[Tile, Tile] = (Tile(128, 128, 4), Tile(128, 128, 8))
-    # For both ways of several matrices that come from the same inputs, as a gate's gradients do.
+    # For both copies of several matrices that come from the same inputs, as a gate's gradients do.
     shared_strip: Tile = Tile(32, 128, 4)
     # A program that holds whole rows takes several short ones, or a long one in such pieces.
     rows_tile: Tile = Tile(1, 4096, 16, 4)
@@ -96,7 +96,7 @@ class Device:
     # A precise sum needs registers for a second accumulator.
     precise_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
     block_matmul_tile: MatmulTile = MatmulTile(128, 128, 128, 8, 3)
-    # For few tokens, by `m`. A tile serves the counts up to its own, and the last the rest.
+    # For few tokens, ordered by `m`. The first that is tall enough is used, or else the last.
     few_token_tiles: tuple[MatmulTile, ...] = (
         MatmulTile(16, 32, 256, 4, 3),
         MatmulTile(64, 32, 128, 4, 3),
@@ -212,7 +212,7 @@ DEVICES = {
     for device in (
         CPU,
         Device(name="sm80", shared_memory=99 * 1024),
-        # Before that version, its kernel can stall on any stream but the default one.
+        # Before torch 2.12, the vendor's row-scale kernel can stall on a side stream on sm89.
         replace(_SM89, truncates=True, drops_low_bits=True, vendor_rows=(2, 12)),
         _SM90,
         replace(
@@ -223,7 +223,7 @@ DEVICES = {
             row_scale_wave=None,
             mx="swizzled",
             vendor_blocks=((12, 8), _ANY_LATER),
-            mx_lines=128,
+            mx_rows=128,
         ),
         replace(_SM89, name="sm120", mx="swizzled", vendor_blocks=((12, 8), _ANY_LATER)),
         _GFX90A,
@@ -283,8 +283,8 @@ def _architecture(device: torch.device) -> str:
     return family if exact not in DEVICES and family in DEVICES else exact
 
 
-# Where one read for a plain copy and the columns' amax beats two. A longer row does not fit a
-# program's registers, and on a smaller matrix the programs' atomics outweigh the second read.
+# The sizes at which a rowwise copy and the columns' amax are faster in one read than in two. A
+# longer row does not fit in registers, and with fewer rows the atomics cost more than a read.
 ONE_READ_COLUMNS = range(512, 20480 + 1)
 ONE_READ_MIN_ROWS = 1024
 _FEWER_WITHOUT_ATOMICS = 8

@@ -25,7 +25,7 @@ KEYS = (
 @dataclass(frozen=True, kw_only=True)
 class Options:
     recipe: Recipe | None = RECIPES["rowwise"]
-    # Without one, a model with stored FP8 weights follows their scheme.
+    # Whether the user gave a recipe. If not, quantized weights follow their own scheme.
     has_recipe: bool = False
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()

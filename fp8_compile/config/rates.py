@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Rates(NamedTuple):
-    """What `passes/costs.py` reckons with. `python -m benchmarks.fit` finds them for a card."""
+    """These are an H100's. `python -m benchmarks.fit` measures them on another card."""
 
     # Multiplications in a microsecond: of 16-bit floats, and of FP8 in each kind of matmul.
     plain: float = 3.75e8
@@ -18,24 +18,24 @@ class Rates(NamedTuple):
     fp8_results: float = 8.89e5
     blocks_results: float = 1.18e6
     few_token_rows: float = 1690
-    # Scaling and storing an FP8 result takes as long as so many more terms of its sum.
+    # Scaling and storing an FP8 result takes as long as adding this much to K.
     fp8_terms: float = 407
     # Bytes in a microsecond.
     bytes: float = 2.58e6
-    # In passes over a tensor: what an amax apart costs, what a fused quantize spares, and what a
-    # merged grad_input spares for each part.
+    # Measured in passes over a tensor: the cost of a separate amax kernel, the saving of a fused
+    # quantize, and the saving for each part of a merged grad_input.
     again: float = 0.834
     fused: float = 1.42
     added: float = 3.38
-    # Microseconds that cost the GPU whatever the work: a quantize kernel, each kind of matmul, and
-    # keeping a graph's weights fresh.
+    # The GPU's fixed microseconds for a quantize kernel, for each kind of matmul, and for checking
+    # a graph's cached FP8 copies.
     launch: float = 0.777
     plain_launch: float = 3.01
     fp8_launch: float = 4.73
     few_token_launch: float = 3.5
     refresh: float = 5.08
-    # And the host, in training: a step of one graph, each kind of matmul, a quantize kernel and
-    # any other op.
+    # The host's microseconds in training: for a step of one graph, for each kind of matmul, for a
+    # quantize kernel and for any other op.
     host_call: float = 418
     host_plain: float = 52.8
     host_fp8: float = 60

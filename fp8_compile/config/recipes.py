@@ -13,19 +13,19 @@ GRANULARITIES = ("tensorwise", "rowwise")
 # An Operand with this granularity asks for MXFP8.
 MX_BLOCK = (1, 32)
 BLOCKS = ((1, 128), (128, 128), MX_BLOCK)
-# Fast accumulation drops low bits, which biases a long sum of products of one sign. Up to
-# SHORT_TERMS terms, that stays below FP8's own noise. Up to FAST_TERMS it does so if an operand's
-# signs are mixed, which the device checks. Those of grad_weight's operands often are not.
-SHORT_TERMS, FAST_TERMS = 1024, 16384
+# Fast accumulation drops low bits, which biases a sum of products of one sign: 16384 of them come
+# out 23% low, while 1024 still give 35 dB. So it is safe up to a K of SHORT_K. Up to FAST_K it is
+# safe if an operand's signs are mixed, which the device checks and grad_weight's often are not.
+SHORT_K, FAST_K = 1024, 16384
 
 
 @dataclass(frozen=True, kw_only=True)
 class Operand:
     """How one side of a matmul is quantized.
 
-    A `"rowwise"` scale covers one line along the contraction dimension, and a `"tensorwise"` one
-    the whole operand. A pair such as `(1, 128)` is a block of so many lines, and of so many terms
-    along them. `power_of_two` rounds scales up to a power of two.
+    A `"rowwise"` scale covers one row along the contraction dimension K, and a `"tensorwise"` one
+    the whole operand. A pair such as `(1, 128)` is a block of so many rows and columns, where the
+    columns run along K. `power_of_two` rounds scales up to a power of two.
     """
 
     dtype: str = "e4m3"
@@ -90,10 +90,10 @@ class Matmul:
             )
 
 
-def fast_terms(matmul: Matmul, role: str) -> float:
-    """The longest sum of a linear's matmul that takes fast accumulation."""
+def fast_k(matmul: Matmul, role: str) -> float:
+    """The largest K for which one of a linear's matmuls uses fast accumulation."""
     if matmul.fast_accum is None:
-        return 0 if role == "grad_weight" else FAST_TERMS
+        return 0 if role == "grad_weight" else FAST_K
     return math.inf if matmul.fast_accum else 0
 
 
@@ -164,10 +164,10 @@ def recipe_name(recipe: Recipe) -> str | None:
     return next((name for name, named in RECIPES.items() if named == recipe), None)
 
 
-def as_served(recipe: Recipe) -> Recipe:
+def for_inference(recipe: Recipe) -> Recipe:
     """Without gradients, the rowwise and blockwise recipes leave their scales unrounded.
 
-    A line's largest value is then exact, which the outliers of a trained model repay.
+    Each row's largest value is then exact, which helps with the outliers of a trained model.
     """
     if recipe.output not in (_BY_ROWS, _BY_BLOCKS) or recipe_name(recipe) is None:
         return recipe

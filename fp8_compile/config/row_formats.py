@@ -14,7 +14,7 @@ WORD = 4
 class Codec:
     """How the codes of a row become values. Kernels are compiled once for each."""
 
-    # Of one code. 16 and 32 are IEEE floats.
+    # The size of one code. Codes of 16 and 32 bits are IEEE floats.
     bits: int
     # 0 where codes are unsigned integers, whose rows have a bias after the scale.
     exponent_bits: int = 0

@@ -141,7 +141,7 @@ def _no_recipe(recipe: Recipe | None, override: str | None) -> str | None:
 
 
 def lacks(device: devices.Device, recipe: Recipe | None) -> str | None:
-    """What a GPU would need, and has not, to run a recipe without emulating it."""
+    """Why a GPU cannot run a recipe without emulating it, or None if it can."""
     if recipe is None or device is devices.CPU:
         return None
     matmuls = list(filter(None, (getattr(recipe, role) for role in ROLES)))

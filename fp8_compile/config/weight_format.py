@@ -13,8 +13,8 @@ from fp8_compile.config.recipes import (
     RECIPES,
     Operand,
     Recipe,
-    as_served,
     block_of,
+    for_inference,
     recipe_name,
 )
 
@@ -89,7 +89,7 @@ def format_of(operand: Operand | None) -> Format:
 
 @dataclass(frozen=True, kw_only=True)
 class Scheme:
-    """`recipe.output.right` describes the stored scales, unless `block` does."""
+    """How a weight is quantized: as `recipe.output.right`, unless `block` gives another block."""
 
     recipe: Recipe
     # The rows and columns that one scale covers. A block that no recipe has runs weight-only.
@@ -115,7 +115,7 @@ class Scheme:
 
     @property
     def weight(self) -> Operand:
-        output = as_served(self.recipe).output
+        output = for_inference(self.recipe).output
         assert output is not None and output.right is not None
         return output.right
 
@@ -148,7 +148,7 @@ def _forward(recipe: Recipe) -> list[tuple[str, object] | None]:
 
 
 class Part(NamedTuple):
-    """The arguments of one `quantize_weight`, with the weight as a position among the inputs."""
+    """One cached FP8 copy: the arguments of its `quantize_weight`, with the weight's position."""
 
     input: int
     size: tuple[int, ...]
@@ -159,5 +159,5 @@ class Part(NamedTuple):
     rowwise: bool
     power_of_two: bool
     format: Format = PLAIN_FP8
-    # Set for a `pack_table` instead, whose rows hold their own scales.
+    # This is set for a `pack_table` instead, whose rows hold their own scales.
     row_format: str | None = None

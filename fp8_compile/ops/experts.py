@@ -1,4 +1,4 @@
-"""The graph nodes for experts: their schemas and result shapes. See `expert_reference`."""
+"""The ops for experts: their schemas and result shapes. `experts_reference` explains them."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,7 +16,7 @@ _define = partial(define_from, experts_reference)
 
 @_define("(Tensor left, Tensor right, Tensor ends) -> Tensor")
 def grouped_matmul(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """In high precision. It is put in above autograd, so it alone has a derivative."""
+    """This op is in high precision. It is inserted above autograd, so it has a derivative."""
     groups = [ends.size(0)] if right.dim() == 2 else []
     return left.new_empty(*groups, left.size(0), right.size(-1))
 
@@ -84,7 +84,7 @@ def quantize_stack(
 
 @_define(
     "(Tensor left, Tensor? left_scale, Tensor right, Tensor right_scale, Tensor? tiles,"
-    " Tensor? starts, int height, ScalarType dtype, int fast_terms, int[]? blocks) -> Tensor"
+    " Tensor? starts, int height, ScalarType dtype, int fast_k, int[]? blocks) -> Tensor"
 )
 def grouped_mm(left: Tensor, right: Tensor, dtype: torch.dtype, **_: Any) -> Tensor:
     return left.new_empty(*left.shape[:-1], right.size(1), dtype=dtype)
@@ -92,7 +92,7 @@ def grouped_mm(left: Tensor, right: Tensor, dtype: torch.dtype, **_: Any) -> Ten
 
 @_define(
     "(Tensor left, Tensor left_scale, Tensor right, Tensor right_scale, Tensor starts,"
-    " ScalarType dtype, int fast_terms, int[]? blocks) -> Tensor"
+    " ScalarType dtype, int fast_k, int[]? blocks) -> Tensor"
 )
 def grouped_sum_mm(
     left: Tensor, right: Tensor, starts: Tensor, dtype: torch.dtype, **_: Any

@@ -1,7 +1,7 @@
 """The arithmetic of the ops for experts in plain torch. The CPU runs it, and the kernels match it.
 
 A *group* is one expert's matrix: an element of a stack `[groups, rows, columns]`, or a run of a
-matrix's rows that a plan describes. Each is quantized as `reference` would quantize it alone.
+matrix's rows that a plan describes. Each is quantized alone, as in `linear_reference`.
 
 A plan cuts every run into tiles of rows. `tiles[i]` is (group, first row, end row), and `starts[g]`
 is a group's (first tile, first row), with one more entry for where the last group ends.
@@ -17,12 +17,12 @@ from torch import Tensor
 from fp8_compile.config.weight_format import Format
 from fp8_compile.ops import linear_reference as reference
 
-# The rows in a tile of a plan for quantizing. Each tile fills as many terms of a transposed copy.
+# The rows in a tile of a plan for quantizing. Each tile fills as many columns of a transposed copy.
 TILE = 128
 
 
 def most_tiles(groups: Any, rows: Any, height: int) -> Any:
-    """The length of `tiles`, which must do for any sizes of the groups."""
+    """The length of `tiles`, which must suffice however the rows are split into groups."""
     return torch.sym_max(1, torch.sym_min(rows, (rows + groups * (height - 1)) // height))
 
 
@@ -59,8 +59,8 @@ def quantized_shapes(
 ) -> list[list[Any]]:
     """The shapes of `quantize_groups`' results. `n_tiles` is None for a stack."""
 
-    def steps(terms: Any) -> Any:
-        return (terms + block[1] - 1) // block[1] if block else 1
+    def steps(k: Any) -> Any:
+        return (k + block[1] - 1) // block[1] if block else 1
 
     *stack, height, columns = shape
     rows = height * groups if stack else height
@@ -95,11 +95,11 @@ def quantize_groups(
 ) -> tuple[Tensor, ...]:
     """`data` and `scale` of each group, the same of its transpose, and the amax behind them.
 
-    A scale is stored for every line, as `[blocks along a line, lines]`. The transposes of a plan's
+    Every row of a copy has its scales, as `[blocks along K, rows]`. The transposes of a plan's
     groups lie side by side, zero-padded to whole tiles. The amax is each group's, or each group's
     columns' and then each row's. A call for a later copy may pass it back in.
 
-    A copy's factor is as in `reference`: `[1, groups * columns]` for the plain one, and `[1, rows]`
+    A copy's factor is as for a linear: `[1, groups * columns]` for the plain one, and `[1, rows]`
     for the transposed one. The copy that is `unscaled`, "plain" or "transposed", has the other's
     bytes and scales of one, as in `reference.quantize_transposed`. Its amax is not defined.
     """
@@ -117,14 +117,14 @@ def quantize_groups(
         found.copy_(amax)
     for index, (group, (tile, row)) in enumerate(zip(groups, bounds, strict=False)):
         rows, own = slice(row, row + len(group)), slice(index * columns, (index + 1) * columns)
-        lines = [
-            y if factor is None else y.float() * factor[:, terms]
-            for y, factor, terms in ((group, plain_factor, own), (group.T, transposed_factor, rows))
+        matrices = [
+            y if factor is None else y.float() * factor[:, ks]
+            for y, factor, ks in ((group, plain_factor, own), (group.T, transposed_factor, rows))
         ]
         if block:
             # Experts have float32 scales with every block, and each row holds its block's scale.
             settings = Format(block=(block[0], block[1])).text, dtype, power_of_two, False
-            pairs = (reference.quantize_blocks(y, *settings) for y in lines)
+            pairs = (reference.quantize_blocks(y, *settings) for y in matrices)
             copies = [(y, scales.repeat_interleave(block[0], 0)[: len(y)]) for y, scales in pairs]
         else:
             row_amax, column_amax = found[len(groups) * columns :][rows], found[own]
@@ -132,14 +132,16 @@ def quantize_groups(
                 row_amax = column_amax = found[index : index + 1]
             if amax is None:
                 over = ["tensor" if tensorwise else "rows"]
-                row_amax[:], column_amax[:] = (reference.amax(y, over)[0].flatten() for y in lines)
+                row_amax[:], column_amax[:] = (
+                    reference.amax(y, over)[0].flatten() for y in matrices
+                )
             copies = [
                 reference.quantize(y, known.view(-1, 1), dtype, power_of_two, False)
-                for y, known in zip(lines, (row_amax, column_amax), strict=True)
+                for y, known in zip(matrices, (row_amax, column_amax), strict=True)
             ]
             if unscaled:
                 side = unscaled == "transposed"
-                given = lines[not side], copies[not side][1]
+                given = matrices[not side], copies[not side][1]
                 copies[side] = reference.quantize_transposed(*given, dtype, power_of_two)
         (plain, plain_scale), (turned, turned_scale) = copies
         data.flatten(0, -2)[rows], scale[:, rows] = plain, plain_scale.T
@@ -173,27 +175,27 @@ def grouped_mm(
     starts: Tensor | None,
     height: int,
     dtype: torch.dtype,
-    fast_terms: int,
+    fast_k: int,
     blocks: Sequence[int] | None,
 ) -> Tensor:
     """Each group of `left` times the transpose of its matrix in the stack `right`.
 
     With `tiles` and no `starts`, `tiles` is the group of each row. A row of no group gives zeros.
-    `blocks` is (lines of `right`, terms) that one of its scales covers.
+    `blocks` gives the rows and columns of `right` that one of its scales covers.
     """
-    rows, lines = left.flatten(0, -2), right.size(1)
+    rows, n = left.flatten(0, -2), right.size(1)
     if tiles is None:
         runs = [(g, g * left.size(1), (g + 1) * left.size(1)) for g in range(len(left))]
     elif starts is None:
         runs = [(group, row, row + 1) for row, group in enumerate(tiles.tolist())]
     else:
         runs = [(g, *run) for g, run in enumerate(pairwise(starts[:, 1].tolist()))]
-    product = left.new_zeros(len(rows), lines, dtype=dtype)
+    product = left.new_zeros(len(rows), n, dtype=dtype)
     for group, start, end in runs:
         scale = None if left_scale is None else left_scale[:, start:end]
-        own = right_scale[:, group * lines : (group + 1) * lines]
+        own = right_scale[:, group * n : (group + 1) * n]
         product[start:end] = _product(rows[start:end], scale, right[group], own, blocks)
-    return product.view(*left.shape[:-1], lines)
+    return product.view(*left.shape[:-1], n)
 
 
 def grouped_sum_mm(
@@ -203,7 +205,7 @@ def grouped_sum_mm(
     right_scale: Tensor,
     starts: Tensor,
     dtype: torch.dtype,
-    fast_terms: int,
+    fast_k: int,
     blocks: Sequence[int] | None,
 ) -> Tensor:
     """For each group of two transposed copies, `left @ right.T`. An empty group gives zeros."""
@@ -225,8 +227,8 @@ def _product(
 ) -> Tensor:
     total = left.new_zeros(len(left), len(right), dtype=torch.float32)
     for step, scale in enumerate(right_scale):
-        terms = slice(step * blocks[1], (step + 1) * blocks[1]) if blocks else slice(None)
+        ks = slice(step * blocks[1], (step + 1) * blocks[1]) if blocks else slice(None)
         own = None if left_scale is None else left_scale[step, :, None]
-        a, b = left[:, terms], right[:, terms]
+        a, b = left[:, ks], right[:, ks]
         total += reference.scaled_mm(a, own, b, scale[:, None], None, torch.float32, False)
     return total

@@ -37,13 +37,14 @@ class Step(NamedTuple):
 
 
 class Job(NamedTuple):
-    """One of `ops` on a value, or its columns' sums. The inputs are the first values."""
+    """An amax, a quantize or a column sum of one value. The inputs are the first values."""
 
     op: str
     value: int
-    # For `amax`. `quantize_rows` may also find the columns', for a later transposed copy.
+    # What an amax covers. With "columns", `quantize_rows` finds that amax for a later copy.
     extent: str = ""
-    # For the others. `amax` is a position among the vectors, of the scale in `quantize_transposed`.
+    # The fields of the quantize ops. `amax` is a position among the vectors. For
+    # `quantize_transposed`, that vector is the rows' scale.
     dtype: str = ""
     power_of_two: bool = False
     transpose: bool = False

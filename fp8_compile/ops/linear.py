@@ -1,7 +1,7 @@
-"""The graph nodes `torch.ops.fp8.*`: their schemas and result shapes.
+"""The ops `torch.ops.fp8.*` for linears: their schemas and result shapes.
 
-Each op runs as its namesake in `reference` unless a lowering replaces it. They are inserted below
-autograd, so none has a derivative.
+Each op runs as its namesake in `linear_reference` unless a lowering replaces it. They are inserted
+below autograd, so none has a derivative.
 """
 
 from collections.abc import Sequence
@@ -51,11 +51,11 @@ def snapshot(x: Tensor) -> Tensor:
 def quantize_blocks(
     x: Tensor, format: str, dtype: torch.dtype, transpose: bool, **_: Any
 ) -> tuple[Tensor, Tensor]:
-    lines, parsed = x.T if transpose else x, Format.parse(format)
-    size = reference.scale_shape(lines.shape, True, parsed)
+    matrix, parsed = x.T if transpose else x, Format.parse(format)
+    size = reference.scale_shape(matrix.shape, True, parsed)
     strides = (1, size[0]) if reference.has_column_major_scales(parsed) else (size[1], 1)
     scale = x.new_empty_strided(size, strides, dtype=parsed.scale_dtype)
-    return _data(lines, dtype), scale
+    return _data(matrix, dtype), scale
 
 
 @_define(
@@ -108,5 +108,5 @@ def serving_shapes(
 serving_mm = define("serving_mm", SERVING_SCHEMA, reference.serving_mm, serving_shapes)
 
 
-def _data(lines: Tensor, dtype: torch.dtype) -> Tensor:
-    return lines.new_empty(lines.size(0), reference.padded(lines.size(1)), dtype=dtype)
+def _data(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    return matrix.new_empty(matrix.size(0), reference.padded(matrix.size(1)), dtype=dtype)

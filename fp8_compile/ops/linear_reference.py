@@ -1,12 +1,11 @@
-"""The arithmetic of every op in plain torch. The CPU runs it, and the kernels must match it.
+"""The arithmetic of the linears' ops in plain torch. The CPU runs it, and kernels must match it.
 
-A quantized matrix is `data` and `scale`, with value = data * scale. Each line of `data` runs along
-a matmul's contraction dimension and is zero-padded to a multiple of 16. `scale` is float32, of
-shape `[lines, 1]`, or `[1]` where one covers the tensor. Where one covers a block, there is a row
-of them for each row of blocks. Those of MXFP8 are e8m0, held as uint8: a float32's exponent.
+A quantized matrix is `data` and `scale`, with value = data * scale. Each row of `data` runs along a
+matmul's K and is zero-padded to a multiple of 16. `scale` is `[rows, 1]`, `[1]` for the whole
+tensor, or a matrix with an entry for each block. An op's `format` is a `Format.text`.
 
-A `factor` is float32, of shape `[terms, 1]`. It multiplies each term of every line before the lines
-are measured or cast. That is how a gradient takes over the scales of a matmul's other operand.
+A `factor` is float32 `[K, 1]`. It multiplies each column before the rows are measured or cast. That
+is how a gradient takes over the scales of a matmul's other operand.
 """
 
 import struct
@@ -54,9 +53,9 @@ def scale_values(scale: Tensor, format: Format) -> Tensor:
     return (scale.int() << 23).view(torch.float32) if format.scale == "e8m0" else scale
 
 
-def _lines(x: Tensor, transpose: bool, factor: Tensor | None) -> Tensor:
-    lines = x.T if transpose else x
-    return lines if factor is None else lines.float() * factor.T
+def _oriented(x: Tensor, transpose: bool, factor: Tensor | None) -> Tensor:
+    matrix = x.T if transpose else x
+    return matrix if factor is None else matrix.float() * factor.T
 
 
 def amax(
@@ -67,15 +66,15 @@ def amax(
     `factors` has an entry for each of `over`.
     """
 
-    def reduce(lines: Tensor) -> Tensor:
-        if lines.size(1) == 0:
-            return lines.new_zeros(lines.size(0), 1, dtype=torch.float32)
-        return lines.abs().amax(1).float().view(-1, 1)
+    def reduce(matrix: Tensor) -> Tensor:
+        if matrix.size(1) == 0:
+            return matrix.new_zeros(matrix.size(0), 1, dtype=torch.float32)
+        return matrix.abs().amax(1).float().view(-1, 1)
 
     return [
         reduce(x.reshape(1, x.numel())).view(1)
         if extent == "tensor"
-        else reduce(_lines(x, extent == "columns", factor))
+        else reduce(_oriented(x, extent == "columns", factor))
         for extent, factor in zip_longest(over, factors or ())
     ]
 
@@ -113,27 +112,29 @@ def quantize(
 ) -> tuple[Tensor, Tensor]:
     """`x`, or its transpose, as `data` and `scale`."""
     scale = scale_of(amax, dtype, power_of_two)
-    return saturating_cast(_padded(_lines(x, transpose, factor)) * scale.reciprocal(), dtype), scale
+    return saturating_cast(
+        _padded(_oriented(x, transpose, factor)) * scale.reciprocal(), dtype
+    ), scale
 
 
 def quantize_transposed(
     x: Tensor, scale: Tensor | None, dtype: torch.dtype, power_of_two: bool
 ) -> tuple[Tensor, Tensor]:
-    """The transpose of the `data` that has this `scale` for each row of `x`, and scales of one.
+    """Quantize `x` with its rows' `scale`, and return the transposed data with scales of one.
 
-    `scale` is left for the other operand to take as its `factor`. With none, `x` is that `data`.
+    The other operand takes `scale` as its `factor`. With no `scale`, `x` is the data already.
     """
-    lines = _lines(x, True, None if scale is None else scale.reciprocal())
-    return saturating_cast(_padded(lines), dtype), x.new_ones(x.size(1), 1, dtype=torch.float32)
+    matrix = _oriented(x, True, None if scale is None else scale.reciprocal())
+    return saturating_cast(_padded(matrix), dtype), x.new_ones(x.size(1), 1, dtype=torch.float32)
 
 
-def _padded(lines: Tensor) -> Tensor:
-    return F.pad(lines.float(), (0, padded(lines.size(1)) - lines.size(1)))
+def _padded(matrix: Tensor) -> Tensor:
+    return F.pad(matrix.float(), (0, padded(matrix.size(1)) - matrix.size(1)))
 
 
-def saturating_cast(lines: Tensor, dtype: torch.dtype) -> Tensor:
+def saturating_cast(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     largest = torch.finfo(dtype).max
-    return lines.clamp_(-largest, largest).to(dtype, memory_format=torch.contiguous_format)
+    return matrix.clamp_(-largest, largest).to(dtype, memory_format=torch.contiguous_format)
 
 
 def snapshot(x: Tensor) -> Tensor:
@@ -149,13 +150,13 @@ def quantize_blocks(
     transpose: bool,
     factor: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`x`, or its transpose, with a scale for each `block` of so many lines and terms."""
-    lines, parsed = _lines(x, transpose, factor), Format.parse(format)
+    """Quantize `x`, or its transpose, with a scale for each block of the format."""
+    matrix, parsed = _oriented(x, transpose, factor), Format.parse(format)
     assert parsed.block
-    (n_lines, n_terms), (height, width) = lines.shape, parsed.block
-    down, across = scale_shape(lines.shape, True, parsed)
-    lines = F.pad(lines.float(), (0, -n_terms % width, 0, -n_lines % height))
-    blocks = lines.reshape(down, height, across, width)
+    (n_rows, n_columns), (height, width) = matrix.shape, parsed.block
+    down, across = scale_shape(matrix.shape, True, parsed)
+    matrix = F.pad(matrix.float(), (0, -n_columns % width, 0, -n_rows % height))
+    blocks = matrix.reshape(down, height, across, width)
     found = blocks.abs().amax((1, 3))
     if parsed.scale == "e8m0":
         scale = exponent_of(found, dtype)
@@ -165,8 +166,8 @@ def quantize_blocks(
     else:
         scale = scale_of(found, dtype, power_of_two)
         inverse = scale.reciprocal()
-    scaled = (blocks * inverse[:, None, :, None]).reshape(lines.shape)
-    data = saturating_cast(scaled[:n_lines, : padded(n_terms)], dtype)
+    scaled = (blocks * inverse[:, None, :, None]).reshape(matrix.shape)
+    data = saturating_cast(scaled[:n_rows, : padded(n_columns)], dtype)
     return data, scale.T.contiguous().T if has_column_major_scales(parsed) else scale.contiguous()
 
 
@@ -207,8 +208,8 @@ def quantize_weight(
     format: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`quantize_matrix` of a view of `weight` that starts `offset` elements after it."""
-    lines = weight.as_strided(size, stride, weight.storage_offset() + offset)
-    return quantize_matrix(lines.to(read_as), dtype, rowwise, power_of_two, Format.parse(format))
+    matrix = weight.as_strided(size, stride, weight.storage_offset() + offset)
+    return quantize_matrix(matrix.to(read_as), dtype, rowwise, power_of_two, Format.parse(format))
 
 
 def _pieces(matrix: Tensor, multiple: int = 1) -> list[slice]:
@@ -229,7 +230,7 @@ def dequantize(
 def dequantize_weight(
     data: Tensor, scale: Tensor, columns: int, format: str | None, dtype: torch.dtype
 ) -> Tensor:
-    """`dequantize`, less the padding. With `block`, a scale covers so many rows and columns."""
+    """`dequantize` for any format, without the padding after `columns`."""
     result, parsed = data.new_empty(data.size(0), columns, dtype=dtype), Format.parse(format)
     if block := parsed.block:
         scale = scale_values(scale, parsed).repeat_interleave(block[0], 0)[: data.size(0)]
@@ -253,8 +254,8 @@ def scaled_mm(
 ) -> Tensor:
     """(left * left_scale) @ (right * right_scale).T + bias, summed in float32 and rounded once.
 
-    With no `left_scale`, `left` is in high precision and unpadded. `block` is what a scale of
-    `right` covers. One of `left` then covers as many terms, in one line.
+    With no `left_scale`, `left` is in high precision and unpadded. `format` is that of
+    `right`. The blocks of `left` are as wide as its blocks, and one row high.
 
     `fast_accum` is for the kernels. None allows it wherever the operands' signs make it harmless.
     """

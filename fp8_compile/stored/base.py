@@ -27,7 +27,7 @@ def geometry(x: Tensor, transposed: bool = False) -> Geometry:
     return tuple(x.shape)[::step], x.stride()[::step], x.storage_offset()
 
 
-# As a parameter's are. Torch cannot trace a view of a subclass whose offset is dynamic.
+# Its sizes are static like a parameter's, since torch cannot trace a view at a dynamic offset.
 @dynamo.with_static_sizes
 class StoredTensor(Tensor):
     """A view of a matrix that is held in fewer bits, and acts as a read-only float tensor.
@@ -40,7 +40,7 @@ class StoredTensor(Tensor):
     twice, which a step of decoding feels.
     """
 
-    # The first has a row for each row of the matrix.
+    # The names of the constructor's fields. The first is a tensor with the matrix's rows.
     _FIELDS: ClassVar[tuple[str, ...]]
     # For errors: what it is, and what to do instead of writing to it.
     _WHAT: ClassVar[str]
@@ -52,7 +52,7 @@ class StoredTensor(Tensor):
     __torch_function__ = NO_TORCH_FUNCTION
 
     def __init__(self, *_: Any) -> None:
-        # Here, because every way of giving a model a quantized weight makes one of these.
+        # Every way of giving a model a quantized weight comes through here.
         patches.patch_save_pretrained(StoredTensor)
 
     def dequantize(self) -> Tensor:
@@ -104,7 +104,7 @@ class StoredTensor(Tensor):
         return self._parts()[0].is_shared()
 
     def storage(self) -> Any:
-        # What safetensors asks for first.
+        # Safetensors calls this first, so its users see this error.
         raise RuntimeError(
             f"A {self._WHAT} has no float storage. Save the model with "
             "fp8_compile.save_checkpoint, or take the values with weight.dequantize()."
@@ -117,7 +117,7 @@ class StoredTensor(Tensor):
         return [x for x in self._fields() if isinstance(x, Tensor)]
 
     def _rows(self) -> int:
-        """Of the whole matrix."""
+        """The number of rows in the whole matrix, whichever part this view covers."""
         return getattr(self, self._FIELDS[0]).size(0)
 
     def _is_whole(self) -> bool:
@@ -214,7 +214,7 @@ def _lazy_view(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _stays_stored(stored: StoredTensor, kwargs: dict[str, Any]) -> bool:
-    """Whether a copy with these arguments can be stored in the same way."""
+    """Whether a copy with these arguments can stay quantized."""
     same_layout = kwargs.get("memory_format") in (None, torch.preserve_format)
     return (
         stored._is_whole()
@@ -231,7 +231,7 @@ def _copy_into(stored: StoredTensor, source: Tensor) -> Tensor:
         source = source.dequantize() if isinstance(source, StoredTensor) else source
         source = source.expand(stored.shape)
         is_real = type(stored._parts()[0]) is Tensor and not (stored.is_meta or source.is_meta)
-        # As when DDP sends every weight from the first rank. Quantizing again might change it.
+        # DDP broadcasts every weight's own values. Quantizing those again might change them.
         if is_real and stored._has_values(source):
             return stored
     stored._overwrite(source)

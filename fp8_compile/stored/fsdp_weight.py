@@ -67,7 +67,7 @@ class ShardedWeight(Tensor):
         shard, start = _placed(self.floats.to(policy.param_dtype or self.dtype), size, mesh)
         block = self.scheme.block
         blocks, inside, own = _in_blocks(shard, start, block)
-        # As in training: `scheme.weight` leaves the scales of a served weight unrounded.
+        # Scales round as in training. `scheme.weight` would leave them unrounded, for inference.
         matmul: Any = self.scheme.recipe.output
         dtype = devices.facts(shard.device).dtype(matmul.right.dtype)
         # Backward gathers the weight that forward did, which spares it the all-reduce.
@@ -82,10 +82,10 @@ class ShardedWeight(Tensor):
         return (data.view(torch.uint8),), (self._scale if block else self._scale[0], dtype, size)
 
     def fsdp_post_all_gather(
-        self, gathered: Sequence[Tensor], kept: Any, dtype: torch.dtype, *, out: Any = None
+        self, gathered: Sequence[Tensor], metadata: Any, dtype: torch.dtype, *, out: Any = None
     ) -> tuple[Tensor, list[Tensor]] | None:
         """The whole weight, and those of its parts that FSDP is to free beside `gathered`."""
-        scale, fp8, (rows, columns) = kept
+        scale, fp8, (rows, columns) = metadata
         if scale.is_cuda:
             # It was made on FSDP's own stream.
             scale.record_stream(torch.cuda.current_stream(scale.device))
@@ -198,7 +198,7 @@ def _in_blocks(
 
 
 def _amax(blocks: Tensor, own: tuple[slice, slice], grid: tuple[int, int], mesh: Any) -> Tensor:
-    """Of each of the whole weight's blocks."""
+    """The amax of each block of the whole weight, reduced over all ranks."""
     amax = blocks.new_zeros(grid, dtype=torch.float32)
     down, across = amax[own].shape
     amax[own] = blocks[:down, :, :across].abs().amax((1, 3))

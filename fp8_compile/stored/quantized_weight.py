@@ -24,11 +24,11 @@ _PICKLE_VERSION = 1
 class QuantizedWeight(StoredTensor):
     """A view of an `[out_features, columns]` matrix with value = `qdata` * `scale`.
 
-    Autograd keeps no float copy of it. In a compiled graph its values are a `dequantize_weight`
-    node, which the passes look through.
+    Its views are lazy, so autograd saves the FP8 data and no float copy. In a compiled graph its
+    values are a `dequantize_weight` node, which the passes look through.
 
-    `qdata` is contiguous, with rows zero-padded to a multiple of 16. `scale` is float32, of shape
-    `[out_features, 1]`, `[1]` or one per block; under MXFP8 it is e8m0, as uint8. `input_scale`,
+    `qdata` is contiguous, with rows zero-padded to a multiple of 16. `scale` is
+    `[out_features, 1]`, `[1]` or one per block, in the type of `scheme.format`. `input_scale`,
     float32 `[1]`, is a static scale for the linear's inputs.
     """
 

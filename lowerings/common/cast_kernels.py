@@ -1,8 +1,4 @@
-"""Casts and sums of FP8. On a card whose Triton has no e4m3 type, its values are uint8.
-
-Inductor copies these functions' source into the code that it generates, so they can name only
-`tl` and each other.
-"""
+"""Casts to and from FP8. With E4M3_BYTES, Triton lacks e4m3 on the card and holds it as uint8."""
 
 import triton
 import triton.language as tl
@@ -10,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def _decode(w: tl.tensor, dtype: tl.constexpr, E4M3_BYTES: tl.constexpr = False):
-    """Exact. By way of float16, the only type that the hardware converts FP8 to."""
+    """Convert FP8 to `dtype` exactly, through float16, which is all that the hardware offers."""
     if E4M3_BYTES:
         # Moved into a float16's fields, the bits spell 1/256 of the value, a subnormal one too.
         bits = (w.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4080
@@ -26,9 +22,10 @@ def _decode(w: tl.tensor, dtype: tl.constexpr, E4M3_BYTES: tl.constexpr = False)
 def _to_fp8(
     x: tl.tensor, dtype: tl.constexpr, TRUNCATES: tl.constexpr, E4M3_BYTES: tl.constexpr = False
 ):
-    """Of float32, to the nearest and ties to even."""
+    """Round float32 to the nearest FP8 value, with ties to even."""
     if TRUNCATES:
-        # The low bits leave a mark in one that float16 keeps, or they would be taken for a tie.
+        # Triton truncates to float16 first. Any low bit sets a bit that survives that, so that a
+        # value just past a tie is not rounded as a tie.
         whole = x.to(tl.int32, bitcast=True)
         x = (whole | (((whole & 0xFFFF) + 0xFFFF) & 0x10000)).to(tl.float32, bitcast=True)
     if E4M3_BYTES:

@@ -15,15 +15,16 @@ def _in_bands(tile: tl.tensor, down: tl.tensor, across: tl.tensor, BAND: tl.cons
 @triton.jit
 def _reader(
     ptr: tl.tensor,
-    n_lines: tl.tensor,
+    n_rows: tl.tensor,
     width: tl.tensor,
-    LINES: tl.constexpr,
-    TERMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     TMA: tl.constexpr,
 ):
+    """Return what `_read` takes for a contiguous matrix: a TMA descriptor, or its pointer."""
     if TMA:
-        shape = [tl.cast(n_lines, tl.int32), tl.cast(width, tl.int32)]
-        reader = tl.make_tensor_descriptor(ptr, shape, [width, 1], [LINES, TERMS])
+        shape = [tl.cast(n_rows, tl.int32), tl.cast(width, tl.int32)]
+        reader = tl.make_tensor_descriptor(ptr, shape, [width, 1], [ROWS, COLUMNS])
     else:
         reader = ptr
     return reader
@@ -32,21 +33,21 @@ def _reader(
 @triton.jit
 def _read(
     reader: tl.tensor,
-    line: tl.tensor,
+    row: tl.tensor,
     end: tl.tensor,
-    term: tl.tensor,
+    column: tl.tensor,
     width: tl.tensor,
-    LINES: tl.constexpr,
-    TERMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     TMA: tl.constexpr,
 ):
-    """A tile of lines. Those from `end` on may hold anything, and their results are not stored."""
+    """Load a tile. Rows from `end` on may hold anything, so their results must not be stored."""
     if TMA:
-        tile = reader.load([tl.cast(line, tl.int32), tl.cast(term, tl.int32)])
+        tile = reader.load([tl.cast(row, tl.int32), tl.cast(column, tl.int32)])
     else:
-        lines, terms = line + tl.arange(0, LINES)[:, None], term + tl.arange(0, TERMS)[None, :]
-        mask = (lines < end) & (terms < width)
-        tile = tl.load(reader + lines.to(tl.int64) * width + terms, mask, 0.0)
+        rows, columns = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
+        mask = (rows < end) & (columns < width)
+        tile = tl.load(reader + rows.to(tl.int64) * width + columns, mask, 0.0)
     return tile
 
 
@@ -54,14 +55,15 @@ def _read(
 def _precise_dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor):
     """acc + a @ b, added outside the tensor cores, whose own running sum drops low bits.
 
-    The limit keeps Triton from folding the addition back in. By itself it acts only on Hopper.
+    `max_num_imprecise_acc` stops Triton from folding the addition into the dot. Without the
+    explicit addition, that argument would take effect only on Hopper.
     """
     return acc + tl.dot(a, b, max_num_imprecise_acc=a.shape[1])
 
 
 @triton.jit
 def _mx_dot(a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor, acc: tl.tensor):
-    """Both scales have a row for each line, and a column for each 32 terms."""
+    """acc + a @ b in MXFP8. The scales are `[M, K / 32]` and `[N, K / 32]`."""
     A: tl.constexpr = "e5m2" if a.dtype == tl.float8e5 else "e4m3"
     B: tl.constexpr = "e5m2" if b.dtype == tl.float8e5 else "e4m3"
     return tl.dot_scaled(a, a_scale, A, b, b_scale, B, acc)
@@ -75,7 +77,7 @@ def _scale_values(scale: tl.tensor, E8M0: tl.constexpr):
 
 
 @triton.jit
-def _add_bias(acc: tl.tensor, bias_ptr: tl.tensor, lines: tl.tensor, mask: tl.tensor):
+def _add_bias(acc: tl.tensor, bias_ptr: tl.tensor, rows: tl.tensor, mask: tl.tensor):
     if bias_ptr is not None:
-        acc += tl.load(bias_ptr + lines, mask, 0.0).to(tl.float32)
+        acc += tl.load(bias_ptr + rows, mask, 0.0).to(tl.float32)
     return acc

@@ -1,7 +1,8 @@
-"""The steps of a `fused` program as Triton statements on float32 tiles.
+"""Writes the steps of a `fused` program as Triton statements on float32 tiles.
 
-They run in both of a matrix's passes, so their instructions can take longer than the loads. `exp`
-is within 1e-5 of its result, and may so differ from Inductor's in a bfloat16's last bit.
+The steps run in both the amax kernel and the cast kernel, and can take longer than the loads, so
+they use fast approximations. `exp` is within 1e-5, and may differ from Inductor's in the last bit
+of a bfloat16.
 """
 
 import math
@@ -29,13 +30,13 @@ _FORMULAS = {
     "sigmoid": "libdevice.fast_dividef(1.0, 1.0 + libdevice.fast_expf({0} * -1.0))",
     "where": "tl.where({0} != 0, {1}, {2})",
 }
-# The same results, without the instructions that guard against a tiny divisor. One past 2^126
-# gives zero, which is close unless what it divides is an exponential too.
+# For a divisor of at least 1, these omit the guard against tiny divisors. A divisor above 2^126
+# gives zero, which is close enough unless the dividend is an exponential too.
 _BY_AT_LEAST_ONE = {
     "div": "{0} * libdevice.fast_dividef(1.0, {1})",
     "reciprocal": "libdevice.fast_dividef(1.0, {0})",
 }
-# Within 3e-7, however small the result. That is enough where it is only added to one, as in a GELU.
+# These have an absolute error of 3e-7. That suffices for a result that is added to 1, as in GELU.
 _BESIDE_ONE = {
     "tanh": "1.0 - libdevice.fast_dividef(2.0, 1.0 + libdevice.fast_expf(2.0 * {0}))",
     "erf": "_erf_beside_one({0})",
@@ -43,8 +44,8 @@ _BESIDE_ONE = {
 
 
 def statements(steps: Mapping[int, Step], results: Collection[int], has_ptx: bool) -> Iterator[str]:
-    """Each defines `v` and its step's number. `results` are read by more than the steps."""
-    # The least that a value can be, where that is known.
+    """Yield `v<number> = ...` for each step. `results` are the values that the jobs read."""
+    # A lower bound for each value, where one is known.
     least: dict[int, float] = {}
     are_divisors = all(_only_divides(x, steps) for x, step in steps.items() if step.op == "exp")
     for index, (op, dtype, args) in steps.items():
@@ -70,7 +71,7 @@ def statements(steps: Mapping[int, Step], results: Collection[int], has_ptx: boo
 
 
 def _only_divides(value: int, steps: Mapping[int, Step]) -> bool:
-    """Whether it, or its sum with something, is read as a divisor alone."""
+    """Whether a value, and any sum that includes it, is read only as a divisor."""
     for index, (op, _, args) in steps.items():
         places = [place for place, x in enumerate(args) if isinstance(x, int) and x == value]
         is_divisor = op in _BY_AT_LEAST_ONE and places == [len(args) - 1]
@@ -80,7 +81,7 @@ def _only_divides(value: int, steps: Mapping[int, Step]) -> bool:
 
 
 def _is_beside_one(value: int, steps: Mapping[int, Step], results: Collection[int]) -> bool:
-    """Whether it, or its square, is read only to be added to one or taken from it."""
+    """Whether a value, or its square, is only added to 1 or subtracted from 1."""
     if value in results:
         return False
     for index, (op, _, args) in steps.items():

@@ -1,13 +1,10 @@
-"""The parts from which `tiles` writes kernels, for the work that Inductor's own code does slowly.
+"""Triton functions that load, measure and quantize a tile, shared by all the quantize kernels.
 
-They take a float32 tile, its rows and columns, and the matrix's sizes.
+They take a float32 tile, the indices of its rows and columns, and the matrix's sizes.
 `ops.linear_reference` has the same arithmetic in torch.
 
-Magnitudes are compared as the integers that their float32 bits spell. That order puts NaN above
-infinity, so a plain integer maximum carries both, and so does an atomic one.
-
-Inductor copies these functions' source into the code that it generates, so they can name only
-`tl` and each other.
+Magnitudes are compared by their float32 bits, as integers. That order puts NaN above infinity, so
+an integer maximum propagates both, and so does an atomic one.
 """
 
 import triton
@@ -45,7 +42,7 @@ def _scale_and_inverse(amax: tl.tensor, FP8_MAX: tl.constexpr, POWER_OF_TWO: tl.
 
 @triton.jit
 def _inverse(scale: tl.tensor, POWER_OF_TWO: tl.constexpr):
-    """As `_scale_and_inverse` gave it with this scale. It is finite for a masked load's zero."""
+    """The inverse that `_scale_and_inverse` gave with this scale. A masked zero stays finite."""
     bits = scale.to(tl.int32, bitcast=True)
     if POWER_OF_TWO:
         inverse = (0x7F000000 - bits).to(tl.float32, bitcast=True)
@@ -62,7 +59,7 @@ def _corner(tile: tl.tensor, n_columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: 
 
 @triton.jit
 def _round_to_bfloat16(x: tl.tensor):
-    """NVIDIA's cast of a pair, with zero as the low half, is four times as fast as that of one."""
+    """Round by NVIDIA's cast of a pair, which is four times as fast as its cast of one value."""
     rounding: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
     bits = tl.inline_asm_elementwise(rounding, "=r,f", [x], tl.int32, is_pure=True, pack=1)
     return bits.to(tl.float32, bitcast=True)
@@ -70,7 +67,7 @@ def _round_to_bfloat16(x: tl.tensor):
 
 @triton.jit
 def _erf_beside_one(x: tl.tensor):
-    """1 - 2^(t * p(t)) for t = |x|, where p is a minimax fit that keeps falling past its range."""
+    """erf(x) as 1 - 2^(t * p(t)), with t = |x|. The minimax fit p keeps falling past its range."""
     t = tl.abs(x)
     p = t * -3.1037609e-05 + 0.000336447294
     p = ((p * t - 0.00116616813) * t - 0.00125116226) * t + 0.0286233705
@@ -119,7 +116,7 @@ def _load_tile(
 
 
 @triton.jit
-def _load_line(x_ptr: tl.tensor, at: tl.tensor, length: tl.tensor, stride: tl.tensor):
+def _load_vector(x_ptr: tl.tensor, at: tl.tensor, length: tl.tensor, stride: tl.tensor):
     return tl.load(x_ptr + at.to(tl.int64) * stride, mask=at < length, other=0.0).to(tl.float32)
 
 
@@ -131,10 +128,10 @@ def _zero_outside(
 
 
 @triton.jit
-def _raise_lines(amax_ptr: tl.tensor, bits: tl.tensor, first: tl.tensor, n_lines: tl.tensor):
-    """Raises amaxes that started as zeros. Neighbouring threads take neighbouring lines."""
-    lines = first + tl.max_contiguous(tl.arange(0, bits.shape[0]), 1)
-    _raise_amax(amax_ptr + lines, bits, lines < n_lines)
+def _raise_amaxes(amax_ptr: tl.tensor, bits: tl.tensor, first: tl.tensor, length: tl.tensor):
+    """Raise amaxes that started as zeros. Neighbouring threads take neighbouring entries."""
+    at = first + tl.max_contiguous(tl.arange(0, bits.shape[0]), 1)
+    _raise_amax(amax_ptr + at, bits, at < length)
 
 
 @triton.jit
@@ -160,30 +157,30 @@ def _store_data(
 ):
     data = _to_fp8(scaled, data_ptr.dtype.element_ty, TRUNCATES, E4M3_BYTES)
     if TRANSPOSE:
-        data, lines, terms, n_lines, n_terms = tl.trans(data), columns, rows, n_columns, n_rows
+        data, down, across, height, width = tl.trans(data), columns, rows, n_columns, n_rows
     else:
-        lines, terms, n_lines, n_terms = rows, columns, n_rows, n_columns
-    padded = tl.cdiv(n_terms, 16) * 16
-    offsets = lines.to(tl.int64)[:, None] * padded + terms[None, :]
-    tl.store(data_ptr + offsets, data, mask=(lines < n_lines)[:, None] & (terms < padded)[None, :])
+        down, across, height, width = rows, columns, n_rows, n_columns
+    padded = tl.cdiv(width, 16) * 16
+    offsets = down.to(tl.int64)[:, None] * padded + across[None, :]
+    tl.store(data_ptr + offsets, data, mask=(down < height)[:, None] & (across < padded)[None, :])
 
 
 @triton.jit
 def _store_scales(
     amax_ptr: tl.tensor,
     scale_ptr: tl.tensor,
-    lines: tl.tensor,
-    n_lines: tl.tensor,
+    at: tl.tensor,
+    length: tl.tensor,
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
 ):
-    scale, _ = _scale_and_inverse(_load_line(amax_ptr, lines, n_lines, 1), FP8_MAX, POWER_OF_TWO)
-    tl.store(scale_ptr + lines, scale, mask=lines < n_lines)
+    scale, _ = _scale_and_inverse(_load_vector(amax_ptr, at, length, 1), FP8_MAX, POWER_OF_TWO)
+    tl.store(scale_ptr + at, scale, mask=at < length)
 
 
 @triton.jit
 def _exponent_and_inverse(amax: tl.tensor, FP8_MAX: tl.constexpr):
-    """`reference.exponent_of`, and what to multiply by."""
+    """Return the e8m0 scale of `linear_reference.exponent_of`, and its inverse in float32."""
     bits = _magnitude_bits(amax)
     max_bits = tl.full((), FP8_MAX, tl.float32).to(tl.int32, bitcast=True)
     exponent = tl.maximum(((bits - max_bits + 0x7FFFFF) >> 23) + 127, 0)
@@ -207,30 +204,32 @@ def _store_blocks(
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     TRUNCATES: tl.constexpr,
-    LINES: tl.constexpr,
-    TERMS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     E8M0: tl.constexpr,
-    BY_STEPS: tl.constexpr,
+    COLUMN_MAJOR: tl.constexpr,
     TRANSPOSE: tl.constexpr,
     E4M3_BYTES: tl.constexpr = False,
 ):
-    """Quantize a tile of whole blocks. One with several lines is the tile."""
+    """Quantize and store a tile of whole blocks. A block of several rows must fill the tile."""
     ROWS: tl.constexpr = x.shape[0]
     COLUMNS: tl.constexpr = x.shape[1]
     if TRANSPOSE:
-        blocks = tl.reshape(x, (ROWS // TERMS, TERMS, COLUMNS))
-        n_lines, n_terms = n_columns, n_rows
-        lines = columns[None, None, :]
-        steps = row // TERMS + tl.arange(0, ROWS // TERMS)[:, None, None]
+        blocks = tl.reshape(x, (ROWS // BLOCK_K, BLOCK_K, COLUMNS))
+        height, width = n_columns, n_rows
+        down = columns[None, None, :]
+        steps = row // BLOCK_K + tl.arange(0, ROWS // BLOCK_K)[:, None, None]
     else:
-        blocks = tl.reshape(x, (ROWS, COLUMNS // TERMS, TERMS))
-        n_lines, n_terms = n_rows, n_columns
-        lines = rows[:, None, None]
-        steps = column // TERMS + tl.arange(0, COLUMNS // TERMS)[None, :, None]
-    if LINES > 1:
+        blocks = tl.reshape(x, (ROWS, COLUMNS // BLOCK_K, BLOCK_K))
+        height, width = n_rows, n_columns
+        down = rows[:, None, None]
+        steps = column // BLOCK_K + tl.arange(0, COLUMNS // BLOCK_K)[None, :, None]
+    if BLOCK_ROWS > 1:
         bits = tl.max(_magnitude_bits(x))
-        lines, steps = (
-            (column // LINES, row // TERMS) if TRANSPOSE else (row // LINES, column // TERMS)
+        down, steps = (
+            (column // BLOCK_ROWS, row // BLOCK_K)
+            if TRANSPOSE
+            else (row // BLOCK_ROWS, column // BLOCK_K)
         )
     else:
         bits = tl.max(_magnitude_bits(blocks), 1 if TRANSPOSE else 2, keep_dims=True)
@@ -239,10 +238,10 @@ def _store_blocks(
         scale, inverse = _exponent_and_inverse(amax, FP8_MAX)
     else:
         scale, inverse = _scale_and_inverse(amax, FP8_MAX, POWER_OF_TWO)
-    n_lines, n_steps = tl.cdiv(n_lines, LINES), tl.cdiv(n_terms, TERMS)
-    lines, steps = tl.cast(lines, tl.int64), tl.cast(steps, tl.int64)
-    at = steps * n_lines + lines if BY_STEPS else lines * n_steps + steps
-    tl.store(scale_ptr + at, scale, mask=(lines < n_lines) & (steps < n_steps))
+    height, n_steps = tl.cdiv(height, BLOCK_ROWS), tl.cdiv(width, BLOCK_K)
+    down, steps = tl.cast(down, tl.int64), tl.cast(steps, tl.int64)
+    at = steps * height + down if COLUMN_MAJOR else down * n_steps + steps
+    tl.store(scale_ptr + at, scale, mask=(down < height) & (steps < n_steps))
     scaled = tl.reshape(blocks * inverse, (ROWS, COLUMNS))
     _store_data(
         scaled, data_ptr, rows, columns, n_rows, n_columns, TRUNCATES, TRANSPOSE, E4M3_BYTES

@@ -1,4 +1,4 @@
-"""Triton kernels for the bags of a compiled graph, on the parts that `embedding_kernels` has."""
+"""Triton kernels for the bags of a compiled graph, built on the pooling in `tbe_kernels`."""
 
 import triton
 import triton.language as tl
@@ -17,7 +17,7 @@ def fp8_write_fields(fields_ptr: tl.tensor, marked: tl.tuple, EACH: tl.constexpr
 
 @triton.jit
 def _field(fields_ptr: tl.tensor, INDEX: tl.constexpr):
-    """Less the mark that `embedding_bags._on_device` gave it."""
+    """Load a field, and remove the mark that `bags._on_device` gave it."""
     return tl.load(fields_ptr + INDEX) << 2 >> 3
 
 
@@ -36,7 +36,7 @@ def fp8_embedding_bags(
     LONG: tl.constexpr,
 ):
     """A program pools COLUMNS of BAGS bags in one table. Bad input fails an assertion."""
-    # In the order of `embedding_bags._fields`.
+    # In the order of `bags._fields`.
     fields = fields_ptr + tl.program_id(1) * FIELDS
     kind, address, n_rows = _field(fields, 0), _field(fields, 1), _field(fields, 2)
     stride = _field(fields, 3).to(tl.int32)

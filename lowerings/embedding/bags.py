@@ -1,4 +1,4 @@
-"""The launch of all a graph's bags. Each has tensors of its own, so none is copied to join them."""
+"""One launch for all of a graph's bags. It reads their tensors by address, so none is copied."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ from fp8_compile.lowerings.embedding.tbe import blocks, pooling_settings
 from fp8_compile.ops.embedding.lookup import MODES, Bag
 from fp8_compile.ops.embedding.tbe_descriptors import Variant
 
-# A kernel's arguments may take 4 KB. Their count is rounded up, since each count is compiled.
+# A kernel's arguments may take 4 KB. Each count compiles anew, so counts are rounded up.
 _MOST_ARGUMENTS = 480
 _ARGUMENT_STEP = 120
-_EACH = 15
-# Triton compiles anew for an integer that is 1, a multiple of 16 or below 2^31. Doubled and with
-# this added, none is.
+_ARGUMENTS_PER_PROGRAM = 15
+# Triton specializes on an integer that is 1, a multiple of 16 or below 2^31. A field is doubled and
+# added to this mark, so that it is none of those.
 _MARK = 2**62 + 1
 
 
@@ -89,12 +89,14 @@ def _fields(bag: Bag, out: Tensor, kinds: dict[Kind, int]) -> list[int]:
 
 
 def _on_device(values: Sequence[int], device: torch.device) -> Tensor:
-    """Sent as a kernel's arguments. A CUDA graph keeps those, and would not keep a host buffer."""
+    """Send integers as kernel arguments, which a CUDA graph records, unlike a host buffer."""
     count = row_formats.round_up(len(values), _ARGUMENT_STEP)
     marked = [2 * x + _MARK for x in values] + [_MARK] * (count - len(values))
     fields = torch.empty(count, dtype=torch.int64, device=device)
     write = kernels("embedding.bag_kernels").fp8_write_fields
     for start in range(0, count, _MOST_ARGUMENTS):
         own = tuple(marked[start : start + _MOST_ARGUMENTS])
-        write[(len(own) // _EACH,)](fields[start:], own, _EACH, num_warps=1)
+        write[(len(own) // _ARGUMENTS_PER_PROGRAM,)](
+            fields[start:], own, _ARGUMENTS_PER_PROGRAM, num_warps=1
+        )
     return fields

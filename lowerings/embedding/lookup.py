@@ -56,7 +56,7 @@ def _decode(byte: Callable[[Any], Any], column: Any, layout: RowLayout) -> Any:
 
 
 def _float_at(byte: Callable[[Any], Any], at: int, count: int) -> Any:
-    """From single bytes, since a row need not be aligned."""
+    """Assemble a float from single bytes, since a row need not be aligned."""
     bits = byte(at)
     for place in range(1, count):
         bits = scalar_ops.bitwise_or(

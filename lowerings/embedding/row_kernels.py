@@ -28,7 +28,7 @@ def _in_registers(x: tl.tensor, COUNT: tl.constexpr):
 
 @triton.jit
 def _unroll(x: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr = 0):
-    """`x`, `x + STEP` and so on, COUNT times, end to end."""
+    """Concatenate `x`, `x + STEP`, `x + 2 * STEP` and so on, COUNT times."""
     if COUNT > 1:
         copies = _in_registers(x, COUNT)
         if STEP != 0:
@@ -92,7 +92,7 @@ def _low_half_as_float(bits: tl.tensor):
 
 @triton.jit
 def _decode(loaded: tl.tuple, CODEC: tl.constexpr, CONVERTS_E4M3: tl.constexpr):
-    """What `_load_rows` gave, as float32 `[words, codes in a word]`.
+    """Decode the result of `_load_rows` to float32 `[words, codes in a word]`.
 
     A row that was not live gives zeros, unless its scale divides.
     """
@@ -143,7 +143,7 @@ def _store_rows(
     dim: tl.tensor,
     stride: tl.tensor,
 ):
-    """Store what `_decode` gave, or sums of it, given the row and the place of each word."""
+    """Store decoded values or their sums. `rows` and `word` give each word's position."""
     PER_WORD: tl.constexpr = values.shape[1]
     columns = word[:, None] * PER_WORD + tl.arange(0, PER_WORD)[None, :]
     out_ptr += rows[:, None].to(tl.int64) * stride + columns

@@ -17,7 +17,7 @@ from fp8_compile.lowerings.embedding.row_kernels import (
 
 @triton.jit
 def _count_faults(n_faults_ptr: tl.tensor, flag_ptr: tl.tensor, counts: tl.tensor):
-    """Good input costs no traffic here, and no reduction."""
+    """Record bad input. The stores are masked, so good input costs no traffic or reduction."""
     nowhere = tl.zeros(counts.shape, tl.int32)
     if n_faults_ptr is not None:
         tl.atomic_add(n_faults_ptr + nowhere, counts.to(tl.int64), mask=counts > 0, sem="relaxed")
@@ -88,7 +88,7 @@ def _offsets(
 
 @triton.jit
 def _within(ids: tl.tensor, limit: tl.tensor):
-    """`ids` with those outside [-1, limit) replaced by 0 if there is a row 0, and which ones."""
+    """Replace ids outside [-1, limit) by 0, or by -1 for an empty table, and flag them."""
     last = limit - 1
     if ids.dtype == tl.int32:
         last = tl.minimum(last, 0x7FFFFFFF).to(tl.int32)
@@ -97,7 +97,7 @@ def _within(ids: tl.tensor, limit: tl.tensor):
 
 
 @triton.jit
-def _fetch(
+def _fetch_rows(
     ids: tl.tensor,
     word: tl.tensor,
     table: tl.tuple,
@@ -106,7 +106,7 @@ def _fetch(
     WORDS: tl.constexpr,
     LANES: tl.constexpr,
 ):
-    """The rows for `ids` as `_load_rows` gives them, which were read, and how many were bad."""
+    """Return the rows for `ids` from `_load_rows`, a mask of those read, and the faults."""
     CODEC: tl.constexpr = VARIANT.codec
     codes_address, scale_address, code_bytes, stride, n_rows, padding, remapping_at, n_ids = table
     faults = tl.zeros(ids.shape, tl.int32)
@@ -129,7 +129,7 @@ def _fetch(
 
 @triton.jit
 def _load_ids(indices_ptr: tl.tensor, mask: tl.tensor, VARIANT: tl.constexpr):
-    """-1 where there is nothing to read."""
+    """Load indices, with -1 where there is nothing to read."""
     ids = tl.load(indices_ptr, mask=mask, other=-1)
     if VARIANT.as_torch:
         ids = tl.where(mask & (ids == -1), -2, ids)
@@ -137,14 +137,14 @@ def _load_ids(indices_ptr: tl.tensor, mask: tl.tensor, VARIANT: tl.constexpr):
 
 
 @triton.jit
-def _part(x: tl.tensor, INDEX: tl.constexpr):
+def _select(x: tl.tensor, INDEX: tl.constexpr):
     """`x[:, INDEX]` of a 4-D float32 tile. As a sum of integers, it compiles to nothing."""
     chosen = tl.arange(0, x.shape[1])[None, :, None, None] == INDEX
     return _as_float(tl.sum(tl.where(chosen, x.to(tl.int32, bitcast=True), 0), 1))
 
 
 @triton.jit
-def _walk(
+def _pool_runs(
     start: tl.tensor,
     length: tl.tensor,
     word: tl.tensor,
@@ -172,7 +172,7 @@ def _walk(
     at, left = _unroll(start.to(tl.int64), AHEAD, 1), _unroll(length, AHEAD, -1)
     ids = _load_ids(indices_ptr + at, left > 0, VARIANT)
     for step in range(0, tl.max(length), AHEAD):
-        loaded, live, bad = _fetch(
+        loaded, live, bad = _fetch_rows(
             ids, _unroll(word, AHEAD), table, remappings_ptr, VARIANT, WORDS, LANES
         )
         ids = _load_ids(indices_ptr + step + AHEAD + at, left > step + AHEAD, VARIANT)
@@ -185,9 +185,9 @@ def _walk(
         values = tl.reshape(values, (WORDS, AHEAD, THREADS, PER_WORD))
         for i in tl.static_range(AHEAD):
             if VARIANT.max:
-                pooled = tl.maximum(pooled, _part(values, i))
+                pooled = tl.maximum(pooled, _select(values, i))
             else:
-                pooled += _part(values, i)
+                pooled += _select(values, i)
         n_read += tl.sum(tl.reshape(live.to(tl.int32), (AHEAD, THREADS)), 0)
         faults += tl.sum(tl.reshape(bad, (AHEAD, THREADS)), 0)
     return tl.reshape(pooled, (WORDS * THREADS, PER_WORD)), n_read, faults
@@ -225,7 +225,8 @@ def _pool_bags(
 ):
     """Pool and store a program's bags: the short ones side by side, then each long one in pieces.
 
-    How a bag is cut depends on its length alone, so its sum is the same in any batch and any run.
+    A long bag is split by its length alone, among one program's threads. So there are no float
+    atomics, and its sum is the same in any batch and any run.
     """
     BAGS: tl.constexpr = start.shape[0] // LANES
     thread = tl.arange(0, BAGS * LANES)
@@ -242,7 +243,7 @@ def _pool_bags(
             skipped = tl.minimum(slot * piece, bag_length)
             run_start = tl.max(tl.where(slot == bag, start, 0)) + skipped
             run_length = tl.minimum(piece, bag_length - skipped)
-        runs, n_read, run_faults = _walk(
+        runs, n_read, run_faults = _pool_runs(
             run_start, run_length, word, table, remappings_ptr, indices_ptr, weights_ptr,
             VARIANT, CONVERTS_E4M3, WORDS, LANES, AHEAD,
         )  # fmt: skip
@@ -290,7 +291,7 @@ def _copy_rows(
     for block in range(first, last, step):
         at = block + tl.arange(0, word.shape[0]).to(tl.int64) // LANES
         ids = tl.load(indices_ptr + at, mask=(at >= start) & (at < end), other=-1)
-        loaded, _, bad = _fetch(ids, word, table, remappings_ptr, VARIANT, WORDS, LANES)
+        loaded, _, bad = _fetch_rows(ids, word, table, remappings_ptr, VARIANT, WORDS, LANES)
         rows, values = _unroll(at, WORDS), _decode(loaded, CODEC, CONVERTS_E4M3)
         _store_rows(out_ptr, rows, _unroll(word, WORDS, LANES), values, rows < last, dim, dim)
         faults += bad
@@ -333,7 +334,7 @@ def fp8_look_up(
 ):
     """All features of a look-up. Each has `per_feature` programs for every COLUMNS of its rows."""
     feature, part = tl.program_id(0) // per_feature, tl.program_id(0) % per_feature
-    # In the order of `bags.Descriptor`.
+    # In the order of `tbe_descriptors.Descriptor`.
     fields = descriptors_ptr + feature * FIELDS
     variant = tl.load(fields)
     address = storage_ptr.to(tl.int64) + tl.load(fields + 1)

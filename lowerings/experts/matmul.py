@@ -9,7 +9,7 @@ import torch
 from fp8_compile.compat import inductor
 from fp8_compile.compat.inductor import TensorBox
 from fp8_compile.config import devices
-from fp8_compile.config.recipes import SHORT_TERMS
+from fp8_compile.config.recipes import SHORT_K
 from fp8_compile.lowerings.common.launch import kernels
 from fp8_compile.lowerings.experts.groups import (
     contiguous_buffer,
@@ -20,7 +20,7 @@ from fp8_compile.lowerings.experts.groups import (
 from fp8_compile.lowerings.matmul import long_sums
 from fp8_compile.ops.experts_reference import TILE
 
-# With no more stages, two programs for few rows fit a processor and hide each other's start.
+# With at most this many stages, two few-row programs fit a processor and overlap their starts.
 _FEW_ROW_STAGES = 4
 
 
@@ -33,52 +33,52 @@ def grouped_mm(
     starts: TensorBox | None,
     height: int,
     dtype: torch.dtype,
-    fast_terms: int,
+    fast_k: int,
     blocks: Sequence[int] | None,
 ) -> TensorBox:
     (out,), device = empty_results(), left.get_device_or_error()
-    facts, (n_groups, n_lines, _) = devices.facts(device), right.get_size()
-    groups, n_terms = (
+    facts, (n_groups, n_columns, _) = devices.facts(device), right.get_size()
+    groups, k_size = (
         group_arguments(left, tiles, starts) | {"n_groups": n_groups},
         left.get_size()[-1],
     )
     has_few_rows = height < TILE or left_scale is None
     operands = _operands(left, left_scale, right, right_scale)
-    run = _run(n_terms, fast_terms, blocks)
-    # By default, a long sum is fast only if it is corrected afterwards. Else it goes in short runs.
+    run = _fast_run(k_size, fast_k, blocks)
+    # By default a long sum is fast only if it is corrected afterwards, and else uses short runs.
     is_corrected = False
-    if run < 0 < fast_terms and left_scale is not None:
+    if run < 0 < fast_k and left_scale is not None:
         fast_accum = long_sums.choose_for_node(None)
         is_corrected = fast_accum is None and not has_few_rows
-        run = -1 if fast_accum or is_corrected else SHORT_TERMS
+        run = -1 if fast_accum or is_corrected else SHORT_K
     arguments = {
         **operands,
         **groups,
         "out_ptr": out,
         "n_rows": sympy.prod(left.get_size()[:-1]),
-        "n_lines": n_lines,
-        "n_terms": n_terms,
+        "n_columns": n_columns,
+        "k_size": k_size,
         "RUN": run,
         "M": height,
     }
-    # A count of terms that depends on data may be zero, which the accelerator cannot describe.
-    is_persistent = facts.tma and not has_few_rows and inductor.known(n_terms > 0)
+    # A K that depends on data may be zero, which a TMA descriptor cannot describe.
+    is_persistent = facts.tma and not has_few_rows and inductor.known(k_size > 0)
     if has_few_rows:
         offered = facts.tiles(weight_only=left_scale is None)
         tile = next((tile for tile in offered if tile.m == height), None)
         # With eight warps, Triton 3.8 cannot schedule the decoded weight's loop for gfx950.
         tile = tile or devices.MatmulTile(height, 64, 64, 4, facts.precise_matmul_tile.stages)
         if left.dtype == torch.float32:
-            # It is multiplied outside the tensor cores, and all of a tile waits in registers.
-            # Given more lines, Triton 3.6 would round it to TF32 on sm100.
+            # Float32 is multiplied outside the tensor cores, with the whole tile in registers. With
+            # a larger N, Triton 3.6 would round it to TF32 on sm100.
             tile = tile._replace(n=min(tile.n, 32), k=min(tile.k, 64 if height < TILE else 16))
         arguments |= {"K": tile.k, "STAGES": min(tile.stages, _FEW_ROW_STAGES)}
     else:
         tile = _tile(facts, run, blocks)
         arguments |= {"K": tile.k, "STAGES": tile.stages, "TMA": is_persistent}
         arguments["FLATTEN"] = is_persistent and run < 0 and _stores_quickly(out)
-        arguments["BLOCK_LINES"] = blocks[0] if blocks else 0
-    programs = tile_count(groups, height) * inductor.ceil_div(n_lines, tile.n)
+        arguments["BLOCK_ROWS"] = blocks[0] if blocks else 0
+    programs = tile_count(groups, height) * inductor.ceil_div(n_columns, tile.n)
     module = kernels("experts.matmul_kernels")
     inductor.launch(
         module.fp8_few_row_grouped_mm if has_few_rows else module.fp8_grouped_mm,
@@ -100,16 +100,16 @@ def grouped_sum_mm(
     right_scale: TensorBox,
     starts: TensorBox,
     dtype: torch.dtype,
-    fast_terms: int,
+    fast_k: int,
     blocks: Sequence[int] | None,
 ) -> TensorBox:
     (out,), device = empty_results(), left.get_device_or_error()
     facts, (n_groups, n_rows, n_columns) = devices.facts(device), out.get_size()
-    run = _run(left.get_size()[1], fast_terms, blocks)
+    run = _fast_run(left.get_size()[1], fast_k, blocks)
     fast, precise = _tile(facts, -1, None), _tile(facts, 0, blocks)
     inductor.launch(
         kernels("experts.matmul_kernels").fp8_grouped_sum_mm,
-        # Without the accelerator's deep pipeline, two programs on a processor hide each other.
+        # Without TMA's deep pipeline, two programs on a processor hide each other's waits.
         devices.processor_count(device) * (1 if facts.tma else 2),
         precise.warps,
         **_operands(left, left_scale, right, right_scale),
@@ -120,7 +120,7 @@ def grouped_sum_mm(
         n_columns=n_columns,
         n_tiles=inductor.FloorDiv(left.get_size()[1], TILE),
         RUN=run,
-        BLOCK_LINES=blocks[0] if blocks else 0,
+        BLOCK_ROWS=blocks[0] if blocks else 0,
         TILE=TILE,
         M=precise.m,
         N=precise.n,
@@ -134,16 +134,16 @@ def grouped_sum_mm(
     return out
 
 
-def _run(terms: Any, fast_terms: int, blocks: Sequence[int] | None) -> int:
-    """The kernels' RUN."""
+def _fast_run(k_size: Any, fast_k: int, blocks: Sequence[int] | None) -> int:
+    """The kernels' RUN argument, which `matmul_kernels` explains."""
     if blocks:
         return 0
-    is_all_fast = fast_terms < 0 or inductor.known(terms <= fast_terms)
-    return -1 if is_all_fast else min(fast_terms, SHORT_TERMS)
+    is_all_fast = fast_k < 0 or inductor.known(k_size <= fast_k)
+    return -1 if is_all_fast else min(fast_k, SHORT_K)
 
 
 def _stores_quickly(out: TensorBox) -> bool:
-    """Whether a tile of the result leaves the shared memory and registers for a flattened loop."""
+    """Whether storing a tile leaves enough shared memory and registers for a flattened loop."""
     return out.get_dtype().itemsize == 2 and inductor.known(sympy.Eq(out.get_size()[-1] % 16, 0))
 
 

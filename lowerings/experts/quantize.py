@@ -22,8 +22,8 @@ from fp8_compile.ops.experts_reference import TILE
 aten = torch.ops.aten
 
 _PLAN_BLOCK = 128
-# A program of the one-read quantize walks this many rows, and holds at least this many values.
-_WALK, _HELD = 64, 8192
+# A program of the one-read quantize takes this many rows, and holds at least this many values.
+_ROWS_PER_PROGRAM, _HELD_VALUES = 64, 8192
 # A longer row does not fit a program's registers.
 _LONGEST_HELD_ROW = 16384
 
@@ -58,7 +58,7 @@ def quantize_groups(
     transposed_factor: TensorBox | None = None,
     unscaled: str | None = None,
 ) -> Sequence[TensorBox]:
-    """Of the results, only those that this graph reads are computed."""
+    """Compute only those of the op's results that this graph reads."""
     read = {user.args[1] for user in inductor.current_node().users if user.users}
     is_plain, is_transposed, keeps_amax = bool(read & {0, 1}), bool(read & {2, 3}), 4 in read
     results = empty_results()
@@ -66,11 +66,11 @@ def quantize_groups(
     takes_only_rows = not (tensorwise or block or is_transposed) and amax is None
     takes_only_rows &= plain_factor is None and transposed_factor is None and unscaled != "plain"
     if takes_only_rows and not keeps_amax:
-        # As Inductor IR, which fuses with whatever produces `x`.
+        # This case becomes Inductor IR, which fuses with whatever produces `x`.
         reshape = inductor.lowerings[aten.reshape]
-        lines = reshape(x, [n_rows, n_columns])
-        (row_amax,) = inductor_ir.amax(lines, ["rows"])
-        data, scale = inductor_ir.quantize(lines, row_amax, dtype, power_of_two, False)
+        matrix = reshape(x, [n_rows, n_columns])
+        (row_amax,) = inductor_ir.amax(matrix, ["rows"])
+        data, scale = inductor_ir.quantize(matrix, row_amax, dtype, power_of_two, False)
         return [reshape(data, results[0].get_size()), reshape(scale, [1, n_rows]), *results[2:]]
 
     device, x = x.get_device_or_error(), inductor.in_memory(x)
@@ -125,9 +125,9 @@ def quantize_groups(
             column_data_ptr=results[2] if is_transposed else None,
             column_scale_ptr=results[3] if is_transposed else None,
             n_rows=n_rows,
-            column_terms=results[2].get_size()[-1],
-            BLOCK_LINES=block[0] if block else 0,
-            BLOCK_TERMS=block[1] if block else 0,
+            transposed_k=results[2].get_size()[-1],
+            BLOCK_ROWS=block[0] if block else 0,
+            BLOCK_K=block[1] if block else 0,
         )
     return results
 
@@ -136,18 +136,18 @@ def _quantize_in_one_read(
     source: dict[str, Any], results: Sequence[TensorBox], facts: devices.Device
 ) -> None:
     width = max(16, devices.next_power_of_two(int(source["n_columns"])))
-    rows = min(_WALK, max(1, _HELD // width))
+    rows = min(_ROWS_PER_PROGRAM, max(1, _HELD_VALUES // width))
     # Rows loaded ahead wait in shared memory.
     ahead = facts.shared_memory // (rows * width * source["x_ptr"].get_dtype().itemsize)
     inductor.launch(
         kernels("experts.quantize_kernels").fp8_quantize_stack_rows,
-        tile_count(source, _WALK),
-        facts.rows_tile.warps // (1 if width > _HELD else 2),
+        tile_count(source, _ROWS_PER_PROGRAM),
+        facts.rows_tile.warps // (1 if width > _HELD_VALUES else 2),
         **source,
         data_ptr=results[0],
         scale_ptr=results[1],
         amax_ptr=results[4],
-        HEIGHT=_WALK,
+        HEIGHT=_ROWS_PER_PROGRAM,
         ROWS=rows,
         COLUMNS=width,
         STAGES=max(1, min(4, ahead)),

@@ -1,12 +1,9 @@
-"""Triton kernels that plan and quantize groups. `expert_reference` has the same arithmetic.
+"""Triton kernels that plan and quantize groups. `experts_reference` has the same arithmetic.
 
 With no `tiles_ptr`, `x` is a stack whose matrices have `group_rows` rows each. Rows are numbered
 through the whole stack, and `gap` is what a step to the next matrix adds to their stride.
 
 Without BY_COLUMNS, the transposed copy has the plain one's bytes, and without BY_ROWS the reverse.
-
-Inductor copies these functions' source into the code that it generates, so they can name only
-`tl` and each other.
 """
 
 import triton
@@ -23,8 +20,8 @@ from fp8_compile.lowerings.common.tile_kernels import (
 
 
 @triton.jit
-def _run(ends_ptr: tl.tensor, groups: tl.tensor, mask: tl.tensor, n_rows: tl.tensor):
-    """Where groups start and end. Whatever the offsets, that is within the rows."""
+def _group_bounds(ends_ptr: tl.tensor, groups: tl.tensor, mask: tl.tensor, n_rows: tl.tensor):
+    """The rows at which groups start and end, clamped so that bad offsets stay in bounds."""
     start = tl.load(ends_ptr + groups - 1, mask & (groups > 0), 0)
     start = tl.minimum(tl.maximum(start, 0), n_rows)
     end = tl.minimum(tl.maximum(tl.load(ends_ptr + groups, mask, 0), start), n_rows)
@@ -41,13 +38,13 @@ def fp8_plan_groups(
     HEIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """A program for each group."""
+    """Write the plan of `experts_reference.plan_groups`, with one program for each group."""
     group, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     earlier = tl.zeros((BLOCK,), tl.int32)
     for other in range(0, group, BLOCK):
-        starts, ends = _run(ends_ptr, other + lanes, other + lanes < group, n_rows)
+        starts, ends = _group_bounds(ends_ptr, other + lanes, other + lanes < group, n_rows)
         earlier += tl.cdiv(ends - starts, HEIGHT)
-    start, end = _run(ends_ptr, group, group >= 0, n_rows)
+    start, end = _group_bounds(ends_ptr, group, group >= 0, n_rows)
     first = tl.minimum(tl.sum(earlier), n_tiles).to(tl.int32)
     last = tl.minimum(first + tl.cdiv(end - start, HEIGHT), n_tiles).to(tl.int32)
     for tile in range(first, last, BLOCK):
@@ -78,7 +75,9 @@ def _tiles_used(
 
 
 @triton.jit
-def _place(tile: tl.tensor, tiles_ptr: tl.tensor, group_rows: tl.tensor, HEIGHT: tl.constexpr):
+def _locate_tile(
+    tile: tl.tensor, tiles_ptr: tl.tensor, group_rows: tl.tensor, HEIGHT: tl.constexpr
+):
     """A tile's group, first row and end row."""
     if tiles_ptr is None:
         down = _tiles_in_group(group_rows, HEIGHT)
@@ -93,12 +92,10 @@ def _place(tile: tl.tensor, tiles_ptr: tl.tensor, group_rows: tl.tensor, HEIGHT:
 
 
 @triton.jit
-def _times(
-    x: tl.tensor, factor_ptr: tl.tensor, terms: tl.tensor, mask: tl.tensor, AXIS: tl.constexpr
-):
-    """`x` times the factors of its terms, if there are any. Its lines run along AXIS."""
+def _times(x: tl.tensor, factor_ptr: tl.tensor, at: tl.tensor, mask: tl.tensor, AXIS: tl.constexpr):
+    """Multiply `x` by its factors, if it has any. AXIS is the tile's axis that runs along K."""
     if factor_ptr is not None:
-        x *= tl.expand_dims(tl.load(factor_ptr + terms, mask, 0.0), 1 - AXIS)
+        x *= tl.expand_dims(tl.load(factor_ptr + at, mask, 0.0), 1 - AXIS)
     return x
 
 
@@ -122,12 +119,12 @@ def fp8_group_amax(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Raises `amax`, which starts as zeros. It goes backwards for L2's sake, as `fp8_amax` does."""
+    """Raise `amax`, which starts as zeros. Like `fp8_amax`, it goes backwards to hit L2."""
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     across = (n_columns + COLUMNS - 1) // COLUMNS
     tile = (program // across).to(tl.int32)
     if tile < _tiles_used(starts_ptr, n_groups, group_rows, ROWS):
-        group, start, end = _place(tile, tiles_ptr, group_rows, ROWS)
+        group, start, end = _locate_tile(tile, tiles_ptr, group_rows, ROWS)
         rows = start + tl.arange(0, ROWS)
         columns = program % across * COLUMNS + tl.arange(0, COLUMNS)
         own_ptr = x_ptr + group.to(tl.int64) * gap
@@ -145,7 +142,7 @@ def fp8_group_amax(
 
 
 @triton.jit
-def _scaled_lines(
+def _scaled_rows(
     x: tl.tensor,
     amax_ptr: tl.tensor,
     scale_ptr: tl.tensor,
@@ -155,14 +152,14 @@ def _scaled_lines(
     POWER_OF_TWO: tl.constexpr,
     AXIS: tl.constexpr,
 ):
-    """`x` over the scales of its lines, which run along AXIS. Their first tile stores them."""
+    """Divide each row of a copy by its scale, which its first tile stores. K is along AXIS."""
     scale, inverse = _scale_and_inverse(tl.load(amax_ptr, mask, 0.0), FP8_MAX, POWER_OF_TWO)
     tl.store(scale_ptr, scale, mask & is_first)
     return x * tl.expand_dims(inverse, AXIS)
 
 
 @triton.jit
-def _scaled_terms(
+def _scaled_columns(
     x: tl.tensor,
     amax_ptr: tl.tensor,
     mask: tl.tensor,
@@ -170,7 +167,7 @@ def _scaled_terms(
     POWER_OF_TWO: tl.constexpr,
     AXIS: tl.constexpr,
 ):
-    """`x` over the scales of the other copy's lines. This copy's lines run along AXIS."""
+    """Divide each column of a copy by the other copy's scale for it. K is along AXIS."""
     _, inverse = _scale_and_inverse(tl.load(amax_ptr, mask, 0.0), FP8_MAX, POWER_OF_TWO)
     return x * tl.expand_dims(inverse, 1 - AXIS)
 
@@ -180,29 +177,29 @@ def _scaled_blocks(
     x: tl.tensor,
     scale_ptr: tl.tensor,
     mask: tl.tensor,
-    first_term: tl.tensor,
-    n_terms: tl.tensor,
-    n_lines: tl.tensor,
+    first_k: tl.tensor,
+    k_size: tl.tensor,
+    height: tl.tensor,
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
-    BLOCK_LINES: tl.constexpr,
-    BLOCK_TERMS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     AXIS: tl.constexpr,
 ):
-    """A square tile over the scales of its blocks, which it stores. Lines run along AXIS."""
+    """Divide a square tile by the scales of its blocks, and store those. K is along AXIS."""
     SIDE: tl.constexpr = x.shape[0]
-    STEPS: tl.constexpr = SIDE // BLOCK_TERMS
+    STEPS: tl.constexpr = SIDE // BLOCK_K
     if AXIS == 1:
-        blocks = tl.reshape(x, (SIDE, STEPS, BLOCK_TERMS))
+        blocks = tl.reshape(x, (SIDE, STEPS, BLOCK_K))
     else:
-        blocks = tl.reshape(x, (STEPS, BLOCK_TERMS, SIDE))
+        blocks = tl.reshape(x, (STEPS, BLOCK_K, SIDE))
     bits = tl.max(_magnitude_bits(blocks), AXIS + 1)
-    if BLOCK_LINES > 1:
+    if BLOCK_ROWS > 1:
         bits = tl.broadcast_to(tl.max(bits, 1 - AXIS, keep_dims=True), bits.shape)
     scale, inverse = _scale_and_inverse(bits.to(tl.float32, bitcast=True), FP8_MAX, POWER_OF_TWO)
-    steps = tl.expand_dims(first_term // BLOCK_TERMS + tl.arange(0, STEPS), 1 - AXIS)
-    is_inside = tl.expand_dims(mask, AXIS) & (steps * BLOCK_TERMS < n_terms)
-    tl.store(tl.expand_dims(scale_ptr, AXIS) + steps.to(tl.int64) * n_lines, scale, is_inside)
+    steps = tl.expand_dims(first_k // BLOCK_K + tl.arange(0, STEPS), 1 - AXIS)
+    is_inside = tl.expand_dims(mask, AXIS) & (steps * BLOCK_K < k_size)
+    tl.store(tl.expand_dims(scale_ptr, AXIS) + steps.to(tl.int64) * height, scale, is_inside)
     return tl.reshape(blocks * tl.expand_dims(inverse, AXIS + 1), (SIDE, SIDE))
 
 
@@ -225,45 +222,45 @@ def fp8_group_cast(
     gap: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
-    column_terms: tl.tensor,
+    transposed_k: tl.tensor,
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     TRUNCATES: tl.constexpr,
     TENSORWISE: tl.constexpr,
     BY_ROWS: tl.constexpr,
     BY_COLUMNS: tl.constexpr,
-    BLOCK_LINES: tl.constexpr,
-    BLOCK_TERMS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """The plain and the transposed copy from one read. None for its pointers leaves one out.
+    """Write the plain and the transposed copy from one read, or skip one whose pointers are None.
 
-    With no `amax_ptr`, scales cover blocks. `column_terms` is the transposed copy's width.
+    With no `amax_ptr`, scales cover blocks. `transposed_k` is the transposed copy's width.
     """
     across = (n_columns + COLUMNS - 1) // COLUMNS
     tile = (tl.program_id(0) // across).to(tl.int32)
     if tile < _tiles_used(starts_ptr, n_groups, group_rows, ROWS):
-        group, start, end = _place(tile, tiles_ptr, group_rows, ROWS)
+        group, start, end = _locate_tile(tile, tiles_ptr, group_rows, ROWS)
         first_column = tl.program_id(0) % across * COLUMNS
         rows, columns = start + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
         own_ptr = x_ptr + group.to(tl.int64) * gap
         x = _load_tile(own_ptr, rows, columns, end, n_columns, row_stride, column_stride)
-        own, is_line = group * n_columns + columns, columns < n_columns
+        own, is_column = group * n_columns + columns, columns < n_columns
 
         if row_data_ptr is not None:
-            plain = _times(x, plain_factor_ptr, own, is_line, 1)
+            plain = _times(x, plain_factor_ptr, own, is_column, 1)
             if amax_ptr is None:
                 plain = _scaled_blocks(
                     plain, row_scale_ptr + rows, rows < end, first_column, n_columns, n_rows,
-                    FP8_MAX, POWER_OF_TWO, BLOCK_LINES, BLOCK_TERMS, 1,
+                    FP8_MAX, POWER_OF_TWO, BLOCK_ROWS, BLOCK_K, 1,
                 )  # fmt: skip
             elif not BY_ROWS:
-                plain = _scaled_terms(plain, amax_ptr + own, is_line, FP8_MAX, POWER_OF_TWO, 1)
+                plain = _scaled_columns(plain, amax_ptr + own, is_column, FP8_MAX, POWER_OF_TWO, 1)
                 tl.store(row_scale_ptr + rows, 1.0, (rows < end) & (first_column == 0))
             else:
                 row_amax = group + 0 * rows if TENSORWISE else n_groups * n_columns + rows
-                plain = _scaled_lines(
+                plain = _scaled_rows(
                     plain, amax_ptr + row_amax, row_scale_ptr + rows, rows < end, first_column == 0,
                     FP8_MAX, POWER_OF_TWO, 1,
                 )  # fmt: skip
@@ -278,38 +275,38 @@ def fp8_group_cast(
         if column_data_ptr is not None:
             turned = _times(x, transposed_factor_ptr, rows, rows < end, 0)
             if tiles_ptr is None:
-                first_term = tile % _tiles_in_group(group_rows, ROWS) * ROWS
-                lines, n_lines, is_first = own, n_groups * n_columns, first_term == 0
+                first_k = tile % _tiles_in_group(group_rows, ROWS) * ROWS
+                out_rows, height, is_first = own, n_groups * n_columns, first_k == 0
             else:
-                first_term = tile * ROWS
-                lines, n_lines = columns, n_columns
+                first_k = tile * ROWS
+                out_rows, height = columns, n_columns
                 is_first = tile == tl.load(starts_ptr + 2 * group)
             if amax_ptr is None:
                 turned = _scaled_blocks(
-                    turned, column_scale_ptr + lines, is_line, first_term, column_terms, n_lines,
-                    FP8_MAX, POWER_OF_TWO, BLOCK_LINES, BLOCK_TERMS, 0,
+                    turned, column_scale_ptr + out_rows, is_column, first_k, transposed_k, height,
+                    FP8_MAX, POWER_OF_TWO, BLOCK_ROWS, BLOCK_K, 0,
                 )  # fmt: skip
             elif not BY_COLUMNS:
                 row_amax_ptr = amax_ptr + n_groups * n_columns + rows
-                turned = _scaled_terms(turned, row_amax_ptr, rows < end, FP8_MAX, POWER_OF_TWO, 0)
-                tl.store(column_scale_ptr + own, 1.0, is_line & is_first)
+                turned = _scaled_columns(turned, row_amax_ptr, rows < end, FP8_MAX, POWER_OF_TWO, 0)
+                tl.store(column_scale_ptr + own, 1.0, is_column & is_first)
             else:
                 column_amax = group + 0 * own if TENSORWISE else own
-                turned = _scaled_lines(
-                    turned, amax_ptr + column_amax, column_scale_ptr + own, is_line, is_first,
+                turned = _scaled_rows(
+                    turned, amax_ptr + column_amax, column_scale_ptr + own, is_column, is_first,
                     FP8_MAX, POWER_OF_TWO, 0,
                 )  # fmt: skip
             # The same width, in a form from which Triton can tell that wide stores are safe.
-            terms, width = first_term + tl.arange(0, ROWS), column_terms // 16 * 16
+            ks, width = first_k + tl.arange(0, ROWS), transposed_k // 16 * 16
             tl.store(
-                column_data_ptr + lines.to(tl.int64)[:, None] * width + terms[None, :],
+                column_data_ptr + out_rows.to(tl.int64)[:, None] * width + ks[None, :],
                 tl.trans(_to_fp8(turned, column_data_ptr.dtype.element_ty, TRUNCATES)),
-                is_line[:, None] & (terms < width)[None, :],
+                is_column[:, None] & (ks < width)[None, :],
             )
     elif column_data_ptr is not None:
         # A tile that no group needs is padding, and padding is zeros.
         spare = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[:, None]
-        start_of_row = spare.to(tl.int64) * (column_terms // 16 * 16)
+        start_of_row = spare.to(tl.int64) * (transposed_k // 16 * 16)
         place = start_of_row + tile * ROWS + tl.arange(0, ROWS)[None, :]
         tl.store(column_data_ptr + place, 0.0, spare < n_columns)
 
@@ -333,11 +330,11 @@ def fp8_quantize_stack_rows(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """The plain copy of a stack and all its amaxes (which start as zeros), from one read.
+    """Write a stack's plain copy and raise all its amaxes, which start as zeros, in one read.
 
-    A program holds ROWS whole rows at a time, and walks HEIGHT so that its atomics are few.
+    A program holds ROWS whole rows at a time, and takes HEIGHT in all so that its atomics are few.
     """
-    group, start, end = _place(tl.program_id(0), None, group_rows, HEIGHT)
+    group, start, end = _locate_tile(tl.program_id(0), None, group_rows, HEIGHT)
     own_ptr = x_ptr + group.to(tl.int64) * gap
     columns = tl.arange(0, COLUMNS)
     largest = tl.zeros((ROWS, COLUMNS), tl.int32)

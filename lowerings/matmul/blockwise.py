@@ -38,7 +38,7 @@ def run(
         if dtype in _HALF_TYPES and (scales := _vendor_scales(operands, parsed, facts)):
             return call_vendor_scaled_mm(left, right.T, *scales, bias, out_dtype=dtype)
         out = left.new_empty(m, n, dtype=dtype)
-        # Its result's rows must start on multiples of 16 bytes.
+        # The Hopper kernel needs each row of its result to start on a multiple of 16 bytes.
         is_blockwise = parsed.block in ((1, BLOCK), (BLOCK, BLOCK)) and parsed.scale == "float32"
         fits_hopper = facts.wgmma and is_blockwise and dtype in _HALF_TYPES and n % 8 == 0
         launch = _launch_on_hopper if fits_hopper else _launch_anywhere
@@ -63,30 +63,30 @@ def aligned(x: Tensor) -> Tensor:
 def _vendor_scales(
     operands: Sequence[Any], format: Format, facts: devices.Device
 ) -> tuple[Tensor, Tensor] | None:
-    """The scales as torch._scaled_mm takes them, where it is right and no slower than ours."""
+    """The scales for torch._scaled_mm, or None where it is wrong or slower than our kernel."""
     left, left_scale, right, right_scale, _ = operands
     (m, k), n = left.shape, right.size(0)
     if not facts.has_vendor_blocks or n % ALIGNMENT or not left.dtype == right.dtype == facts.e4m3:
         return None
     if format.is_mxfp8:
-        # torch counts scales in tiles of 128 lines by 4 steps, also where they are not swizzled.
+        # torch counts scales in tiles of 128 rows by 4 columns, also where they are not swizzled.
         if facts.mx is None or k % 128 or (facts.mx == "plain" and (m % 128 or n % 128)):
             return None
         arrange = swizzled if facts.mx == "swizzled" else aligned
         first, second = (arrange(x).view(torch.float8_e8m0fnu) for x in (left_scale, right_scale))
         return first, second
-    # cuBLAS reads four steps' scales at a time. With any other count its result is wrong, and
-    # torch does not check. With a scale for each line of `right`, it is the slower.
+    # cuBLAS reads four blocks' scales at a time. With any other count its result is wrong, and
+    # torch does not check. With a scale for each row of `right`, it is slower than ours.
     if facts.wgmma and format.block == (BLOCK, BLOCK) and m % 4 == right_scale.size(1) % 4 == 0:
         return aligned(left_scale.T).T, aligned(right_scale).T
     return None
 
 
 def swizzled(scale: Tensor) -> Tensor:
-    """Tiles of 128 lines by 4 steps, in each of which lines 32 apart are side by side."""
-    lines, steps = scale.shape
-    if lines % 128 or steps % 4:
-        scale = F.pad(scale, (0, -steps % 4, 0, -lines % 128))
+    """Rearrange scales into tiles of 128 x 4, in each of which rows 32 apart are neighbours."""
+    rows, steps = scale.shape
+    if rows % 128 or steps % 4:
+        scale = F.pad(scale, (0, -steps % 4, 0, -rows % 128))
     tiles = scale.reshape(scale.size(0) // 128, 4, 32, scale.size(1) // 4, 4)
     return tiles.permute(0, 3, 2, 1, 4).reshape(-1)
 
@@ -102,8 +102,8 @@ def _launch_anywhere(
         *(*operands, out, m, n, left.size(1)),
         *left_scale.stride(),
         *right_scale.stride(),
-        LINES=block[0],
-        TERMS=block[1],
+        SCALE_ROWS=block[0],
+        SCALE_COLUMNS=block[1],
         E8M0=format.scale == "e8m0",
         MX=is_native,
         BLOCK_M=tile.m,
@@ -120,23 +120,23 @@ def _launch_on_hopper(
 ) -> None:
     left, left_scale, right, right_scale, bias = operands
     sm90 = kernels("matmul.blockwise_sm90_kernels")
-    (m, n), per_line = out.shape, format.block_rows == 1
-    height, width, terms, wave = (
-        x.value for x in (2 * sm90.HALF, sm90.WIDTH, sm90.TERMS, sm90.WAVE)
+    (m, n), per_row = out.shape, format.block_rows == 1
+    height, width, depth, wave = (
+        x.value for x in (2 * sm90.HALF, sm90.WIDTH, sm90.DEPTH, sm90.WAVE)
     )
     by_steps = left_scale.T if m % 4 == 0 else F.pad(left_scale.T, (0, -m % 4))
     tiles = -(-m // height) * -(-n // width)
     sm90.fp8_hopper_block_mm[(min(tiles, devices.processor_count(out.device)),)](
-        _tiles_of(left, height, terms),
+        _tiles_of(left, height, depth),
         _tiles_of(aligned(by_steps).view(-1), height),
-        _tiles_of(right, width, terms),
-        _tiles_of(aligned(right_scale.T).view(-1), width) if per_line else aligned(right_scale),
+        _tiles_of(right, width, depth),
+        _tiles_of(aligned(right_scale.T).view(-1), width) if per_row else aligned(right_scale),
         bias,
         _tiles_of(out, wave, width // 2),
         by_steps.size(1),
         n,
         left.size(1),
-        PER_LINE=per_line,
+        PER_ROW=per_row,
         STAGES=4,
         BAND=_BAND // 2,
         num_warps=4,

@@ -1,4 +1,4 @@
-"""The block-scaled matmul for any card. `reference.scaled_mm` has the same arithmetic in torch."""
+"""The block-scaled matmul for any card. `linear_reference.scaled_mm` has the same arithmetic."""
 
 import triton
 import triton.language as tl
@@ -22,12 +22,12 @@ def fp8_block_mm(
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
-    left_line_stride: tl.tensor,
+    left_row_stride: tl.tensor,
     left_step_stride: tl.tensor,
-    right_line_stride: tl.tensor,
+    right_row_stride: tl.tensor,
     right_step_stride: tl.tensor,
-    LINES: tl.constexpr,
-    TERMS: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    SCALE_COLUMNS: tl.constexpr,
     E8M0: tl.constexpr,
     MX: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -35,10 +35,10 @@ def fp8_block_mm(
     BLOCK_K: tl.constexpr,
     BAND: tl.constexpr,
 ):
-    """left [M, K] @ right [N, K].T, both contiguous. The strides are their scales'.
+    """left [M, K] @ right [N, K].T, both contiguous. The strides are those of their scales.
 
-    A scale covers TERMS terms, of one line on the left and of LINES on the right. With MX, the
-    card's own instructions apply the scales. Without it, a step is one block.
+    A scale covers SCALE_COLUMNS columns, of one row on the left and of SCALE_ROWS on the right.
+    With MX, the card's instructions apply the scales. Without it, each step along K is one block.
     """
     m, n = _in_bands(tl.program_id(0), tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N), BAND)
     rows = (m * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
@@ -46,13 +46,15 @@ def fp8_block_mm(
 
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for first in range(0, K, BLOCK_K):
-        terms = first + tl.arange(0, BLOCK_K)[None, :]
-        a = tl.load(left_ptr + rows * K + terms, (rows < M) & (terms < K), 0.0)
-        b = tl.load(right_ptr + columns * K + terms, (columns < N) & (terms < K), 0.0)
-        steps = (first // TERMS + tl.arange(0, BLOCK_K // TERMS)).to(tl.int64)[None, :]
-        live = steps * TERMS < K
-        a_at = rows * left_line_stride + steps * left_step_stride
-        b_at = columns // LINES * right_line_stride + steps * right_step_stride
+        ks = first + tl.arange(0, BLOCK_K)[None, :]
+        a = tl.load(left_ptr + rows * K + ks, (rows < M) & (ks < K), 0.0)
+        b = tl.load(right_ptr + columns * K + ks, (columns < N) & (ks < K), 0.0)
+        steps = (first // SCALE_COLUMNS + tl.arange(0, BLOCK_K // SCALE_COLUMNS)).to(tl.int64)[
+            None, :
+        ]
+        live = steps * SCALE_COLUMNS < K
+        a_at = rows * left_row_stride + steps * left_step_stride
+        b_at = columns // SCALE_ROWS * right_row_stride + steps * right_step_stride
         a_scale = tl.load(left_scale_ptr + a_at, (rows < M) & live, 0)
         b_scale = tl.load(right_scale_ptr + b_at, (columns < N) & live, 0)
         if MX:

@@ -1,7 +1,10 @@
-"""Fast accumulation that is still right where the products have one sign.
+"""Fast accumulation that stays accurate where the products along K have one sign.
 
-Equal blocks share compiled code and weights change, so the values decide on the device, in each
-call. Two small launches follow a fast matmul. With ordinary operands, the second exits at once.
+Two small launches follow a fast matmul and redo its biased results. With ordinary operands, the
+second exits at once. Equal blocks share compiled code and weights change, so the device decides
+from the values in each call. The weight alone cannot decide: 4 to 19% of the first MLP weight's
+columns lean in GPT-2, BERT and BART, while their gradients seldom do. Summing in fast runs of 512
+or 1024 products was no faster than the vendor's precise kernel.
 """
 
 import math
@@ -14,35 +17,35 @@ from torch import Tensor
 
 from fp8_compile.compat import aot, inductor
 from fp8_compile.config import devices
-from fp8_compile.config.recipes import SHORT_TERMS
+from fp8_compile.config.recipes import SHORT_K
 from fp8_compile.lowerings.common.launch import kernels
 
 # With fewer multiplications, precise sums cost less than the two launches.
 LEAST_PRODUCTS = 2**35
-# The rows whose leans a program finds, and the samples of each that it loads ahead.
+# The rows that one program of `fp8_row_leans` takes, and the samples that it loads ahead.
 _ROWS, _STAGES = 16, 5
 _TILE = devices.MatmulTile(m=128, n=64, k=128, warps=4, stages=3)
-# Of the second kernel, on each processor. Its rows are shared out until there are so many.
+# `fp8_redo_leaning_mm` splits its rows until each processor has this many programs.
 _PROGRAMS = 2
 
 
 def choose(
-    fast_accum: bool | None, facts: devices.Device, products: int | None, terms: Any
+    fast_accum: bool | None, facts: devices.Device, products: int | None, k_size: Any
 ) -> bool | None:
-    """Whether a sum is fast or precise, or None if it is fast and `correct` must follow.
+    """True for a fast sum, False for a precise one, and None for a fast one that needs `correct`.
 
     `fast_accum` is the op's argument. `products` counts the multiplications, if that is known.
     """
     if fast_accum is not None:
         return fast_accum
-    if not facts.drops_low_bits or (isinstance(terms, int) and terms <= SHORT_TERMS):
+    if not facts.drops_low_bits or (isinstance(k_size, int) and k_size <= SHORT_K):
         return True
     return None if products is None or products >= LEAST_PRODUCTS else False
 
 
-def run(fast_accum: bool | None, facts: devices.Device, terms: Any) -> int:
-    """RUN for a kernel that has the registers to add up short runs of fast sums by itself."""
-    return {True: -1, False: 0, None: SHORT_TERMS}[choose(fast_accum, facts, None, terms)]
+def fast_run(fast_accum: bool | None, facts: devices.Device, k_size: Any) -> int:
+    """The RUN argument of a kernel that has the registers to add up short fast sums itself."""
+    return {True: -1, False: 0, None: SHORT_K}[choose(fast_accum, facts, None, k_size)]
 
 
 def correct(
@@ -54,11 +57,11 @@ def correct(
     out: Any,
     starts: Any = None,
 ) -> None:
-    """Mends `out` in place. All are contiguous, and are tensors or Inductor's buffers.
+    """Redo the biased results in `out`. The arguments are contiguous tensors or Inductor buffers.
 
     `right` may be a stack. `left` is then a stack too, or `starts` is the plan of its groups.
     """
-    (group_rows, n_terms), (n_groups, n_lines) = left.shape[-2:], (1, *right.shape)[-3:-1]
+    (group_rows, k_size), (n_groups, n_columns) = left.shape[-2:], (1, *right.shape)[-3:-1]
     launch: Callable[..., None]
     if isinstance(left, Tensor):
         device, launch = left.device, _launch_now
@@ -71,9 +74,9 @@ def correct(
             empty = partial(inductor.empty, dtype=torch.float32, device=device)
             known[key] = _leans(left, empty, launch)
         leans = known[key]
-    blocks = n_groups * ((n_lines + _TILE.n - 1) // _TILE.n)
-    shares = max(1, _PROGRAMS * devices.processor_count(device) // max(1, _fixed(blocks, 64)))
-    shares = min(shares, max(1, -(-_fixed(group_rows, 2**20) // _TILE.m)))
+    blocks = n_groups * ((n_columns + _TILE.n - 1) // _TILE.n)
+    shares = max(1, _PROGRAMS * devices.processor_count(device) // max(1, _static_or(blocks, 64)))
+    shares = min(shares, max(1, -(-_static_or(group_rows, 2**20) // _TILE.m)))
     launch(
         kernels("matmul.long_sum_kernels").fp8_redo_leaning_mm,
         blocks * shares,
@@ -88,12 +91,12 @@ def correct(
         starts_ptr=starts,
         out_ptr=out,
         group_rows=group_rows,
-        n_lines=n_lines,
-        n_terms=n_terms,
+        n_columns=n_columns,
+        k_size=k_size,
         n_shares=shares,
         LEFT_ROWWISE=len(left_scale.shape) - 1,
         RIGHT_ROWWISE=len(right_scale.shape) - 1,
-        LIMIT=SHORT_TERMS,
+        LIMIT=SHORT_K,
         M=_TILE.m,
         N=_TILE.n,
         K=_TILE.k,
@@ -104,13 +107,13 @@ def correct(
 def choose_for_node(fast_accum: bool | None) -> bool | None:
     """`choose` for the matmul that is being lowered, by the sizes that it was first seen with."""
     node: Any = inductor.current_node()
-    result, terms = node.meta["val"], node.args[0].meta["val"].size(-1)
-    products = aot.size_hint(result.numel() * terms)
-    return choose(fast_accum, devices.facts(result.device), products, terms)
+    result, k_size = node.meta["val"], node.args[0].meta["val"].size(-1)
+    products = aot.size_hint(result.numel() * k_size)
+    return choose(fast_accum, devices.facts(result.device), products, k_size)
 
 
 def _leans(left: Any, empty: Callable[..., Any], launch: Callable[..., None]) -> Any:
-    n_rows, n_terms = math.prod(left.shape[:-1]), left.shape[-1]
+    n_rows, k_size = math.prod(left.shape[:-1]), left.shape[-1]
     leans = empty([n_rows])
     launch(
         kernels("matmul.long_sum_kernels").fp8_row_leans,
@@ -120,14 +123,14 @@ def _leans(left: Any, empty: Callable[..., Any], launch: Callable[..., None]) ->
         data_ptr=left,
         lean_ptr=leans,
         n_rows=n_rows,
-        n_terms=n_terms,
+        k_size=k_size,
         ROWS=_ROWS,
         STAGES=_STAGES,
     )
     return leans
 
 
-def _fixed(size: Any, otherwise: int) -> int:
+def _static_or(size: Any, otherwise: int) -> int:
     return int(size) if isinstance(size, int) or size.is_number else otherwise
 
 

@@ -70,9 +70,10 @@ def _product(inputs: list[Any], layout: Any, suits_vendor: bool, fast_accum: boo
 def vendor_scales(
     left: Any, left_scale: Any, right: Any, right_scale: Any, bias: Any, dtype: torch.dtype
 ) -> str | None:
-    """The kind of scales to give torch._scaled_mm, or None where some card's build is not right.
+    """The kind of scales to give torch._scaled_mm, or None where a build of it may be wrong.
 
-    It takes tensors or Inductor's buffers. A tensor's scale beside row scales must be repeated.
+    The arguments are tensors or Inductor buffers. For "rowwise", the caller must repeat a
+    tensorwise scale for every row.
     """
     facts = devices.facts(left.device if isinstance(left, Tensor) else left.get_device())
     e4m3, columns = facts.e4m3, right.shape[0]

@@ -20,7 +20,7 @@ from fp8_compile.lowerings.matmul.scaled_mm import vendor_scales
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops.library import define
 
-_PARTS = 3
+_MOST_WEIGHTS = 3
 _DEQUANTIZE_BLOCK = 2048
 _ALL_ROWS = 2**30
 
@@ -28,7 +28,7 @@ _ALL_ROWS = 2**30
 def serving_mm(left: TensorBox, left_scale: TensorBox | None, *args: Any) -> Sequence[TensorBox]:
     tokens, device = left.get_size()[0], left.get_device_or_error()
     if not sympy.sympify(tokens).is_number:
-        # A guard on the count would cost a recompile.
+        # A guard on the token count would cost a recompile, so the kernel is chosen at run time.
         return inductor.fallback_handler(by_token_count, add_to_fallback_set=False)(
             left, left_scale, *args
         )
@@ -66,18 +66,18 @@ def _plan(
     facts: devices.Device,
 ) -> tuple[int, int, dict[str, Any]]:
     """Programs, warps and arguments of a launch, on tensors or on Inductor's buffers."""
-    tokens, terms = map(int, left.shape)
+    tokens, k_size = map(int, left.shape)
     widths = [int(right.shape[0]) for right in rights]
     tiles = facts.tiles(weight_only=left_scale is None)
     tile = next((tile for tile in tiles if tokens <= tile.m), tiles[-1])
     if left.dtype == torch.float32:
-        # It is multiplied outside the tensor cores, and all of a tile waits in registers. Given
-        # more lines, Triton 3.6 would round it to TF32 for the tensor cores of some cards.
+        # Float32 is multiplied outside the tensor cores, with the whole tile in registers. With a
+        # larger N, Triton 3.6 would round it to TF32 for the tensor cores of some cards.
         tile = tile._replace(n=min(tile.n, 32), k=min(tile.k, 64))
     step, block = tile.k, format.block
     if format.is_mxfp8 and facts.mx and left_scale is not None:
-        lines = max(tile.n, facts.mx_lines)
-        step, tile = max(128, step * tile.n // lines), tile._replace(n=lines)
+        rows = max(tile.n, facts.mx_rows)
+        step, tile = max(128, step * tile.n // rows), tile._replace(n=rows)
     elif block:
         step = min(step, block[1] & -block[1])
     token_stride, step_stride = _strides(left_scale)
@@ -85,17 +85,17 @@ def _plan(
         "x_ptr": left,
         "x_scale_ptr": left_scale,
         "n_tokens": tokens,
-        "K": terms,
+        "K": k_size,
         "x_scale_token_stride": token_stride,
         "x_scale_step_stride": step_stride,
         **_decoding(rights[0], scales[0], format),
-        "RUN": -1 if left_scale is None or block else long_sums.run(fast_accum, facts, terms),
+        "RUN": -1 if left_scale is None or block else long_sums.fast_run(fast_accum, facts, k_size),
         "BLOCK_M": tile.m,
         "BLOCK_N": tile.n,
         "BLOCK_K": step,
         "STAGES": tile.stages,
     }
-    for index in range(_PARTS):
+    for index in range(_MOST_WEIGHTS):
         is_used = index < len(rights)
         for name, parts in (("weight", rights), ("scale", scales), ("bias", biases), ("out", outs)):
             arguments[f"{name}{index}_ptr"] = parts[index] if is_used else None

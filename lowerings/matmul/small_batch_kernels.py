@@ -1,8 +1,4 @@
-"""Triton kernels for served weights. `reference.serving_mm` has the same arithmetic in torch.
-
-Inductor copies these functions' source into the code that it generates, so they can name only
-`tl` and each other.
-"""
+"""Triton kernels for few tokens. `linear_reference.serving_mm` has the same arithmetic."""
 
 import triton
 import triton.language as tl
@@ -58,13 +54,14 @@ def fp8_few_token_mm(
     With no `x_scale_ptr`, x is in high precision and the weights are decoded to its type in
     registers. A weight's scale covers SCALE_ROWS rows, and SCALE_COLUMNS columns or, at 0, all.
     A step takes several blocks only where the card's MXFP8 instructions apply their scales.
-    RUN is the most terms that fast accumulation may take at a time: 0 for none, and -1 for all.
+    RUN is how much of K one fast accumulation may cover: 0 for none, and -1 for all of it.
     """
     down = (n_tokens + BLOCK_M - 1) // BLOCK_M
     across0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
     across1: tl.constexpr = (N1 + BLOCK_N - 1) // BLOCK_N
     column = tl.program_id(0) // down
-    # Chosen by pointer. With a branch for each, they would not share their shared memory.
+    # The weight is selected by pointer. With a branch for each, each would get its own shared
+    # memory.
     part = (column >= across0).to(tl.int32) + (column >= across0 + across1).to(tl.int32)
     weight_ptr = _pick(part, weight0_ptr, weight1_ptr, weight2_ptr)
     scale_ptr = _pick(part, scale0_ptr, scale1_ptr, scale2_ptr)
@@ -73,20 +70,20 @@ def fp8_few_token_mm(
     column -= _pick(part, 0, across0, across0 + across1)
 
     tokens = (tl.program_id(0) % down * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
-    lines = (column * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
-    terms = tl.arange(0, BLOCK_K)
+    rows = (column * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
+    ks = tl.arange(0, BLOCK_K)
     padded: tl.constexpr = (K + 15) // 16 * 16
-    weight_ptr += lines * padded + terms[None, :]
-    x_ptr += tokens * K + terms[:, None]
+    weight_ptr += rows * padded + ks[None, :]
+    x_ptr += tokens * K + ks[:, None]
 
-    # The weight is the dot's left operand, whose least height suits it better than it does x.
+    # The weight is the dot's left operand, since x has fewer rows than that operand's minimum.
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     total = tl.zeros_like(acc)
     for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
-        w_mask, x_mask = lines < N, tokens < n_tokens
+        w_mask, x_mask = rows < N, tokens < n_tokens
         if K % BLOCK_K != 0:
-            w_mask &= first + terms[None, :] < padded
-            x_mask &= first + terms[:, None] < K
+            w_mask &= first + ks[None, :] < padded
+            x_mask &= first + ks[:, None] < K
         w = tl.load(weight_ptr + first, w_mask, 0.0)
         x = tl.load(x_ptr + first, x_mask, 0.0)
         if x_scale_ptr is not None and SCALE_COLUMNS == 0:
@@ -99,14 +96,14 @@ def fp8_few_token_mm(
         elif BLOCK_K > SCALE_COLUMNS:
             n_steps: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
             steps = first // SCALE_COLUMNS + tl.arange(0, BLOCK_K // SCALE_COLUMNS)[None, :]
-            scale = tl.load(scale_ptr + lines * n_steps + steps, (lines < N) & (steps < n_steps), 0)
+            scale = tl.load(scale_ptr + rows * n_steps + steps, (rows < N) & (steps < n_steps), 0)
             at = tokens.T * x_scale_token_stride + steps * x_scale_step_stride
             x_scale = tl.load(x_scale_ptr + at, (n_tokens > tokens.T) & (steps < n_steps), 0)
             acc = _mx_dot(w, scale, x, x_scale, acc)
         else:
             across: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
-            block = lines // SCALE_ROWS * across + first // SCALE_COLUMNS
-            scale = _scale_values(tl.load(scale_ptr + block, lines < N, 0), E8M0)
+            block = rows // SCALE_ROWS * across + first // SCALE_COLUMNS
+            scale = _scale_values(tl.load(scale_ptr + block, rows < N, 0), E8M0)
             if x_scale_ptr is None:
                 acc += tl.dot(_decode(w, x.dtype, E4M3_BYTES), x, input_precision="ieee") * scale
             else:
@@ -117,15 +114,15 @@ def fp8_few_token_mm(
     if RUN > 0:
         acc += total
     if SCALE_COLUMNS == 0:
-        scale = tl.load(scale_ptr + lines // SCALE_ROWS, lines < N, 0.0)
+        scale = tl.load(scale_ptr + rows // SCALE_ROWS, rows < N, 0.0)
         if x_scale_ptr is not None:
             scale *= tl.load(x_scale_ptr + tokens * x_scale_token_stride, tokens < n_tokens, 0.0)
         acc *= scale
-    acc = _add_bias(acc, bias0_ptr, lines, (lines < N) & (part == 0))
-    acc = _add_bias(acc, bias1_ptr, lines, (lines < N) & (part == 1))
-    acc = _add_bias(acc, bias2_ptr, lines, (lines < N) & (part == 2))
-    mask = (lines < N) & (tokens < n_tokens)
-    tl.store(out_ptr + tokens * N + lines, acc.to(out_ptr.dtype.element_ty), mask)
+    acc = _add_bias(acc, bias0_ptr, rows, (rows < N) & (part == 0))
+    acc = _add_bias(acc, bias1_ptr, rows, (rows < N) & (part == 1))
+    acc = _add_bias(acc, bias2_ptr, rows, (rows < N) & (part == 2))
+    mask = (rows < N) & (tokens < n_tokens)
+    tl.store(out_ptr + tokens * N + rows, acc.to(out_ptr.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -141,16 +138,16 @@ def fp8_dequantize(
     LARGEST: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """`reference.dequantize_weight`, for a call whose token count is known only as it runs."""
+    """`linear_reference.dequantize_weight`, for a call whose token count is dynamic."""
     steps: tl.constexpr = (K + BLOCK - 1) // BLOCK
-    line = (tl.program_id(0) // steps).to(tl.int64)
-    terms = tl.program_id(0) % steps * BLOCK + tl.arange(0, BLOCK)
+    row = (tl.program_id(0) // steps).to(tl.int64)
+    ks = tl.program_id(0) % steps * BLOCK + tl.arange(0, BLOCK)
     if SCALE_COLUMNS == 0:
-        scale = tl.load(scale_ptr + line // SCALE_ROWS)
+        scale = tl.load(scale_ptr + row // SCALE_ROWS)
     else:
         across: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
-        scale = tl.load(scale_ptr + line // SCALE_ROWS * across + terms // SCALE_COLUMNS, terms < K)
-    data = tl.load(data_ptr + line * ((K + 15) // 16 * 16) + terms, terms < K, 0.0)
+        scale = tl.load(scale_ptr + row // SCALE_ROWS * across + ks // SCALE_COLUMNS, ks < K)
+    data = tl.load(data_ptr + row * ((K + 15) // 16 * 16) + ks, ks < K, 0.0)
     x = _decode(data, tl.float32, E4M3_BYTES) * _scale_values(scale, E8M0)
     x = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
-    tl.store(out_ptr + line * K + terms, x.to(out_ptr.dtype.element_ty), terms < K)
+    tl.store(out_ptr + row * K + ks, x.to(out_ptr.dtype.element_ty), ks < K)

@@ -1,4 +1,4 @@
-"""The zeros that amax kernels raise by atomics. One launch clears those of a whole graph."""
+"""The zeroed buffers that amax kernels raise by atomics. One launch clears all of a graph's."""
 
 from typing import Any
 
@@ -12,10 +12,11 @@ from fp8_compile.ops import linear_reference as reference
 
 
 def columns_of_zeros(lengths: list[Any], device: torch.device) -> list[TensorBox]:
-    """Float32, each at an aligned address, for the amaxes of the node that is being lowered."""
+    """Return aligned float32 `[length, 1]` zeros for the amaxes of the node being lowered."""
     total = sum(map(padded, lengths))
     node = inductor.current_node()
-    # A CUDA graph may cover only a part of the graph, and would raise a copy of the buffer.
+    # A CUDA graph may cover only a part of the graph and would then write to a copy of a shared
+    # buffer, so each node gets its own.
     if inductor.inductor_config.triton.cudagraphs or not _static_length(node):
         buffer, start = zeros([total, 1], device), 0
     else:
@@ -34,7 +35,7 @@ def columns_of_zeros(lengths: list[Any], device: torch.device) -> list[TensorBox
 
 
 def _static_length(node: Any) -> int:
-    """The zeros that a `fused` node takes, or none if that depends on the call."""
+    """The number of zeros that a `fused` node needs, or 0 if its sizes are dynamic."""
     jobs = fused_quantize.Program.parse(aot.named_arguments(node)["program"]).jobs
     results = node.meta["val"]
     n_amaxes = sum(job.op == "amax" for job in jobs)

@@ -37,11 +37,11 @@ def zeros(size: Sequence[Any], device: torch.device) -> TensorBox:
 def amax(
     x: TensorBox, over: Sequence[str], factors: Sequence[TensorBox | None] | None = None
 ) -> list[TensorBox]:
-    """Of rows or of the tensor. `passes.fuse` has taken all work along columns."""
+    """Find amaxes by rows or of the tensor. `fuse_quantize` has taken those by columns."""
     node: Any = inductor.current_node().args[0]
     if any(user.target is fused_quantize.fused for user in node.users):
         x.realize()
-    # By rows first, which is the loop that a norm in front of it has.
+    # A tensor's amax is reduced by rows first, so that it fuses with a preceding norm.
     plain = functools.cache(lambda: _row_bits(x))
     found = []
     for extent, factor in zip_longest(over, factors or ()):
@@ -77,7 +77,7 @@ def quantize(
     if not inductor.known(sympy.Eq(n_columns % reference.ALIGNMENT, 0)):
         padding = padded(n_columns) - n_columns
         x = inductor.lowerings[aten.constant_pad_nd](x, [0, padding], 0.0)
-    load, load_amax = _stored_values(x), _per_line(amax)
+    load, load_amax = _rounded_values(x), _per_row(amax)
     truncates = devices.facts(x.get_device_or_error()).truncates
 
     def scale(index: Sequence[Any]) -> Any:
@@ -87,7 +87,7 @@ def quantize(
         inverse = _reciprocal(scale(index), power_of_two)
         scaled = scalar_ops.mul(load(index), inverse)
         return scalar_ops.to_dtype(
-            _marked(scaled) if truncates else scaled, dtype, src_dtype=torch.float32
+            _with_sticky_bit(scaled) if truncates else scaled, dtype, src_dtype=torch.float32
         )
 
     return _pointwise(x, dtype, data), _pointwise(amax, torch.float32, scale)
@@ -104,7 +104,7 @@ def dequantize_weight(
     data.realize()
     load, largest = data.make_loader(), min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
     parsed = Format.parse(format)
-    load_scale = _per_block(scale, parsed) if parsed.block else _per_line(scale)
+    load_scale = _per_block(scale, parsed) if parsed.block else _per_row(scale)
 
     def value(index: Sequence[Any]) -> Any:
         if parsed.is_e4m3_bytes(data.get_dtype()):
@@ -145,7 +145,7 @@ def _pointwise(like: TensorBox, dtype: torch.dtype, element: Callable[..., Any])
     )
 
 
-def _stored_values(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
+def _rounded_values(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
     """Load `x` as float32, rounded to its own dtype.
 
     Inductor skips that rounding inside a fused kernel. The bytes would then depend on what is
@@ -161,14 +161,14 @@ def _stored_values(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
 
 def _times(x: TensorBox, factor: TensorBox) -> TensorBox:
     """`x` in float32, with each column multiplied by its entry of `factor`."""
-    load, load_factor = _stored_values(x), _per_line(factor)
+    load, load_factor = _rounded_values(x), _per_row(factor)
     return _pointwise(
         x, torch.float32, lambda index: scalar_ops.mul(load(index), load_factor(index[1:]))
     )
 
 
-def _per_line(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
-    """Load the amax or the scale that covers an index."""
+def _per_row(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
+    """Return a loader of the amax or scale that covers an index: its row's or the tensor's."""
     load, zero = x.make_loader(), sympy.S.Zero
     return lambda index: load([index[0], zero] if is_rowwise(x) else [zero])
 
@@ -190,7 +190,7 @@ def _per_block(x: TensorBox, format: Format) -> Callable[[Sequence[Any]], Any]:
 
 def _row_bits(x: TensorBox) -> TensorBox:
     """Each row's amax, as bits. Their order as integers puts NaN above infinity."""
-    load = _stored_values(x)
+    load = _rounded_values(x)
     bits = _pointwise(x, torch.int32, lambda index: _magnitude_bits(load(index)))
     # Inductor would split a few long rows over two launches, and the cast would be a third.
     is_short = inductor.known(x.get_size()[1] <= _LONGEST_UNSPLIT_ROW)
@@ -221,12 +221,12 @@ def _scale(amax: Any, dtype: torch.dtype, power_of_two: bool) -> Any:
 
 
 def _reciprocal(scale: Any, power_of_two: bool) -> Any:
-    """Correctly rounded, which Triton's division is not, unless the mantissa is all ones."""
+    """1 / scale, rounded correctly unlike Triton's division, unless the mantissa is all ones."""
     if power_of_two:
         bits = _magnitude_bits(scale)
         inverse = as_float(scalar_ops.sub(integer(2 * reference.float_bits(1.0)), bits))
         return scalar_ops.where(scalar_ops.lt(bits, integer(reference.INFINITY)), inverse, scale)
-    # Newton's steps, which the compiler can lift out of a loop as it does not a float64 division.
+    # The compiler lifts these Newton steps out of a loop. It would not lift a float64 division.
     one = scalar_ops.constant(1.0, torch.float32)
     inverse = scalar_ops.truediv(one, scale)
     for _ in range(2):
@@ -236,8 +236,8 @@ def _reciprocal(scale: Any, power_of_two: bool) -> Any:
     return inverse
 
 
-def _marked(x: Any) -> Any:
-    """As `byte_kernels._to_fp8` prepares it for a cast that truncates."""
+def _with_sticky_bit(x: Any) -> Any:
+    """Prepare a float32 for a cast that truncates, as `cast_kernels._to_fp8` does."""
     bits, low = scalar_ops.to_dtype_bitcast(x, torch.int32, torch.float32), integer(0xFFFF)
     mark = scalar_ops.bitwise_and(
         scalar_ops.add(scalar_ops.bitwise_and(bits, low), low), integer(0x10000)

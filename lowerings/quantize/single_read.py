@@ -1,4 +1,4 @@
-"""The plain copy, and perhaps the columns' amax, in one read. Each program walks whole rows."""
+"""Quantizes by rows, and may find the columns' amax, in one read. A program holds whole rows."""
 
 import functools
 
@@ -12,7 +12,7 @@ from fp8_compile.lowerings.quantize.amax_buffer import columns_of_zeros
 from fp8_compile.lowerings.quantize.source_builder import PLACE, Source, arithmetic, indented
 
 _MOST_ROWS = 4
-# Of shared memory, for a row's amax and its scale.
+# The shared memory that a row's amax and scale need.
 _OTHER_BYTES = 2048
 
 
@@ -28,7 +28,8 @@ def lower(source: Source) -> list[TensorBox]:
     pieces = _pieces(int(source.n_columns), tile.columns)
     before, loading, storing, after = [], [], [], []
     for at, width in pieces.items():
-        # Every row ends on the edge of a tile of one column.
+        # Only the last piece can overrun the row. A width of 1 tells `values` not to mask the
+        # others.
         edge = tile._replace(columns=width if at == max(pieces) else 1)
         before += [
             *source.columns(f"{at} + tl.arange(0, {width})", f"_{at}"),
@@ -36,7 +37,7 @@ def lower(source: Source) -> list[TensorBox]:
         ]
         x = f"v{job.value}"
         if job.factor >= 0:
-            factor = f"_load_line({source.vector(job.factor)}, columns[None, :], n_columns, 1)"
+            factor = f"_load_vector({source.vector(job.factor)}, columns[None, :], n_columns, 1)"
             before.append(f"factor_{at} = {factor}")
             x += f" * factor_{at}"
         loading += [
@@ -53,7 +54,7 @@ def lower(source: Source) -> list[TensorBox]:
         for amax in amaxes:
             before.append(f"most_{at} = tl.zeros(({width},), tl.int32)")
             loading.append(f"most_{at} = tl.maximum(most_{at}, tl.max(bits_{at}, 0))")
-            after.append(f"_raise_lines({amax}, most_{at}, {at}, n_columns)")
+            after.append(f"_raise_amaxes({amax}, most_{at}, {at}, n_columns)")
     step = [
         f"rows = row + tl.arange(0, {tile.rows})",
         *loading,
@@ -79,7 +80,7 @@ def _pieces(length: int, width: int) -> dict[int, int]:
 
 
 def _joined(pieces: dict[int, int], rows: int) -> str:
-    """The pieces' larger bits in the last one's shape, so that threads compare theirs only once."""
+    """Code for the pieces' elementwise maximum, so that threads reduce across a row only once."""
     *others, (last, width) = pieces.items()
     if not others:
         return f"bits_{last}"
@@ -90,7 +91,7 @@ def _joined(pieces: dict[int, int], rows: int) -> str:
 
 
 def _plan(source: Source) -> tuple[Tile, int]:
-    """A piece of the rows that a program holds at once, and how many programs share a processor."""
+    """Return the tile for one piece of a row, and how many programs share a processor."""
     facts, length = source.facts, int(source.n_columns)
     widest = tile = facts.rows_tile
     sharing = 1

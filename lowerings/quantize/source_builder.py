@@ -1,6 +1,6 @@
-"""The source of a kernel for a `fused` program: what loads a tile, runs the steps and launches.
+"""Builds the source of a kernel for a `fused` program: its loads, its steps and its launch.
 
-It holds only our own names and numbers.
+The source holds only our own names and numbers, and no text from the user's model.
 """
 
 import textwrap
@@ -24,9 +24,9 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from fp8_compile.lowerings.common.tile_kernels import (
-    _addresses, _corner, _erf_beside_one, _inverse, _load_at, _load_line, _magnitude_bits,
-    _raise_amax, _raise_lines, _round_to_bfloat16, _scale_and_inverse, _store_blocks, _store_data,
-    _store_scales, _store_sums, _zero_outside,
+    _addresses, _corner, _erf_beside_one, _inverse, _load_at, _load_vector, _magnitude_bits,
+    _raise_amax, _raise_amaxes, _round_to_bfloat16, _scale_and_inverse, _store_blocks,
+    _store_data, _store_scales, _store_sums, _zero_outside,
 )
 
 @triton.jit
@@ -49,7 +49,7 @@ class Source:
         self.arguments: dict[str, Any] = {}
         self.written: list[str] = []
         self.loaded_bytes = 0
-        # What each input's load is. Those `by_column` do not depend on the rows.
+        # The code that loads each input. The loads in `by_column` do not depend on the rows.
         self.by_column: dict[int, str] = {}
         self.loads: dict[int, str] = {}
         inputs = list(map(inductor.in_memory, inputs))
@@ -64,11 +64,11 @@ class Source:
         ]
         # The dtype that each value has been rounded to.
         self.dtypes = [*dtypes, *(step.dtype for step in program.steps)]
-        # A heavy tile has more threads than a row or a column has elements. With no more, Triton
-        # would move the whole tile into the layout of such a line's load.
-        self.has_lines = any(1 in x.get_size() for x in inputs[1:])
+        # Heavy work gets a tile with more threads than it has rows or columns. With fewer, Triton
+        # would move the whole tile into the layout in which it loads a vector input.
+        self.has_vectors = any(1 in x.get_size() for x in inputs[1:])
         self.has_several = len({job.value for job in self.jobs}) > 1
-        self.is_heavy = self.has_several or self.loaded_bytes > 4 or self.has_lines
+        self.is_heavy = self.has_several or self.loaded_bytes > 4 or self.has_vectors
 
     def launch(self, name: str, lines: Sequence[str], programs: Any, warps: int) -> None:
         arguments = {**self.arguments, "n_rows": self.n_rows, "n_columns": self.n_columns}
@@ -88,7 +88,7 @@ class Source:
         return self._pointers[index]
 
     def result(self, value: TensorBox) -> str:
-        """An argument that the kernel writes to."""
+        """Add an argument that the kernel writes to, and return its name."""
         self.written.append(self.argument(value))
         return self.written[-1]
 
@@ -102,18 +102,18 @@ class Source:
         )
 
     def columns(self, columns: str, suffix: str = "") -> list[str]:
-        """The loads that all the tiles in those columns share."""
+        """Statements for the loads that all the tiles in these columns share."""
         loads = (f"v{index}{suffix} = {load}" for index, load in self.by_column.items())
         return [f"columns = {columns}", *loads]
 
     def values(self, tile: Tile) -> list[str]:
-        """Of the tile at `rows` and `columns`."""
+        """Statements that load the tile at `rows` and `columns` and run the steps on it."""
         sides = (self.n_rows, tile.rows), (self.n_columns, tile.columns)
         is_even = all(inductor.known(sympy.Eq(size % side, 0) & (size > 0)) for size, side in sides)
         results = {job.value for job in self.jobs}
         # A cast transposes its tile as bfloat16, and Triton then rounds in pairs by itself.
         has_ptx = self.facts.has_ptx and self.jobs[0].op in ("amax", "quantize_rows")
-        # What the steps made of the zeros past the matrix's edge must not reach a result.
+        # The steps may turn the zeros past the matrix's edge into other values, so mask them again.
         made = [] if is_even else sorted(results & self.steps.keys())
         return [
             *(f"v{index} = {load}" for index, load in self.loads.items()),
@@ -125,8 +125,8 @@ class Source:
         return (self.n_columns, self.n_rows) if job.transpose else (self.n_rows, self.n_columns)
 
     def data(self, job: Job) -> TensorBox:
-        lines, terms = self.sides(job)
-        return inductor.empty([lines, padded(terms)], getattr(torch, job.dtype), self.device)
+        rows, columns = self.sides(job)
+        return inductor.empty([rows, padded(columns)], getattr(torch, job.dtype), self.device)
 
     def _load(self, index: int, x: TensorBox) -> None:
         has_rows, has_columns = (size != 1 for size in x.get_size())
@@ -136,10 +136,12 @@ class Source:
         pointer, strides = self.argument(x), x.get_stride()
         if has_rows:
             stride = self.argument(strides[0])
-            self.loads[index] = f"_load_line({pointer}, rows[:, None], n_rows, {stride})"
+            self.loads[index] = f"_load_vector({pointer}, rows[:, None], n_rows, {stride})"
         elif has_columns:
             stride = self.argument(strides[1])
-            self.by_column[index] = f"_load_line({pointer}, columns[None, :], n_columns, {stride})"
+            self.by_column[index] = (
+                f"_load_vector({pointer}, columns[None, :], n_columns, {stride})"
+            )
         else:
             self.by_column[index] = f"tl.load({pointer}).to(tl.float32)"
 
@@ -151,14 +153,14 @@ class Source:
             at[dim] += f" - {first}"
             strides = map(self.argument, x.get_stride())
             own = f"_addresses({self.argument(x)}, {', '.join([*at, *strides])})"
-            line = ("rows[:, None]", "columns[None, :]")[dim]
-            addresses = f"tl.where({line} < {first}, {addresses}, {own})" if addresses else own
+            position = ("rows[:, None]", "columns[None, :]")[dim]
+            addresses = f"tl.where({position} < {first}, {addresses}, {own})" if addresses else own
             start += x.get_size()[dim]
         self.loads[index] = f"_load_at({addresses}, {PLACE})"
 
 
 def arithmetic(job: Job) -> str:
-    """The last two arguments of what works out a scale."""
+    """A job's FP8_MAX and POWER_OF_TWO arguments, as source."""
     return f"{torch.finfo(getattr(torch, job.dtype)).max!r}, {job.power_of_two}"
 
 

@@ -1,4 +1,4 @@
-"""The lowering of `fused`: a Triton kernel, written from `quantize_kernels`' parts."""
+"""The lowering of `fused`: a Triton kernel that is written from `tile_kernels`' functions."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ from fp8_compile.ops.fused_quantize import Job, Program
 
 aten = torch.ops.aten
 
-# What spreads a vector over a tile, by whether it has an entry for each row.
+# The index that broadcasts a vector over a tile, by whether it has an entry for each row.
 _SPREAD = {True: "[:, None]", False: "[None, :]"}
 
 
@@ -30,10 +30,11 @@ def lower(inputs: Sequence[TensorBox], vectors: Sequence[TensorBox], text: str) 
     return _casts(source)
 
 
-class _Work:
-    """A job's statements: `before` all tiles, `early` before a tile's loads, its `calls`, `after`.
+class _JobCode:
+    """The statements of one job, by their place in the kernel.
 
-    `value` is the job's tile, times its factor if it has one.
+    `before` and `after` surround the loop over tiles. For each tile, `early` precedes its loads and
+    `calls` follows them. `value` is the job's tile, times its factor if it has one.
     """
 
     def __init__(self, source: Source, job: Job) -> None:
@@ -45,35 +46,36 @@ class _Work:
         self.results: Sequence[TensorBox] = ()
         if job.factor >= 0:
             by_row = job.transpose or job.extent == "columns"
-            self.multiply(self.line(job.factor, by_row), by_row)
+            self.multiply(self.load(job.factor, by_row), by_row)
 
-    def multiply(self, line: str, by_row: bool) -> None:
-        """Multiplies `value` by a vector. That is exact in bfloat16 for powers of two.
+    def multiply(self, vector: str, by_row: bool) -> None:
+        """Multiply `value` by a vector, in bfloat16 where powers of two make that exact.
 
-        Triton then multiplies in pairs, and before it transposes the tile. A thread has few rows
-        at that point, and so needs few registers for their factors.
+        Triton then multiplies before it transposes the tile. After the transpose, a thread would
+        hold the factors of 16 rows, and those registers would halve a gate kernel's occupancy.
         """
         job, spread = self.job, _SPREAD[by_row]
         if job.power_of_two and not job.block and self.source.dtypes[job.value] == "bfloat16":
-            narrow = f"{self.value}.to(tl.bfloat16) * {line}.to(tl.bfloat16){spread}"
+            narrow = f"{self.value}.to(tl.bfloat16) * {vector}.to(tl.bfloat16){spread}"
             self.value = f"({narrow}).to(tl.float32)"
         else:
-            self.value += f" * {line}{spread}"
+            self.value += f" * {vector}{spread}"
 
-    def line(self, vector: int, by_row: bool) -> str:
+    def load(self, vector: int, by_row: bool) -> str:
         """Loads a vector's entries for the tile's rows or columns, and gives their name."""
         given, side = self.source.vector(vector), "rows" if by_row else "columns"
-        load = f"{given}_{side} = _load_line({given}, {side}, n_{side}, 1)"
+        load = f"{given}_{side} = _load_vector({given}, {side}, n_{side}, 1)"
         (self.early if by_row else self.before).append(load)
         return f"{given}_{side}"
 
 
 def _amaxes(source: Source) -> list[TensorBox]:
+    # Atomics on one address wait for each other, so these programs are tall and few.
     tile = source.facts.amax_tiles[source.is_heavy or bool(source.steps)]
     sizes = {"rows": source.n_rows, "columns": source.n_columns, "tensor": 1}
     results = columns_of_zeros([sizes[x.extent] for x in source.jobs if x.extent], source.device)
     sums: list[tuple[TensorBox, torch.dtype]] = []
-    works = [_Work(source, job) for job in source.jobs]
+    works = [_JobCode(source, job) for job in source.jobs]
     shape = tile.rows, tile.columns
     for index, (job, work) in enumerate(zip(source.jobs, works, strict=True)):
         before, calls, after = work.before, work.calls, work.after
@@ -93,12 +95,12 @@ def _amaxes(source: Source) -> list[TensorBox]:
             continue
         amax = source.result(results[index])
         if job.extent == "rows":
-            calls.append(f"_raise_lines({amax}, tl.max({bits}, 1), row, n_rows)")
+            calls.append(f"_raise_amaxes({amax}, tl.max({bits}, 1), row, n_rows)")
             continue
         before.append(f"{so_far} = tl.zeros({shape}, tl.int32)")
         calls.append(f"{so_far} = tl.maximum({so_far}, {bits})")
         if job.extent == "columns":
-            after.append(f"_raise_lines({amax}, tl.max({so_far}, 0), column, n_columns)")
+            after.append(f"_raise_amaxes({amax}, tl.max({so_far}, 0), column, n_columns)")
         else:
             after.append(f"_raise_amax({amax}, tl.max({so_far}), None)")
             results[index] = inductor.lowerings[aten.view](results[index], [1])
@@ -118,22 +120,22 @@ def _casts(source: Source) -> list[TensorBox]:
     if max(least) == 1:
         tile = facts.cast_tiles[is_heavy]
     elif min(least) == 1:
-        tile = strip if least[0] == 1 else _turned(strip)
+        tile = strip if least[0] == 1 else _transposed(strip)
     else:
         tile, is_split = facts.block_tiles[is_heavy], all(min(shape) == 1 for shape in shapes)
     casts = [_CASTS[job.op](source, job, tile) for job in jobs]
     name = "fp8_cast_blocks" if any(job.block for job in jobs) else "fp8_cast"
     if is_split:
-        # Such a tile would take too many registers. Some programs take strips along its rows, and
-        # their neighbours, whose loads then hit L2, strips along its columns.
-        if source.has_several and not source.has_lines:
+        # A square tile would take too many registers. So half of the programs take strips along its
+        # rows, and their neighbours, whose loads then hit L2, take strips along its columns.
+        if source.has_several and not source.has_vectors:
             strip = facts.shared_strip
         each = tile.rows // strip.rows
         lines = [
             _corner(f"tl.program_id(0) // {2 * each}", tile),
             f"part = tl.program_id(0) % {2 * each}",
         ]
-        for way, (corner, own) in enumerate([("top", strip), ("column", _turned(strip))]):
+        for way, (corner, own) in enumerate([("top", strip), ("column", _transposed(strip))]):
             chosen = [x for x, job in zip(casts, jobs, strict=True) if job.transpose == way]
             start = f"{corner} += part % {each} * {strip.rows}"
             lines += [
@@ -147,8 +149,8 @@ def _casts(source: Source) -> list[TensorBox]:
     return [x for cast in casts for x in cast.results]
 
 
-class _ByLines(_Work):
-    """A cast whose amaxes are known. They are loaded before the tile, and wait with it."""
+class _ByRows(_JobCode):
+    """A cast whose amaxes are known. They are loaded first, so that both loads overlap."""
 
     def __init__(self, source: Source, job: Job, tile: Tile) -> None:
         super().__init__(source, job)
@@ -159,25 +161,25 @@ class _ByLines(_Work):
         )
         data, scale = map(source.result, self.results)
         if is_rowwise(amax):
-            own, spread = self.line(job.amax, not job.transpose), _SPREAD[not job.transpose]
-            is_first, lines = "column == 0", f"top + tl.arange(0, {tile.rows * tile.steps}), n_rows"
+            own, spread = self.load(job.amax, not job.transpose), _SPREAD[not job.transpose]
+            is_first, span = "column == 0", f"top + tl.arange(0, {tile.rows * tile.steps}), n_rows"
             if job.transpose:
-                is_first, lines = "top == 0", "columns, n_columns"
+                is_first, span = "top == 0", "columns, n_columns"
         else:
             own, spread = f"{given}_all", ""
             self.before.append(f"{own} = tl.load({given})")
-            is_first, lines = "top + column == 0", "tl.arange(0, 1), 1"
+            is_first, span = "top + column == 0", "tl.arange(0, 1), 1"
         scaled = f"{self.value} * _scale_and_inverse({own}, {arithmetic(job)})[1]{spread}"
         self.calls = [
             f"_store_data({scaled}, {data}, {PLACE}, {source.facts.truncates}, {job.transpose})"
         ]
         self.after = [
             f"if {is_first}:",
-            f"    _store_scales({given}, {scale}, {lines}, {arithmetic(job)})",
+            f"    _store_scales({given}, {scale}, {span}, {arithmetic(job)})",
         ]
 
 
-class _Transposed(_Work):
+class _Transposed(_JobCode):
     """The transpose of a copy by rows: from its bytes, or from the values and the rows' scales."""
 
     def __init__(self, source: Source, job: Job, tile: Tile) -> None:
@@ -186,24 +188,29 @@ class _Transposed(_Work):
         self.results = source.data(job), ones
         data, scale = map(source.result, self.results)
         if job.amax >= 0:
-            self.multiply(f"_inverse({self.line(job.amax, True)}, {job.power_of_two})", True)
+            self.multiply(f"_inverse({self.load(job.amax, True)}, {job.power_of_two})", True)
         self.calls = [f"_store_data({self.value}, {data}, {PLACE}, {source.facts.truncates}, True)"]
         self.after = ["if top == 0:", f"    tl.store({scale} + columns, 1.0, columns < n_columns)"]
 
 
-class _ByBlocks(_Work):
+class _ByBlocks(_JobCode):
     def __init__(self, source: Source, job: Job, tile: Tile) -> None:
         super().__init__(source, job)
         data, format = source.data(job), Format.parse(job.format)
         size = list(map(inductor.ceil_div, source.sides(job), job.block))
-        by_steps = reference.has_column_major_scales(format)
-        scale = inductor.empty(size[::-1] if by_steps else size, format.scale_dtype, source.device)
-        self.results = data, inductor.lowerings[aten.permute](scale, [1, 0]) if by_steps else scale
+        column_major = reference.has_column_major_scales(format)
+        scale = inductor.empty(
+            size[::-1] if column_major else size, format.scale_dtype, source.device
+        )
+        self.results = (
+            data,
+            inductor.lowerings[aten.permute](scale, [1, 0]) if column_major else scale,
+        )
         settings = (
             source.facts.truncates,
             *job.block,
             format.scale == "e8m0",
-            by_steps,
+            column_major,
             job.transpose,
         )
         arguments = *map(source.result, (data, scale)), PLACE, "row, column", arithmetic(job)
@@ -212,11 +219,11 @@ class _ByBlocks(_Work):
         ]
 
 
-_CASTS = {"quantize": _ByLines, "quantize_transposed": _Transposed, "quantize_blocks": _ByBlocks}
+_CASTS = {"quantize": _ByRows, "quantize_transposed": _Transposed, "quantize_blocks": _ByBlocks}
 
 
-def _walk(source: Source, tile: Tile, works: Sequence[_Work]) -> list[str]:
-    """The work on the tiles from `top` and `column` down."""
+def _walk(source: Source, tile: Tile, works: Sequence[_JobCode]) -> list[str]:
+    """Statements that run the jobs on the tiles from row `top` and `column` downwards."""
     # Jobs that share a vector load it once.
     before, early = (
         dict.fromkeys(line for work in works for line in getattr(work, part))
@@ -243,5 +250,5 @@ def _corner(index: str, tile: Tile) -> str:
     return f"top, column = _corner({index}, n_columns, {tile.rows * tile.steps}, {tile.columns})"
 
 
-def _turned(tile: Tile) -> Tile:
+def _transposed(tile: Tile) -> Tile:
     return tile._replace(rows=tile.columns, columns=tile.rows)

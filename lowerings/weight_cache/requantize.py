@@ -1,4 +1,4 @@
-"""Bring cached FP8 weights up to date: by kernels on a GPU, and in plain torch on the CPU.
+"""Bring cached FP8 copies up to date: by kernels on a GPU, and in plain torch on the CPU.
 
 Fused optimizers and writes through `.data` leave no trace on the host. So each call compares some
 elements of every weight with those seen when it was last quantized.
@@ -20,11 +20,11 @@ from fp8_compile.lowerings.common.launch import kernels, triton_type
 from fp8_compile.ops import linear_reference as reference
 from fp8_compile.ops.embedding.packing import pack_rows
 
-# Spread evenly over the rows. A write to one element in a hundred is missed once in 30,000.
+# The samples are spread over the rows. A write to 1% of the elements is missed once in 30,000.
 SAMPLES = 1024
 # A prime, so that the samples fall in different columns.
 _SAMPLE_STEP = 1_000_003
-# The programs that share a weight. They are launched on every call, to find nothing to do.
+# The programs for each weight. Every call launches them, and they usually exit at once.
 _PROGRAMS = 32
 # The values that a program packs at a time.
 _TABLE_TILE = 2048
@@ -34,7 +34,7 @@ _tickets = itertools.count(2)
 
 
 class Target(NamedTuple):
-    """Where an FP8 copy goes. `scale` has a row per line or block, even if all are equal."""
+    """Where an FP8 copy goes. `scale` has an entry for each row or block, even if all are equal."""
 
     data: Tensor
     scale: Tensor
@@ -57,14 +57,14 @@ def mark_stale(state: Tensor) -> None:
 
 
 def new_ticket() -> int:
-    """Forces the first launch that has it to refresh, and none of that launch's replays."""
+    """Return a number that forces a refresh in the first launch to see it, but not in replays."""
     return next(_tickets)
 
 
 def launches(matrices: Sequence[Tensor], targets: Sequence[Target]) -> list[Callable[..., None]]:
-    """What to call, in order and perhaps with a `ticket`, to refresh the targets.
+    """Return the functions that refresh the targets, to be called in order.
 
-    They hold addresses, and not the matrices.
+    Each takes an optional `ticket`. They hold the matrices' addresses, and do not keep them alive.
     """
     groups: dict[Any, list[list[int]]] = defaultdict(list)
     for x, target in zip(matrices, targets, strict=True):
@@ -168,8 +168,8 @@ def _requantize(
             SCALE=triton_type(format.scale_dtype),
             E8M0=format.scale == "e8m0",
             UNIT_STRIDE=unit_stride,
-            LINES=tile.rows,
-            TERMS=tile.columns,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
             num_warps=tile.warps,
         )
 

@@ -34,9 +34,9 @@ def fp8_check_weights(
     weight_ptr = tl.load(entry).to(tl.pointer_type(WEIGHT))
     state_ptr = tl.load(entry + 1).to(tl.pointer_type(tl.int32))
     sample = tl.arange(0, SAMPLES)
-    lines = sample * tl.load(entry + 4) // SAMPLES
-    terms = sample * SAMPLE_STEP % tl.load(entry + 5).to(tl.int32)
-    x = tl.load(weight_ptr + lines * tl.load(entry + 2) + terms * tl.load(entry + 3))
+    rows = sample * tl.load(entry + 4) // SAMPLES
+    columns = sample * SAMPLE_STEP % tl.load(entry + 5).to(tl.int32)
+    x = tl.load(weight_ptr + rows * tl.load(entry + 2) + columns * tl.load(entry + 3))
     bits = x.to(tl.float32).to(tl.int32, bitcast=True)
     highest = tl.load(state_ptr + SAMPLES + 2)
     differs = ((bits != tl.load(state_ptr + sample)) | (ticket > highest)).to(tl.int32)
@@ -66,8 +66,8 @@ def fp8_refresh_weights(
     SCALE: tl.constexpr,
     E8M0: tl.constexpr,
     UNIT_STRIDE: tl.constexpr,
-    LINES: tl.constexpr,
-    TERMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
     """STEP is "rowwise" or "blocks", or for one scale per weight "amax" and then "tensorwise".
 
@@ -77,32 +77,32 @@ def fp8_refresh_weights(
         entry = table_ptr + tl.program_id(0) * FIELDS
         weight_ptr = tl.load(entry).to(tl.pointer_type(WEIGHT))
         amax_ptr = tl.load(entry + 1).to(tl.pointer_type(tl.int32)) + SAMPLES + 1
-        line_stride, term_stride = tl.load(entry + 2), tl.load(entry + 3)
-        n_lines, n_terms = tl.load(entry + 4).to(tl.int32), tl.load(entry + 5).to(tl.int32)
+        row_stride, column_stride = tl.load(entry + 2), tl.load(entry + 3)
+        n_rows, n_columns = tl.load(entry + 4).to(tl.int32), tl.load(entry + 5).to(tl.int32)
         data_ptr = tl.multiple_of(tl.load(entry + 6).to(tl.pointer_type(FP8)), 16)
         scale_ptr = tl.load(entry + 7).to(tl.pointer_type(SCALE))
         if UNIT_STRIDE >= 0:
             # The same values, in a form from which Triton can tell that wide loads are safe.
             weight_ptr = tl.multiple_of(weight_ptr, 16)
-            n_lines, n_terms = n_lines // 16 * 16, n_terms // 16 * 16
-            line_stride = 1 if UNIT_STRIDE == 0 else line_stride // 16 * 16
-            term_stride = 1 if UNIT_STRIDE == 1 else term_stride // 16 * 16
+            n_rows, n_columns = n_rows // 16 * 16, n_columns // 16 * 16
+            row_stride = 1 if UNIT_STRIDE == 0 else row_stride // 16 * 16
+            column_stride = 1 if UNIT_STRIDE == 1 else column_stride // 16 * 16
 
-        for first_line in range(tl.program_id(1) * LINES, n_lines, tl.num_programs(1) * LINES):
-            lines = first_line + tl.arange(0, LINES)
-            bits = tl.zeros((LINES,), tl.int32)
+        for first_row in range(tl.program_id(1) * ROWS, n_rows, tl.num_programs(1) * ROWS):
+            rows = first_row + tl.arange(0, ROWS)
+            bits = tl.zeros((ROWS,), tl.int32)
             if STEP == "tensorwise":
                 bits += tl.load(amax_ptr)
             else:
-                for first in range(0, n_terms, TERMS):
-                    terms = first + tl.arange(0, TERMS)
+                for first in range(0, n_columns, COLUMNS):
+                    columns = first + tl.arange(0, COLUMNS)
                     x = _load_tile(
-                        weight_ptr, lines, terms, n_lines, n_terms, line_stride, term_stride
+                        weight_ptr, rows, columns, n_rows, n_columns, row_stride, column_stride
                     )
                     x = x.to(READ_AS).to(tl.float32)
                     if STEP == "blocks":
                         _store_blocks(
-                            x, data_ptr, scale_ptr, lines, terms, n_lines, n_terms, first_line,
+                            x, data_ptr, scale_ptr, rows, columns, n_rows, n_columns, first_row,
                             first, FP8_MAX, POWER_OF_TWO, TRUNCATES, BLOCK[0], BLOCK[1],
                             E8M0, False, False, E4M3_BYTES,
                         )  # fmt: skip
@@ -113,15 +113,15 @@ def fp8_refresh_weights(
             elif STEP != "blocks":
                 amax = bits.to(tl.float32, bitcast=True)
                 scale, inverse = _scale_and_inverse(amax, FP8_MAX, POWER_OF_TWO)
-                tl.store(scale_ptr + lines, scale, lines < n_lines)
-                for first in range(0, n_terms, TERMS):
-                    terms = first + tl.arange(0, TERMS)
+                tl.store(scale_ptr + rows, scale, rows < n_rows)
+                for first in range(0, n_columns, COLUMNS):
+                    columns = first + tl.arange(0, COLUMNS)
                     x = _load_tile(
-                        weight_ptr, lines, terms, n_lines, n_terms, line_stride, term_stride
+                        weight_ptr, rows, columns, n_rows, n_columns, row_stride, column_stride
                     )
                     _store_data(
-                        x.to(READ_AS).to(tl.float32) * inverse[:, None], data_ptr, lines, terms,
-                        n_lines, n_terms, TRUNCATES, False, E4M3_BYTES,
+                        x.to(READ_AS).to(tl.float32) * inverse[:, None], data_ptr, rows, columns,
+                        n_rows, n_columns, TRUNCATES, False, E4M3_BYTES,
                     )  # fmt: skip
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fp8_compile.config import devices
-from fp8_compile.config.recipes import FAST_TERMS, SHORT_TERMS, Matmul, block_of, moves_scales
+from fp8_compile.config.recipes import FAST_K, SHORT_K, Matmul, block_of, moves_scales
 from fp8_compile.ops import experts as expert_ops
 from fp8_compile.ops.experts_reference import TILE
 from fp8_compile.passes.experts.match import Experts
@@ -139,10 +139,10 @@ class _Rewrite:
         return self.made.activation(lines, ends, operand, transposed), None
 
     def multiply(self, target: Any, right: int, *arguments: Any) -> fx.Node:
-        default = SHORT_TERMS if self.site.role == "grad_weight" else FAST_TERMS
-        fast_terms = {None: default, True: -1, False: 0}[self.matmul.fast_accum]
+        default = SHORT_K if self.site.role == "grad_weight" else FAST_K
+        fast_k = {None: default, True: -1, False: 0}[self.matmul.fast_accum]
         block = block_of(self.matmul.right if right else self.matmul.left)
-        product = emit(self.node, target, *arguments, self.dtype, fast_terms, block and list(block))
+        product = emit(self.node, target, *arguments, self.dtype, fast_k, block and list(block))
         return copy_checkpoint_tags(product, self.node)
 
     def height(self) -> int:

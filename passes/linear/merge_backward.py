@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import fx
 
-from fp8_compile.config.recipes import FAST_TERMS, ROLES, block_of
+from fp8_compile.config.recipes import FAST_K, ROLES, block_of
 from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.candidates import Site
 from fp8_compile.passes.graph.nodes import (
@@ -107,7 +107,7 @@ def _go_together(run: Sequence[Choice]) -> bool:
         and first.recipe == last.recipe
         and next(inputs) == next(inputs)
         and totals[0] is totals[1] is not None
-        and sum(x.op.out_features for x in run) <= FAST_TERMS
+        and sum(x.op.out_features for x in run) <= FAST_K
     ):
         return False
     matmuls = [site.node for x in run for site in x.op.sites[1:]]

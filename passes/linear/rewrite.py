@@ -11,11 +11,11 @@ import torch
 from torch import fx
 
 from fp8_compile.config.recipes import (
-    SHORT_TERMS,
+    SHORT_K,
     Matmul,
     Operand,
     block_of,
-    fast_terms,
+    fast_k,
     moves_scales,
 )
 from fp8_compile.config.weight_format import format_of
@@ -182,10 +182,10 @@ class _Rewrite:
         """None leaves a long sum to the device, which looks at the signs of both operands."""
         if self.matmul.fast_accum is not None:
             return self.matmul.fast_accum
-        most = fast_terms(self.matmul, self.site.role)
+        most = fast_k(self.matmul, self.site.role)
         if most == 0 or not is_always(terms <= most):
             return False
-        return True if is_always(terms <= SHORT_TERMS) else None
+        return True if is_always(terms <= SHORT_K) else None
 
     def rounded_as_in_forward(
         self, lines: fx.Node, operand: Operand | None, is_weight: bool, dtype: torch.dtype

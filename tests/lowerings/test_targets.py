@@ -178,7 +178,7 @@ def assert_fits(kernel, compiled, facts):
     given = getattr(kernel, "arguments", kernel.constants)
     is_weight_only = any(given.get(x, 0) is None for x in ("x_scale_ptr", "left_scale_ptr"))
     if kernel.name.endswith(("_mm", "template")) and not is_weight_only:
-        is_mx = facts.mx and 32 in (kernel.constants.get(x) for x in ("TERMS", "SCALE_COLUMNS"))
+        is_mx = facts.mx and kernel.constants.get("E8M0")
         instruction = (MX_INSTRUCTION if is_mx else FP8_INSTRUCTION)[facts.name]
         assert re.search(instruction, code), where
 

@@ -46,10 +46,10 @@ def _routed_tokens(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def training(format: Format, fast_terms: int, device: torch.device) -> Iterator[Outcome]:
-    """The matmuls of training. One expert has more tokens than `fast_terms`."""
+def training(format: Format, fast_k: int, device: torch.device) -> Iterator[Outcome]:
+    """The matmuls of training. One expert has more tokens than `fast_k`."""
     block = format.block
-    settings, sums = (devices.facts(device).e4m3, True, False, block), (BF16, fast_terms, block)
+    settings, sums = (devices.facts(device).e4m3, True, False, block), (BF16, fast_k, block)
 
     def function(x: Tensor, stack: Tensor, ends: Tensor) -> Any:
         tiles, starts = expert_ops.plan_groups(ends, len(x), TILE)

@@ -58,6 +58,6 @@ pack_looked_up = define(
     " int padding_index) -> (Tensor, Tensor)",
     _pack_looked_up,
     _results,
-    # `size` and `stride` describe the weight as it lies.
+    # `size` and `stride` assume the weight's original strides.
     tags=(torch.Tag.needs_exact_strides,),
 )

@@ -1,6 +1,6 @@
 """The graph nodes that `nn.Embedding` and `nn.EmbeddingBag` become, on tables of fused rows.
 
-They follow torch where `embedding_ops` follows FBGEMM: any index out of range is an error.
+They follow torch where `tbe` follows FBGEMM: any index out of range is an error.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from fp8_compile.ops.embedding import row_reference
 from fp8_compile.ops.embedding.packing import pack_rows
 from fp8_compile.ops.library import define, launchers
 
-# By torch's numbers for them.
+# In the order of torch's numbers for the modes.
 MODES = ("sum", "mean", "max")
 
 
@@ -110,7 +110,8 @@ def _pool(bag: Bag) -> Tensor:
     if offsets[0] != 0 or offsets[-1] > count or (offsets.diff() < 0).any():
         raise RuntimeError(f"embedding_bag: offsets must rise from 0 within the {count} indices.")
     positions, padding = torch.arange(count, device=values.device), None
-    # Only where there is one, since it changes whether torch reads past the last offset.
+    # A padding index is passed only if the bag has one, since it changes whether torch reads past
+    # the last offset.
     if bag.padding_index >= 0:
         # Every index of the padding row goes to one more row, which is then the padding.
         positions, padding = positions.where(bag.indices != bag.padding_index, count), count

@@ -63,7 +63,7 @@ def _look_up(
     n_faults: Tensor | None = None,
     fatal: bool = False,
 ) -> Tensor:
-    """The look-up that `bags` describes. Bad input is repaired, or with `fatal` is an error.
+    """Run the look-up of `tbe_descriptors`. Bad input is repaired, or with `fatal` is an error.
 
     Given `n_faults`, repairs are added to it and warned of. Without `repair_offsets`, bad offsets
     give unspecified values, and still nothing is read outside a tensor.

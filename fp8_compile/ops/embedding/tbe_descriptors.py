@@ -55,7 +55,7 @@ class Variant:
 
 
 class Descriptor(NamedTuple):
-    """What it reads about a feature as it runs: one row of an int64 matrix."""
+    """What the kernel reads about a feature as it runs: one row of an int64 matrix."""
 
     variant: int
     address: int

@@ -41,10 +41,8 @@ torch.library.register_autograd(
 @_define("(Tensor ends, SymInt rows, int height) -> (Tensor, Tensor)")
 def plan_groups(ends: Tensor, rows: int, height: int) -> tuple[Tensor, Tensor]:
     tiles = experts_reference.most_tiles(ends.size(0), rows, height)
-    return (
-        ends.new_empty(tiles, 3, dtype=torch.int32),
-        ends.new_empty(ends.size(0) + 1, 2, dtype=torch.int32),
-    )
+    starts = ends.new_empty(ends.size(0) + 1, 2, dtype=torch.int32)
+    return starts.new_empty(tiles, 3), starts
 
 
 @_define(
@@ -76,10 +74,8 @@ def quantize_stack(
     weight: Tensor, size: Sequence[int], dtype: torch.dtype, **_: Any
 ) -> tuple[Tensor, Tensor]:
     rows = size[0] * size[1]
-    return (
-        weight.new_empty(rows, reference.padded(size[2]), dtype=dtype),
-        weight.new_empty(rows, 1, dtype=torch.float32),
-    )
+    data = weight.new_empty(rows, reference.padded(size[2]), dtype=dtype)
+    return data, weight.new_empty(rows, 1, dtype=torch.float32)
 
 
 @_define(

@@ -67,17 +67,11 @@ def quantized_shapes(
     if stack:
         transposed = [groups, columns, reference.padded(height)], [steps(height), groups * columns]
     else:
-        transposed = (
-            [columns, n_tiles * TILE],
-            [steps(n_tiles * TILE) if block else groups, columns],
-        )
+        k = n_tiles * TILE
+        transposed = [columns, k], [steps(k) if block else groups, columns]
     amax = 0 if block else groups if tensorwise else groups * columns + rows
-    return [
-        [*stack, height, reference.padded(columns)],
-        [steps(columns), rows],
-        *transposed,
-        [amax],
-    ]
+    plain = [*stack, height, reference.padded(columns)], [steps(columns), rows]
+    return [*plain, *transposed, [amax]]
 
 
 def quantize_groups(

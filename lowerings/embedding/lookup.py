@@ -43,12 +43,10 @@ def _decode(byte: Callable[[Any], Any], column: Any, layout: RowLayout) -> Any:
     code, scale_bytes = byte(inductor.FloorDiv(column, per_byte)), codec.scale_bits // 8
     scale = _float_at(byte, layout.scale_at, scale_bytes)
     if not codec.is_integer:
-        return scalar_ops.mul(decode_e4m3(code), scale)
+        return decode_e4m3(code) * scale
     if per_byte > 1:
         shift = scalar_ops.index_expr(column % per_byte * codec.bits, torch.int32)
-        code = scalar_ops.bitwise_and(
-            scalar_ops.bitwise_right_shift(code, shift), integer(2**codec.bits - 1)
-        )
+        code = scalar_ops.bitwise_right_shift(code, shift) & integer(2**codec.bits - 1)
     bias = _float_at(byte, layout.scale_at + scale_bytes, scale_bytes)
     return scalar_ops.fma(
         scalar_ops.to_dtype(code, torch.float32, src_dtype=torch.int32), scale, bias
@@ -59,9 +57,7 @@ def _float_at(byte: Callable[[Any], Any], at: int, count: int) -> Any:
     """Assemble a float from single bytes, since a row need not be aligned."""
     bits = byte(at)
     for place in range(1, count):
-        bits = scalar_ops.bitwise_or(
-            bits, scalar_ops.bitwise_left_shift(byte(at + place), integer(8 * place))
-        )
+        bits = bits | (byte(at + place) << integer(8 * place))
     if count == 4:
         return as_float(bits)
     half = scalar_ops.to_dtype_bitcast(

@@ -53,12 +53,7 @@ def unpack_rows(packed: Tensor, layout: RowLayout, dtype: torch.dtype, facts: De
 
 
 def look_up(
-    storage: Tensor,
-    descriptors: Tensor,
-    remappings: Tensor | None,
-    indices: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
+    inputs: Sequence[Any],
     out: Tensor,
     n_faults: Tensor | None,
     fault_flag: Tensor | None,
@@ -73,6 +68,7 @@ def look_up(
     Only the address of `storage` is used, so a table may lie in another tensor that is kept alive.
     Faults in the input are added to `n_faults` and set `fault_flag`, where those are given.
     """
+    storage, descriptors, remappings, indices, offsets, weights = inputs
     if storage.data_ptr() % row_formats.WORD:
         raise ValueError("Packed tables must start on a multiple of 4 bytes. Clone their tensor.")
     tile, offsets = facts.bag_tile, offsets.contiguous()

@@ -85,7 +85,7 @@ def quantize(
 
     def data(index: Sequence[Any]) -> Any:
         inverse = _reciprocal(scale(index), power_of_two)
-        scaled = scalar_ops.mul(load(index), inverse)
+        scaled = load(index) * inverse
         return scalar_ops.to_dtype(
             _with_sticky_bit(scaled) if truncates else scaled, dtype, src_dtype=torch.float32
         )
@@ -111,12 +111,8 @@ def dequantize_weight(
             x = decode_e4m3(scalar_ops.to_dtype(load(index), torch.int32, src_dtype=torch.uint8))
         else:
             x = scalar_ops.to_dtype(load(index), torch.float32, src_dtype=data.get_dtype())
-        x = scalar_ops.minimum(
-            scalar_ops.mul(x, load_scale(index)), scalar_ops.constant(largest, torch.float32)
-        )
-        return scalar_ops.to_dtype(
-            scalar_ops.maximum(x, scalar_ops.constant(-largest, torch.float32)), dtype
-        )
+        x = scalar_ops.minimum(x * load_scale(index), _float(largest))
+        return scalar_ops.to_dtype(scalar_ops.maximum(x, _float(-largest)), dtype)
 
     return inductor.Pointwise.create(
         device=data.get_device(), dtype=dtype, inner_fn=value, ranges=[data.get_size()[0], columns]
@@ -125,18 +121,14 @@ def dequantize_weight(
 
 def decode_e4m3(code: Any) -> Any:
     """The float32 value of an e4m3fn byte, which is given as an int32."""
-    magnitude = scalar_ops.bitwise_and(code, integer(0x7F))
-    normal = scalar_ops.bitwise_left_shift(
-        scalar_ops.add(magnitude, integer(120 << 3)), integer(20)
-    )
+    magnitude = code & integer(0x7F)
+    normal = (magnitude + integer(120 << 3)) << integer(20)
     normal = scalar_ops.where(
         scalar_ops.eq(magnitude, integer(0x7F)), integer(reference.NAN), normal
     )
-    subnormal = scalar_ops.mul(
-        scalar_ops.to_dtype(magnitude, torch.float32), scalar_ops.constant(2**-9, torch.float32)
-    )
-    size = scalar_ops.where(scalar_ops.lt(magnitude, integer(8)), subnormal, as_float(normal))
-    return scalar_ops.where(scalar_ops.lt(code, integer(0x80)), size, scalar_ops.neg(size))
+    subnormal = scalar_ops.to_dtype(magnitude, torch.float32) * _float(2**-9)
+    size = scalar_ops.where(magnitude < integer(8), subnormal, as_float(normal))
+    return scalar_ops.where(code < integer(0x80), size, -size)
 
 
 def _pointwise(like: TensorBox, dtype: torch.dtype, element: Callable[..., Any]) -> Any:
@@ -162,9 +154,7 @@ def _rounded_values(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
 def _times(x: TensorBox, factor: TensorBox) -> TensorBox:
     """`x` in float32, with each column multiplied by its entry of `factor`."""
     load, load_factor = _rounded_values(x), _per_row(factor)
-    return _pointwise(
-        x, torch.float32, lambda index: scalar_ops.mul(load(index), load_factor(index[1:]))
-    )
+    return _pointwise(x, torch.float32, lambda index: load(index) * load_factor(index[1:]))
 
 
 def _per_row(x: TensorBox) -> Callable[[Sequence[Any]], Any]:
@@ -183,7 +173,7 @@ def _per_block(x: TensorBox, format: Format) -> Callable[[Sequence[Any]], Any]:
         if format.scale != "e8m0":
             return found
         exponent = scalar_ops.to_dtype(found, torch.int32, src_dtype=torch.uint8)
-        return as_float(scalar_ops.bitwise_left_shift(exponent, integer(23)))
+        return as_float(exponent << integer(23))
 
     return scale
 
@@ -206,16 +196,12 @@ def _floats(bits: TensorBox) -> TensorBox:
 def _scale(amax: Any, dtype: torch.dtype, power_of_two: bool) -> Any:
     largest, amax_bits = torch.finfo(dtype).max, _magnitude_bits(amax)
     if power_of_two:
-        excess = scalar_ops.add(
-            amax_bits, integer(reference.MANTISSA_MASK - reference.float_bits(largest))
-        )
-        exponent = scalar_ops.add(scalar_ops.bitwise_right_shift(excess, integer(23)), integer(127))
-        bits = scalar_ops.bitwise_left_shift(exponent, integer(23))
+        excess = amax_bits + integer(reference.MANTISSA_MASK - reference.float_bits(largest))
+        exponent = scalar_ops.bitwise_right_shift(excess, integer(23)) + integer(127)
+        bits = exponent << integer(23)
     else:
-        bits = _magnitude_bits(
-            scalar_ops.mul(amax, scalar_ops.constant(1.0 / largest, torch.float32))
-        )
-    is_finite = scalar_ops.lt(amax_bits, integer(reference.INFINITY))
+        bits = _magnitude_bits(amax * _float(1.0 / largest))
+    is_finite = amax_bits < integer(reference.INFINITY)
     bits = scalar_ops.maximum(bits, integer(reference.SMALLEST_NORMAL))
     return as_float(scalar_ops.where(is_finite, bits, integer(reference.NAN)))
 
@@ -224,30 +210,26 @@ def _reciprocal(scale: Any, power_of_two: bool) -> Any:
     """1 / scale, rounded correctly unlike Triton's division, unless the mantissa is all ones."""
     if power_of_two:
         bits = _magnitude_bits(scale)
-        inverse = as_float(scalar_ops.sub(integer(2 * reference.float_bits(1.0)), bits))
-        return scalar_ops.where(scalar_ops.lt(bits, integer(reference.INFINITY)), inverse, scale)
+        inverse = as_float(integer(2 * reference.float_bits(1.0)) - bits)
+        return scalar_ops.where(bits < integer(reference.INFINITY), inverse, scale)
     # The compiler lifts these Newton steps out of a loop. It would not lift a float64 division.
-    one = scalar_ops.constant(1.0, torch.float32)
+    one = _float(1.0)
     inverse = scalar_ops.truediv(one, scale)
     for _ in range(2):
-        inverse = scalar_ops.fma(
-            inverse, scalar_ops.fma(scalar_ops.neg(scale), inverse, one), inverse
-        )
+        inverse = scalar_ops.fma(inverse, scalar_ops.fma(-scale, inverse, one), inverse)
     return inverse
 
 
 def _with_sticky_bit(x: Any) -> Any:
     """Prepare a float32 for a cast that truncates, as `cast_kernels._to_fp8` does."""
     bits, low = scalar_ops.to_dtype_bitcast(x, torch.int32, torch.float32), integer(0xFFFF)
-    mark = scalar_ops.bitwise_and(
-        scalar_ops.add(scalar_ops.bitwise_and(bits, low), low), integer(0x10000)
-    )
-    return as_float(scalar_ops.bitwise_or(bits, mark))
+    mark = ((bits & low) + low) & integer(0x10000)
+    return as_float(bits | mark)
 
 
 def _magnitude_bits(x: Any) -> Any:
     bits = scalar_ops.to_dtype_bitcast(x, torch.int32, torch.float32)
-    return scalar_ops.bitwise_and(bits, integer(reference.MAGNITUDE_MASK))
+    return bits & integer(reference.MAGNITUDE_MASK)
 
 
 def as_float(bits: Any) -> Any:
@@ -256,3 +238,7 @@ def as_float(bits: Any) -> Any:
 
 def integer(value: int) -> Any:
     return scalar_ops.constant(value, torch.int32)
+
+
+def _float(value: float) -> Any:
+    return scalar_ops.constant(value, torch.float32)

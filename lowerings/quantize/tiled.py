@@ -155,10 +155,8 @@ class _ByRows(_JobCode):
     def __init__(self, source: Source, job: Job, tile: Tile) -> None:
         super().__init__(source, job)
         amax, given = source.vectors[job.amax], source.vector(job.amax)
-        self.results = (
-            source.data(job),
-            inductor.empty(amax.get_size(), torch.float32, source.device),
-        )
+        scales = inductor.empty(amax.get_size(), torch.float32, source.device)
+        self.results = source.data(job), scales
         data, scale = map(source.result, self.results)
         if is_rowwise(amax):
             own, spread = self.load(job.amax, not job.transpose), _SPREAD[not job.transpose]

@@ -125,12 +125,8 @@ def _launch(
     ticket: int = 0,
 ) -> None:
     count, fields = table.shape
-    shared = {
-        "table_ptr": table,
-        "stale_ptr": stale,
-        "WEIGHT": triton_type(dtype),
-        "FIELDS": fields,
-    }
+    shared: dict[str, Any] = {"table_ptr": table, "stale_ptr": stale}
+    shared |= {"WEIGHT": triton_type(dtype), "FIELDS": fields}
     with torch.cuda.device_of(table):
         kernels("weight_cache.requantize_kernels").fp8_check_weights[(count,)](
             **shared, ticket=ticket, SAMPLES=SAMPLES, SAMPLE_STEP=_SAMPLE_STEP

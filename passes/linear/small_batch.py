@@ -108,17 +108,9 @@ def _may_have_few_tokens(matmul: fx.Node) -> bool:
 
 
 def _dequantized_product(matmul: fx.Node) -> fx.Node:
-    names = "left", "right", "right_scale", "bias", "dtype"
-    x, data, scale, bias, dtype = (argument(matmul, name) for name in names)
-    weight = emit(
-        matmul,
-        linear_ops.dequantize_weight,
-        data,
-        scale,
-        value(x).size(1),
-        argument(matmul, "format"),
-        dtype,
-    )
+    names = "left", "right", "right_scale", "bias", "format", "dtype"
+    x, data, scale, bias, *settings = (argument(matmul, name) for name in names)
+    weight = emit(matmul, linear_ops.dequantize_weight, data, scale, value(x).size(1), *settings)
     weight = emit(matmul, aten.permute.default, weight, [1, 0])
     if bias is None:
         return emit(matmul, aten.mm.default, x, weight)

@@ -81,7 +81,7 @@ def _look_up(
             flag = _fault_flag(storage.device)
             _warn_if_raised(flag)
         launchers.look_up(
-            *inputs, out, n_faults, flag, compiled_for, dims, pooled, repair_offsets, facts
+            inputs, out, n_faults, flag, compiled_for, dims, pooled, repair_offsets, facts
         )
         # The kernel only counts. To say what was wrong takes the reference.
         if not (fatal and n_faults):

@@ -35,7 +35,7 @@ def test_gfx942_quantizes_to_240_and_writes_no_negative_zero():
         return (
             linear_ops.quantize(x, rows, FNUZ, False, False),
             linear_ops.quantize(x, columns, FNUZ, False, True),
-            linear_ops.quantize_blocks(x, (1, 128), FNUZ, False, False),
+            linear_ops.quantize_blocks(x, "e4m3/1x128/float32", FNUZ, False, False),
         )
 
     x = torch.tensor([-0.0, -1e-9, 3.0, -3.0]).repeat(16, 4)

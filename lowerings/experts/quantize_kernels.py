@@ -15,7 +15,6 @@ from fp8_compile.lowerings.common.tile_kernels import (
     _magnitude_bits,
     _raise_amax,
     _scale_and_inverse,
-    _store_data,
 )
 
 
@@ -264,7 +263,7 @@ def fp8_group_cast(
                     plain, amax_ptr + row_amax, row_scale_ptr + rows, rows < end, first_column == 0,
                     FP8_MAX, POWER_OF_TWO, 1,
                 )  # fmt: skip
-            # `_store_data` does the same, but here it would take up to 14 more registers.
+            # `_store_data` does the same, but in this file's kernels it takes more registers.
             padded = (n_columns + 15) // 16 * 16
             tl.store(
                 row_data_ptr + rows.to(tl.int64)[:, None] * padded + columns[None, :],
@@ -336,7 +335,7 @@ def fp8_quantize_stack_rows(
     """
     group, start, end = _locate_tile(tl.program_id(0), None, group_rows, HEIGHT)
     own_ptr = x_ptr + group.to(tl.int64) * gap
-    columns = tl.arange(0, COLUMNS)
+    columns, padded = tl.arange(0, COLUMNS), (n_columns + 15) // 16 * 16
     largest = tl.zeros((ROWS, COLUMNS), tl.int32)
     for first in tl.range(start, end, ROWS, num_stages=STAGES):
         rows = first + tl.arange(0, ROWS)
@@ -347,6 +346,9 @@ def fp8_quantize_stack_rows(
         scale, inverse = _scale_and_inverse(amax, FP8_MAX, POWER_OF_TWO)
         tl.store(amax_ptr + n_groups * n_columns + rows, amax, rows < end)
         tl.store(scale_ptr + rows, scale, rows < end)
-        scaled = x * inverse[:, None]
-        _store_data(scaled, data_ptr, rows, columns, end, n_columns, TRUNCATES, False)
+        tl.store(
+            data_ptr + rows.to(tl.int64)[:, None] * padded + columns[None, :],
+            _to_fp8(x * inverse[:, None], data_ptr.dtype.element_ty, TRUNCATES),
+            (rows < end)[:, None] & (columns < padded)[None, :],
+        )
     _raise_amax(amax_ptr + group * n_columns + columns, tl.max(largest, 0), columns < n_columns)

@@ -10,6 +10,7 @@ from helpers import (
     ONE_OPERAND_DB,
     Model,
     assert_close,
+    block_format,
     decibels,
     fp8,
     mlp,
@@ -68,10 +69,10 @@ def test_serving_mm(kernel_device, tokens, widths, k, inputs, granularity, dtype
     )
     rights, scales = zip(*(weight(n, k, kernel_device, granularity) for n in widths), strict=True)
     biases = [None if i == 1 else 10 * torch.randn(n).to(dtype) for i, n in enumerate(widths)]
-    block = granularity if isinstance(granularity, tuple) else None
+    format = block_format(granularity) if isinstance(granularity, tuple) else None
 
     def function(*args):
-        return linear_ops.serving_mm(*args, dtype, tokens != 50, block)
+        return linear_ops.serving_mm(*args, dtype, tokens != 50, format)
 
     args = *left, list(rights), list(scales), biases
     moved = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(kernel_device), args)

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ONE_CARD, Model, fp8, randn, results, sqnr
+from helpers import ONE_CARD, Model, block_format, fp8, randn, results, sqnr
 from torch import nn
 from torch._inductor.utils import fresh_cache
 from torch.utils.checkpoint import checkpoint
@@ -205,9 +205,9 @@ def test_a_matrix_made_from_anothers_copy_gets_its_own_kernel(pretend_to_be, pro
     pretend_to_be("sm90")
 
     def function(a):
-        settings = (1, 128), torch.float8_e4m3fn, False, False
+        settings = block_format((1, 128)), torch.float8_e4m3fn, False, False
         first = linear_ops.quantize_blocks(a * 2, *settings)
-        back = linear_ops.dequantize_weight(*first, 80, (1, 128), a.dtype)
+        back = linear_ops.dequantize_weight(*first, 80, block_format((1, 128)), a.dtype)
         return first, linear_ops.quantize_blocks(a + back, *settings)
 
     a = torch.randn(23, 80).bfloat16()

@@ -15,7 +15,8 @@ from fp8_compile.config.selection import covers
 # 6 dB in the two narrow row formats.
 LEAST_DB = 20.0
 LEAST_DB_OF_FORMAT = {"int4": 14.0, "int2": 2.0}
-# So is one that flushes more than this. SQNR misses that where a few huge values are the signal.
+# So is an op that flushes more than this share of its values to zero. SQNR misses that where a few
+# huge values are the signal.
 MOST_FLUSHED = 0.1
 WORST_SHOWN = 10
 
@@ -61,7 +62,7 @@ class GraphOp:
     op: OpReport
     # Which of the graph's inputs its weight comes from.
     weight: int | None = None
-    # How many levels above the weight's module lies the one that names the op, if it is above it.
+    # The op's name is that of the weight's module, less this many trailing parts.
     levels_up: int | None = None
     # Tells apart the linears that read different slices of one parameter.
     part: int = 0
@@ -103,7 +104,7 @@ def _folded(rows: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
     """The rows, with those that differ only in the number of their block on one line."""
     names = [row[0].split(".") for row in rows]
     folded = [(tuple(name), row[1:]) for name, row in zip(names, rows, strict=True)]
-    # Inner numbers come first, such as those of a block's experts. A last one is no block's.
+    # Inner numbers, such as those of experts, fold first. A name's last part is never folded.
     for place in reversed(range(max(map(len, names)) - 1)):
         numbers: dict[tuple[tuple[str, ...], tuple[str, ...], int], list[int]] = defaultdict(list)
         for index, (name, rest) in enumerate(folded):
@@ -184,8 +185,8 @@ def _inaccurate_names(ops: Sequence[OpReport]) -> list[str]:
     return list(dict.fromkeys(op.fqn for op, role in _worst_first(ops) if _is_inaccurate(op, role)))
 
 
-def mending_patterns(ops: Sequence[OpReport]) -> list[str]:
-    """What `exclude` needs to keep the inaccurate ops in high precision."""
+def exclude_patterns(ops: Sequence[OpReport]) -> list[str]:
+    """The `exclude` patterns that keep the inaccurate ops in high precision."""
     return [glob.escape(fqn) or "*" for fqn in _inaccurate_names(ops)]
 
 

@@ -47,7 +47,7 @@ class Stage(Enum):
 
 class Step(NamedTuple):
     stage: Stage
-    # Returns how many rewrites it has made. Its name is the step's.
+    # Returns how many ops or nodes it has found, kept or rewritten. Its name is the step's.
     run: Callable[[fx.Graph, Context], int]
 
 

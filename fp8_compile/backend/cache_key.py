@@ -21,7 +21,7 @@ def cache_key(
     inputs: Sequence[Any],
     options: Options,
     names: GraphInputs,
-    rounds: bool,
+    emulates_casts: bool,
 ) -> str:
     """A hash of everything that affects the generated code and is not in torch's own cache keys."""
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
@@ -34,7 +34,7 @@ def cache_key(
     facts = (
         source_hash(Path(__file__).parents[1]),
         options,
-        rounds,
+        emulates_casts,
         callers,
         names.weights,
         sorted(names.activations),

@@ -27,7 +27,7 @@ _MATMULS = ("MmBackward0", "AddmmBackward0")
 def warn_of_options(
     inputs: Sequence[Any], options: Options, names: GraphInputs, given: set[str]
 ) -> None:
-    """Of what the options cannot do on this device or for this model. `given` are not repeated."""
+    """Warn of options that cannot work here, skipping the messages already in `given`."""
     messages = []
     if options.inductor.get("freezing", inductor.inductor_config.freezing):
         messages.append(
@@ -46,7 +46,7 @@ def warn_of_options(
 def warn_of_missed_linears(
     inputs: Sequence[Any], options: Options, names: GraphInputs, given: set[str]
 ) -> None:
-    """Of patterns that match nothing, and of linears that Dynamo has run eagerly."""
+    """Warn of patterns that have no effect, and of linears that Dynamo has run eagerly."""
     if names.holders or (not names.roots and devices_of([inputs[i] for i in names.weights])):
         _warn_once(caveats.idle_patterns(options, names), given)
     # Each of a call's later graphs finds the same linears again.

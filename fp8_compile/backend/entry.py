@@ -55,7 +55,7 @@ def register() -> None:
         dynamo.register_backend(backend, name="fp8")  # type: ignore[arg-type]
 
 
-# Is shown the rewritten joint graph, and the report's entries for it.
+# This callback receives the rewritten joint graph and the report's entries for it.
 Inspect = Callable[[fx.Graph, Sequence[GraphOp]], None]
 
 
@@ -67,12 +67,13 @@ def compile_graph(
     in_region: bool = False,
     warned: set[str] | None = None,
     inspect: Inspect | None = None,
-    compares: bool = False,
+    measures_error: bool = False,
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs.
 
     `in_region` says that `enable` has named its modules. `warned` holds the warnings that were
-    already given, and is by default shared by one `torch.compile` call. `compares` is for accuracy.
+    already given, and is by default shared by one `torch.compile` call.
+    With `measures_error`, each rewritten op also runs in high precision, and the two are compared.
     """
     real = dynamo.real_inputs(module, inputs)
     names = GraphInputs(dynamo.frame_modules(), dynamo.running_modules(), real, in_region)
@@ -91,8 +92,8 @@ def compile_graph(
         dynamo.guard_on_sharding()
     lowerings.register()
 
-    rounds = precision_casts.is_for_fp8(options)
-    settings = {precision_casts.SETTING: True} if rounds else {}
+    emulates_casts = precision_casts.is_for_fp8(options)
+    settings = {precision_casts.SETTING: True} if emulates_casts else {}
     settings.update(options.inductor, freezing=False)
     with inductor.inductor_config.patch(settings):
         if not inductor.inductor_config.use_joint_graph_passes:
@@ -109,12 +110,12 @@ def compile_graph(
         in_autograd_function=in_autograd_function(),
         in_sharded_module=in_sharded_module(),
         is_split_by_ddp=dynamo.is_split_by_ddp(),
-        emulates_casts=rounds,
-        measures_error=compares,
+        emulates_casts=emulates_casts,
+        measures_error=measures_error,
         graph_lists=[report.graphs for report in reports],
     )
     pipeline.run(Stage.DYNAMO, module.graph, context)
-    ours = _JointPass(context, cache_key(module, inputs, options, names, rounds), inspect)
+    ours = _JointPass(context, cache_key(module, inputs, options, names, emulates_casts), inspect)
     compile_part = InnerCompile(context)
 
     def compile_with_passes(always: bool) -> Any:
@@ -176,7 +177,7 @@ class _JointPass(inductor.CustomGraphPass):
         self.context.choices, self.context.cached = {}, set()
 
     def uuid(self) -> Any:
-        """None turns the caches off, as a pass of the user's with no uuid would by itself."""
+        """The cache key, or None to turn the caches off if a pass of the user's has no key."""
         keys = [getattr(x, "uuid", lambda: None)() for x in self.context.user_passes]
         return None if None in keys else (self.key, *keys)
 

@@ -30,7 +30,7 @@ class InnerCompile:
         part.recompile()
         if not (groups := self.context.hoisted):
             return inductor.generate_code(part, inputs, **kwargs)
-        # Training leaves the copies of frozen tables alone.
+        # In training, copies of tables do not count, since `drop` keeps frozen ones anyway.
         self.reads_cache |= is_inference or any(not group[0].row_format for group in groups)
         added = [x.meta["val"] for x in part.graph.find_nodes(op="placeholder")[len(inputs) :]]
         # CUDA graphs read static inputs in place.

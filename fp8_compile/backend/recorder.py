@@ -25,7 +25,7 @@ class _Calls:
     slot: Slot | None
     # For each slice of the weight, its entries in the graphs. A dict keeps them in order.
     compiled: dict[int, dict[GraphOp, None]] = field(default_factory=dict)
-    # By their cause.
+    # One entry for each reason that the op has run eagerly.
     eager: dict[str | None, GraphOp] = field(default_factory=dict)
 
 
@@ -33,7 +33,7 @@ class Recorder:
     def __init__(self) -> None:
         self.report = Report(self._list_ops)
         self._calls: dict[Hashable, _Calls] = {}
-        # The outermost modules that were seen running. Names are those under the widest.
+        # The outermost modules that were seen running. The largest that holds an op names it.
         self._models: dict[int, nn.Module] = {}
         self._slots = WeakIdKeyDictionary()
         self._lock = threading.RLock()
@@ -60,7 +60,7 @@ class Recorder:
         return self._calls.setdefault((key, op.kind), _Calls(slot))
 
     def close(self) -> None:
-        """Settle the entries, so that the report keeps no model alive."""
+        """Work out the final entries now, so that the report keeps no model alive."""
         self.report.list_ops = self._list_ops().copy
 
     def _slots_of(self, weight: Tensor) -> Sequence[Slot]:

@@ -39,7 +39,9 @@ class Weight:
 
 
 class GraphInputs:
-    """Names under the outermost of `modules`, the ones that a frame can see.
+    """Names a graph's modules, and tells its weights from its other inputs.
+
+    Names start at the outermost of `modules`, which are the ones that the frame can see.
 
     `running` are the modules around the frame, outermost first. With `in_region`, modules have the
     names that they had in the model that was given to `enable`.

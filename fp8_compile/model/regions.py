@@ -14,7 +14,7 @@ class Region:
 
     # Its full name in the model that was given to `enable`.
     name: str
-    # What all the regions of that call share: an `enabling.Compiler`.
+    # All regions of one `enable` call share this `tools.region_compiler.Compiler`.
     compiler: Any
     # "head" or "router" if it is one or lies inside one.
     role: str | None = None

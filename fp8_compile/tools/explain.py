@@ -17,7 +17,7 @@ from fp8_compile.compat.modules import drop_own_compile, tree_leaves, tree_map_o
 from fp8_compile.config.options import Options, parse_options
 from fp8_compile.model import regions
 from fp8_compile.ops.measure_error import with_figures
-from fp8_compile.report import GraphOp, Report, mending_patterns
+from fp8_compile.report import GraphOp, Report, exclude_patterns
 
 
 def explain(
@@ -65,7 +65,9 @@ def explain(
             known.update(reached)
             recorder.know(roots)
             undo.enter_context(_state_kept(list(reached)))
-            compiled = compile_graph(module, inputs, parsed, inspect=inspect, compares=accuracy)
+            compiled = compile_graph(
+                module, inputs, parsed, inspect=inspect, measures_error=accuracy
+            )
             parameters.update(x for x in inputs if isinstance(x, nn.Parameter))
             changed = [inputs[index] for index in written if inputs[index] in parameters]
             undo.enter_context(_values_kept(changed))
@@ -98,12 +100,12 @@ def explain(
             compiled_op.op = op
     if accuracy:
         # Patterns match the names that a compile sees, which may be relative to a block.
-        recorder.report.exclude = [*parsed.exclude, *mending_patterns(measured)]
+        recorder.report.exclude = [*parsed.exclude, *exclude_patterns(measured)]
     return recorder.report
 
 
 def _enabled_options(model: object) -> Options:
-    """Those that `enable` was given, with names as they are inside `model`. Else the defaults."""
+    """The options that `enable` was given, relative to `model`, or else the defaults."""
     owner = getattr(model, "__self__", model)
     region = regions.region_of(owner) if isinstance(owner, nn.Module) else None
     if region is None:
@@ -158,7 +160,7 @@ def _run_backward(outputs: Any, parameters: set[nn.Parameter], as_in_training: b
         earlier = {before for before, _ in function.next_functions if before} - seen
         seen |= earlier
         pending += earlier
-    # Not ones, which FP8 holds exactly.
+    # Accuracy is measured with random gradients, because FP8 holds ones without error.
     generator = torch.Generator().manual_seed(0)
     starts = [
         torch.randn(x.shape, generator=generator, device="cpu").to(x)

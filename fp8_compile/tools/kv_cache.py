@@ -113,7 +113,7 @@ def seen_from_layer(cache: Any, index: int) -> Iterator[None]:
 
 
 def _mark_static(layer: Any) -> None:
-    """A static layer does this itself, but not when it is first filled by compiled code.
+    """Mark a static layer's tensors as static, which it skips when compiled code fills it.
 
     Without the mark, the decoding step cannot run in a CUDA graph.
     """

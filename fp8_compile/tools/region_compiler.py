@@ -40,7 +40,7 @@ class _RegionBackend(Backend):
     def __init__(self, compiler: "Compiler", options: Options, is_block: bool) -> None:
         self.options, self.name, self.warned = options, compiler.name, compiler.warned
         self.dynamic_attributes = compiler.dynamic_attributes
-        # Backward sends a block's gradients while it works on the block before.
+        # DDP need not split a block: its gradients are sent during the next block's backward.
         self.splits_for_ddp = not is_block
         self.identity = self.name, options, is_block
 
@@ -139,7 +139,7 @@ class Compiler:
         return self._compiled[key]
 
     def update_keys(self, module: nn.Module) -> None:
-        """If this module has changed since its first call, so may all the others have."""
+        """Work out this module's key again, and prepare every region again if it has changed."""
         before = vars(module)[regions.ATTRIBUTE].key
         self._set_keys(module)
         if vars(module)[regions.ATTRIBUTE].key != before:

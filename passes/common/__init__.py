@@ -1,1 +1,1 @@
-"""The passes that serve every op family."""
+"""The passes that belong to no single op family."""

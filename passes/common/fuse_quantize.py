@@ -293,7 +293,7 @@ def _pays(group: Sequence[_Source], producers: Producers, replaced: Collection[f
 
     loads = _loads(group)
     lazy = {node for node in loads if node not in replaced and not producers.is_in_memory(node)}
-    # Times, in bytes for each element.
+    # Both times are in bytes moved for each element of the matrix.
     fused_time: float = size(lazy)
     written_time: float = size(x.matrix for x in group)
     if not any(follows_a_reduction(source.root) for source in group):

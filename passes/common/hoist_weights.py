@@ -23,8 +23,7 @@ from fp8_compile.passes.graph.nodes import (
     argument,
     arguments,
     emit,
-    evaluate,
-    is_view,
+    evaluate_views,
     results,
     rows_of,
     value,
@@ -153,7 +152,7 @@ def _merge(group: Sequence[fx.Node], inputs: _NewInputs) -> None:
             columns = emit(node, aten.slice.Tensor, merged, 1, start, stop)
         node.replace_all_uses_with(columns)
         node.graph.erase_node(node)
-        _evaluate_views(columns)
+        evaluate_views(columns)
 
 
 def _may_be_a_slice(matmul: fx.Node) -> bool:
@@ -162,7 +161,7 @@ def _may_be_a_slice(matmul: fx.Node) -> bool:
         matmul.meta["val"] = own.new_empty(own.size(0), 2 * own.size(1))[:, : own.size(1)]
     answer = takes_any_strides(matmul)
     matmul.meta["val"] = own
-    _evaluate_views(matmul)
+    evaluate_views(matmul)
     return answer
 
 
@@ -181,9 +180,3 @@ def _joined_bias(group: Sequence[fx.Node]) -> fx.Node | None:
             for node in group
         ]
     return emit(group[0], aten.cat.default, biases)
-
-
-def _evaluate_views(node: fx.Node) -> None:
-    for user in filter(is_view, node.users):
-        evaluate(user)
-        _evaluate_views(user)

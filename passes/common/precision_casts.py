@@ -1,4 +1,4 @@
-"""Have the ops around FP8 round as they do eagerly, and spare a graph with no FP8 that cost.
+"""Make the ops around FP8 round as they do eagerly, but only in graphs that use FP8.
 
 Where Inductor skips a bfloat16 rounding depends on what it fuses, and FP8 turns a change in the
 last bit into a whole step. A checkpointed block would be recomputed with other values. The setting

@@ -47,7 +47,7 @@ class Candidate:
     caveat: str | None = None
     # How its weight is quantized, if that was done before the compile.
     scheme: Scheme | None = None
-    # Whether `quantize_` would have taken its weight if it could.
+    # Whether the options of `quantize_` select its weight, which is of a kind that it cannot take.
     escapes_quantize: bool = False
     # A table takes a row format from the option `embedding`, and any other op takes a recipe.
     is_table: bool = False

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from fp8_compile.compat import aot
+from fp8_compile.config.selection import DTYPES
 
 aten = torch.ops.aten
 
@@ -84,7 +85,7 @@ def is_view(node: fx.Node) -> bool:
 def is_column_sum(node: fx.Node) -> bool:
     """Whether it is written as a bias's gradient is."""
     is_sum = node.target is aten.sum.dim_IntList and node.args[1:] == ([0], True)
-    return is_sum and value(node).dtype in (torch.bfloat16, torch.float16, torch.float32)
+    return is_sum and value(node).dtype in DTYPES
 
 
 def dependents(nodes: Sequence[fx.Node], last: fx.Node) -> dict[fx.Node, None]:
@@ -178,6 +179,13 @@ def evaluate(node: fx.Node) -> None:
     args, kwargs = fx.map_arg((node.args, node.kwargs), value)
     with aot.detect_fake_mode([args, kwargs]):  # type: ignore[union-attr]
         node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def evaluate_views(node: fx.Node) -> None:
+    """Work out the strides of all views of a node again, after its own have changed."""
+    for user in filter(is_view, node.users):
+        evaluate(user)
+        evaluate_views(user)
 
 
 def unpack(node: fx.Node) -> list[fx.Node]:

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fp8_compile.compat import aot
+from fp8_compile.config.selection import DTYPES
 from fp8_compile.ops import fused_quantize
 from fp8_compile.passes.graph.nodes import (
     CAST,
@@ -27,7 +28,6 @@ from fp8_compile.passes.graph.nodes import (
 
 aten = torch.ops.aten
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _COMPARISONS = ("lt", "le", "gt", "ge")
 _REDUCTIONS = (aten.sum, aten.mean, aten.var_mean, aten.var, aten.amax)
 # A longer chain would make the kernel slower than the memory that it spares.
@@ -260,10 +260,10 @@ def _as_step(node: fx.Node) -> tuple[str, Sequence[Any]] | None:
     if name in _COMPARISONS:
         # Any other number would first be rounded to the tensor's type.
         is_exact = (
-            len(dtypes) == 1 and dtypes <= set(_FLOATS) and all(x in (-1, 0, 1) for x in numbers)
+            len(dtypes) == 1 and dtypes <= set(DTYPES) and all(x in (-1, 0, 1) for x in numbers)
         )
     else:
-        is_exact = result.dtype in _FLOATS and dtypes <= {*_FLOATS, torch.bool}
+        is_exact = result.dtype in DTYPES and dtypes <= {*DTYPES, torch.bool}
         # So would a tensor with no dimensions.
         is_exact &= name == "clone" or all(
             torch.promote_types(x, result.dtype) == result.dtype for x in dtypes
@@ -294,7 +294,7 @@ def _leaf(node: fx.Node, shape: Sequence[Any], columns: int) -> Leaf | None:
 
 
 def _can_load(dtype: torch.dtype) -> bool:
-    return dtype in (*_FLOATS, torch.bool) or (dtype.is_floating_point and dtype.itemsize == 1)
+    return dtype in (*DTYPES, torch.bool) or (dtype.is_floating_point and dtype.itemsize == 1)
 
 
 def _packet(node: fx.Node) -> Any:

@@ -19,7 +19,7 @@ from fp8_compile.passes.graph.nodes import (
     argument,
     dependents,
     emit,
-    evaluate,
+    evaluate_views,
     is_always,
     is_column_sum,
     is_matmul,
@@ -191,8 +191,7 @@ def _joined_weights(matmuls: Sequence[fx.Node]) -> fx.Node:
 
 def _replace(node: fx.Node, part: fx.Node) -> None:
     node.replace_all_uses_with(part)
-    for view in _views(part):
-        evaluate(view)
+    evaluate_views(part)
 
 
 def _views(node: fx.Node) -> Iterator[fx.Node]:

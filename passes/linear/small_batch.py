@@ -1,4 +1,4 @@
-"""Send each matmul in inference to the kernel that suits its token count.
+"""Pick each matmul's kernel by its token count: in inference, and for a few in training.
 
 few tokens, or a symbolic count    scaled_mm(x, q), scaled_mm(x, k) -> serving_mm(x, [q, k])
 many tokens, weight-only           scaled_mm(x, w) -> mm(x, dequantize_weight(w).T)

@@ -95,6 +95,30 @@ def test_dynamo_recomputes_a_checkpoint_with_a_later_version():
         first.sum().backward()
 
 
+def test_dynamo_gives_a_hooked_block_the_code_of_one_with_no_hook():
+    def call(block, x):
+        return block(x)
+
+    plain, hooked = (nn.Sequential(nn.Tanh()) for _ in range(2))
+    hooked[0].register_forward_hook(lambda _, __, output: output + 1)
+    compiled, x = torch.compile(call, backend=OtherBackend()), torch.zeros(1)
+    assert torch.equal(compiled(plain, x), compiled(hooked, x))
+
+
+def test_dynamo_gives_up_on_a_function_after_one_error_of_its_own():
+    def function(x):
+        if x.size(0) % 2:
+            raise ValueError("It needs an even size.")
+        return x + 1
+
+    backend = OtherBackend()
+    compiled = torch.compile(function, backend=backend)
+    with pytest.raises(ValueError, match="even"):
+        compiled(torch.ones(1))
+    compiled(torch.ones(2))
+    assert backend.calls == 0
+
+
 def test_only_torch_2_11_inspects_subclass_inputs_on_each_call(no_codegen, monkeypatch):
     """The patch serves torch 2.11 only, so this also fails when that version is dropped."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

@@ -145,8 +145,8 @@ def compile_graph(
     compiled = capture.reported(compiled, entries)
     has_gradients = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in inputs)
     if has_gradients and names.lasting and not compile_part.reads_cache:
-        return _dropping_copies(compiled, sorted(names.lasting))
-    return compiled
+        compiled = _dropping_copies(compiled, sorted(names.lasting))
+    return dynamo.as_backend_result(compiled)
 
 
 def _dropping_copies(compiled: Callable[..., Any], positions: Sequence[int]) -> Callable[..., Any]:

@@ -21,6 +21,7 @@ from torch._dynamo import (
     register_backend,
     reset_code,
 )
+from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -82,6 +83,13 @@ def _aot_compile_variables() -> dict[str, Any]:
     """
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return next((x.f_locals for x in frames if x.f_code.co_name == "aot_compile_fullgraph"), {})
+
+
+def as_backend_result(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """`aot_compile` needs a result that can be saved, and torch 2.11 wraps only Inductor's."""
+    return (
+        BundledAOTAutogradSerializableCallable(compiled) if _aot_compile_variables() else compiled
+    )
 
 
 def guard_on_attribute(owner: str, name: str) -> None:

@@ -3,7 +3,7 @@
 import glob
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -152,6 +152,11 @@ def _row(op: OpReport) -> tuple[str, ...]:
     return op.fqn or "(root)", op.kind, input_shape, weight_shape, result
 
 
+def least_sqnr(figures: Iterable[float]) -> float:
+    """The lowest of the figures that are not NaN, or NaN if there is none."""
+    return min((db for db in figures if not math.isnan(db)), default=math.nan)
+
+
 def _figures(sqnr: float, flushed: float) -> tuple[str, str]:
     return f"{sqnr:.1f} dB", f"{flushed:.1%}"
 
@@ -159,8 +164,7 @@ def _figures(sqnr: float, flushed: float) -> tuple[str, str]:
 def _worst_figures(op: OpReport) -> tuple[str, str]:
     if not op.sqnr:
         return "", ""
-    lowest = min((db for db in op.sqnr.values() if not math.isnan(db)), default=math.nan)
-    return _figures(lowest, max(op.flushed.values()))
+    return _figures(least_sqnr(op.sqnr.values()), max(op.flushed.values()))
 
 
 def _margin(op: OpReport, role: str) -> float:

@@ -1,6 +1,5 @@
 """Gather the calls that one report sees into one entry for each linear or look-up."""
 
-import math
 import threading
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,7 @@ from fp8_compile.config.recipes import ROLES
 from fp8_compile.model.graph_inputs import named_modules, owner_name, without_ddp
 from fp8_compile.model.parameters import Slot, slots_by_parameter
 from fp8_compile.model.regions import region_of
-from fp8_compile.report import SOME_CALLS, GraphOp, OpReport, Report
+from fp8_compile.report import SOME_CALLS, GraphOp, OpReport, Report, least_sqnr
 
 
 @dataclass
@@ -124,19 +123,11 @@ def _merged(ops: Sequence[OpReport]) -> OpReport:
     reasons += [f"{SOME_CALLS}: {op.reason}" for op in ops if not op.rewritten][:1]
     if len({(op.recipe, op.format) for op in rewritten}) > 1:
         reasons.append("other calls have other options")
-    roles = {role for op in rewritten for role in op.sqnr}
+    roles = [role for role in ROLES if any(role in op.sqnr for op in rewritten)]
     return replace(
         rewritten[0],
         matmuls=tuple(role for role in ROLES if any(role in op.matmuls for op in rewritten)),
         reason="; ".join(dict.fromkeys(reasons)) or None,
-        sqnr={x: _least([op.sqnr[x] for op in rewritten if x in op.sqnr]) for x in _ordered(roles)},
-        flushed={x: max(op.flushed.get(x, 0.0) for op in rewritten) for x in _ordered(roles)},
+        sqnr={x: least_sqnr(op.sqnr[x] for op in rewritten if x in op.sqnr) for x in roles},
+        flushed={x: max(op.flushed.get(x, 0.0) for op in rewritten) for x in roles},
     )
-
-
-def _ordered(roles: set[str]) -> list[str]:
-    return [role for role in ROLES if role in roles]
-
-
-def _least(figures: Sequence[float]) -> float:
-    return min((db for db in figures if not math.isnan(db)), default=math.nan)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from fp8_compile.model.parameters import Slot
+from fp8_compile.model.parameters import TABLES, Slot
 from fp8_compile.stored.base import StoredTensor
 
 # Maps parameter names to `requires_grad`. It is on the module, so it survives copies and moves.
@@ -37,7 +37,7 @@ def is_frozen(model: nn.Module) -> bool:
     floats = [
         weight.requires_grad
         for module in model.modules()
-        if not isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        if not isinstance(module, TABLES)
         for weight in module.parameters(recurse=False)
         if weight.is_floating_point() and not isinstance(weight, StoredTensor)
     ]

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from fp8_compile.compat.modules import WRAPPED
-from fp8_compile.config.selection import HEAD, ROUTER
+from fp8_compile.config.selection import HEAD, ROUTER, bare
 from fp8_compile.model.parameters import TABLES, Slot, slots_by_parameter
 
 
@@ -27,8 +26,8 @@ def _heads(model: nn.Module) -> Iterator[nn.Module]:
             yield head
     # A model that is cut out of a larger one may hold nothing else that tells.
     for path, module in model.named_modules():
-        parts = [part for part in path.split(".") if part not in WRAPPED]
-        if parts[-1:] == ["lm_head"] or (parts == ["output"] and isinstance(module, nn.Linear)):
+        parts = bare(path).split(".")
+        if parts[-1] == "lm_head" or (parts == ["output"] and isinstance(module, nn.Linear)):
             yield module
     slots = [slot for tied in slots_by_parameter(model) for slot in tied]
     tables = [slot.get() for slot in slots if slot.is_table()]
@@ -47,7 +46,7 @@ def _routers(model: nn.Module) -> Iterator[nn.Module]:
     """The linears beside a set of experts that give one score for each expert."""
     for layer in model.modules():
         children = dict(layer.named_children())
-        if "experts" in children or hasattr(layer, "experts"):
+        if hasattr(layer, "experts"):
             yield from (children[name] for name in ("gate", "router") if name in children)
         counts = set(_expert_counts(layer))
         if not counts or any(isinstance(part, TABLES) for part in layer.modules()):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8_compile.ops.library import define
 from fp8_compile.ops.linear_reference import PIECE_ELEMENTS
-from fp8_compile.report import OpReport
+from fp8_compile.report import OpReport, least_sqnr
 
 # Sizes, strides and an offset.
 View = tuple[Sequence[int], Sequence[int], int]
@@ -53,8 +53,7 @@ def with_figures(ops: Sequence[OpReport]) -> list[OpReport]:
         sqnr, flushed = {}, {}
         for role in op.matmuls or ("output",):
             if calls := [x for x in readings if x.role == role]:
-                numbers = [db for x in calls for db in x.sqnr if not math.isnan(db)]
-                sqnr[role] = min(numbers, default=math.nan)
+                sqnr[role] = least_sqnr(db for x in calls for db in x.sqnr)
                 flushed[role] = max(share for x in calls for share in x.flushed)
         measured.append(replace(op, sqnr=sqnr, flushed=flushed))
     return measured

@@ -19,7 +19,7 @@ from fp8_compile.config.options import Options, parse_options
 from fp8_compile.model import caveats, regions
 from fp8_compile.model.blocks import Stacks, has_matrix
 from fp8_compile.model.graph_inputs import GraphInputs, named_modules, without_ddp
-from fp8_compile.model.parameters import TABLES
+from fp8_compile.model.parameters import TABLES, unwrapped
 from fp8_compile.model.roles import find_roles
 from fp8_compile.tools.region_compiler import Compiler, install
 
@@ -58,7 +58,7 @@ def enable(model: Model, options: Mapping[str, Any] | None = None) -> Model:
 
 def _as_module(model: object) -> nn.Module:
     if isinstance(model, nn.Module):
-        return without_ddp(getattr(model, COMPILED, model))
+        return without_ddp(unwrapped(model, "enable"))
     components = getattr(model, "components", None)
     if not isinstance(components, Mapping):
         raise ValueError(

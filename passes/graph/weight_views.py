@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fp8_compile.compat import aot
-from fp8_compile.config import devices
+from fp8_compile.config import devices, selection
 from fp8_compile.config.weight_format import Scheme
 from fp8_compile.model.graph_inputs import GraphInputs
 from fp8_compile.ops import linear as linear_ops
@@ -156,6 +156,6 @@ def cacheable_inputs(graph: fx.Graph, inputs: GraphInputs) -> set[fx.Node]:
             # A GPU that we do not know has no kernel to keep a copy fresh without a host sync.
             facts = devices.facts(x.device)
             can_refresh = facts.runs_triton or facts.name == devices.CPU.name
-            if can_refresh and x.dtype in (torch.bfloat16, torch.float16, torch.float32):
+            if can_refresh and x.dtype in selection.DTYPES:
                 found.add(node)
     return found - aot.written_inputs(graph)

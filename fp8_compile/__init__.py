@@ -14,10 +14,12 @@ from fp8_compile.embeddings.tbe_arguments import (
     SparseType,
 )
 from fp8_compile.model.all_gather import enable_fp8_all_gather_
-from fp8_compile.model.quantize import quantize_
+from fp8_compile.model.quantize import dequantize_, quantize_
 from fp8_compile.ops.embedding.packing import pack_rows, unpack_rows
 from fp8_compile.tools.enable import enable
 from fp8_compile.tools.explain import explain
+from fp8_compile.tools.from_pretrained import from_pretrained
+from fp8_compile.tools.libraries import register as _register_with_libraries
 from fp8_compile.tools.summarize import summarize
 
 # pyproject.toml reads the version from this line.
@@ -33,9 +35,11 @@ __all__ = [
     "SparseType",
     "TableBatchedEmbedding",
     "capture",
+    "dequantize_",
     "enable",
     "enable_fp8_all_gather_",
     "explain",
+    "from_pretrained",
     "invalidate",
     "load_checkpoint",
     "pack_rows",
@@ -46,3 +50,4 @@ __all__ = [
 ]
 
 _register()
+_register_with_libraries()

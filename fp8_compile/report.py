@@ -94,7 +94,7 @@ class Report:
         how = "are quantized" if any(op.format for op in ops) else "run in FP8"
         partly = sum(op.rewritten and SOME_CALLS in (op.reason or "") for op in ops)
         how += f", {partly} of them only in some calls" if partly else ""
-        lines = [*_table([rows[0], *_folded(rows[1:])]), f"{rewritten} of {len(ops)} ops {how}."]
+        lines = [*aligned([rows[0], *_folded(rows[1:])]), f"{rewritten} of {len(ops)} ops {how}."]
         if self.exclude is not None:
             lines += ["", *_findings(ops, self.exclude)]
         return "\n".join(lines)
@@ -132,7 +132,7 @@ def _widened(rows: Sequence[Sequence[str]], more: Sequence[Sequence[str]]) -> li
     return [(*row[:-1], *own, row[-1]) for row, own in zip(rows, more, strict=True)]
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -205,7 +205,7 @@ def _findings(ops: Sequence[OpReport], exclude: Sequence[str]) -> Iterator[str]:
         (op.fqn or "(root)", role, *_figures(op.sqnr[role], op.flushed[role]))
         for op, role in worst[:WORST_SHOWN]
     ]
-    yield from _table([("worst first", "matmul", "SQNR", "flushed"), *rows])
+    yield from aligned([("worst first", "matmul", "SQNR", "flushed"), *rows])
     if not names:
         yield "No op is inaccurate enough on this batch to be worth excluding."
         return

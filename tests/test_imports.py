@@ -6,7 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("compat", "config", "report", "ops", "stored", "embeddings", "model"),
-    *("passes", "lowerings", "backend", "checkpoints", "tools", "check"),
+    *("passes", "lowerings", "backend", "checkpoints", "tools", "check", "cli"),
 ]
 # Within `passes`. Folders on one level do not import each other.
 PASSES = [
@@ -38,7 +38,7 @@ def is_allowed(own, other):
     if own == ("__init__",):
         return True
     if other[0] not in LAYERS:
-        return own[0] == "check"
+        return own[0] in ("check", "cli")
     if own[0] == other[0] == "passes":
         levels = [next(i for i, x in enumerate(PASSES) if name[1] in x) for name in (own, other)]
         return own[1] == other[1] or levels[0] > levels[1]

@@ -42,8 +42,8 @@ class Verdict(NamedTuple):
     text: str
 
 
-def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m fp8_compile.check", description=__doc__)
+def main(arguments: list[str] | None = None, command: str = "python -m fp8_compile.check") -> int:
+    parser = argparse.ArgumentParser(prog=command, description=__doc__)
     parser.add_argument("--workers", type=int, help="processes at a time (default: by cores)")
     workers = parser.parse_args(arguments).workers
     if workers is not None and workers < 1:

@@ -22,17 +22,19 @@ from pathlib import Path
 
 from fp8_compile.checkpoints.files import (
     CONFIG,
-    INDEX,
+    DIFFUSERS_STEM,
     MODELOPT_CONFIG,
     NOTICE_START,
-    SINGLE,
+    STEM,
     Folder,
+    index_name,
+    single_name,
 )
-from fp8_compile.checkpoints.locking import locked
+from fp8_compile.checkpoints.locking import LOCK, locked
 
-_NUMBERED = re.compile(
-    r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors|fp8_compile-\d{5}(-\d+)?\.extras", re.ASCII
-)
+_NUMBERED = r"{}-\d{{5}}-of-\d{{5}}(-\d+)?\.safetensors|fp8_compile-\d{{5}}(-\d+)?\.extras"
+_SINGLES = [single_name(stem) for stem in (STEM, DIFFUSERS_STEM)]
+_INDEXES = [index_name(stem) for stem in (STEM, DIFFUSERS_STEM)]
 # The names that `tempfile` gives the two folders.
 _TEMPORARY = re.compile(r"\.(saving|earlier)-[a-z0-9_]{8}")
 _NOTICE = (
@@ -46,7 +48,7 @@ _NOTICE = (
 def stage(folder: Path) -> Iterator[Path]:
     """Lock `folder`, and yield an empty folder inside it, from which a rename is atomic."""
     if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file. Give save_checkpoint a folder.")
+        raise NotADirectoryError(f"{folder} is a file. A checkpoint needs a folder.")
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -73,14 +75,25 @@ def free_name(folder: Path, stem: str, suffix: str) -> str:
     return name
 
 
-def commit(folder: Path, staged: Path) -> None:
+def is_unused(folder: Path) -> bool:
+    """Whether a folder is missing, or holds nothing but what killed saves have left."""
+    if not folder.exists() or Folder(folder).has_notice():
+        return True
+    return all(_TEMPORARY.fullmatch(name) or name == LOCK for name in os.listdir(folder))
+
+
+def commit(folder: Path, staged: Path, stem: str) -> None:
     """Put the files of `staged` in the place of the earlier checkpoint."""
     names = os.listdir(staged)
-    stale = [name for name in _checkpoint_files(folder) if name not in names]
+    stale = sorted({*_checkpoint_files(folder, STEM), *_checkpoint_files(folder, stem)} - {*names})
     for name in names:
-        if (folder / name).is_dir():
+        if (folder / name).is_dir() and not (staged / name).is_dir():
             raise IsADirectoryError(f"{folder / name} is a folder. Move it, or save elsewhere.")
-        _flush(staged / name)
+    for path in filter(Path.is_file, staged.rglob("*")):
+        # safetensors makes files that only their owner can read, whatever the umask.
+        with suppress(OSError):
+            shutil.copymode(staged / CONFIG, path)
+        _flush(path)
     notice = (_NOTICE + json.dumps({"delete": stale, "from": staged.name}) + "\n").encode()
     earlier, config = Path(tempfile.mkdtemp(prefix=".earlier-", dir=folder)), folder / CONFIG
     if os.path.lexists(config):
@@ -112,9 +125,9 @@ def _moves(
     A reader that was given a config starts at the single file or else at the index. So those two
     leave first and arrive last.
     """
-    new = sorted(set(os.listdir(staged)) - {CONFIG}, key=lambda name: name in (SINGLE, INDEX))
+    new = sorted(set(os.listdir(staged)) - {CONFIG}, key=lambda name: name in _SINGLES + _INDEXES)
     old = [name for name in os.listdir(folder) if name != CONFIG and name in (*stale, *new)]
-    old.sort(key=lambda name: (name != INDEX, name != SINGLE))
+    old.sort(key=lambda name: (name not in _INDEXES, name not in _SINGLES))
     return [(folder / x, earlier / x) for x in old] + [(staged / x, folder / x) for x in new]
 
 
@@ -189,12 +202,13 @@ def _temporary_folders(folder: Path) -> list[Path]:
     return [path for path in found if path.is_dir() and not path.is_symlink()]
 
 
-def _checkpoint_files(folder: Path) -> list[str]:
+def _checkpoint_files(folder: Path, stem: str) -> list[str]:
     """The files in a folder that belong to its checkpoint, except `config.json`."""
     try:
-        shards = {x for x in Folder(folder).weight_map().values() if x.endswith(".safetensors")}
+        shards = {x for x in Folder(folder).weight_map(stem).values() if x.endswith(".safetensors")}
     except (ValueError, OSError):
         shards = set()
-    names = {SINGLE, INDEX, MODELOPT_CONFIG, *shards}
-    found = (name for name in os.listdir(folder) if name in names or _NUMBERED.fullmatch(name))
+    names = {single_name(stem), index_name(stem), MODELOPT_CONFIG, *shards}
+    numbered = re.compile(_NUMBERED.format(stem), re.ASCII)
+    found = (name for name in os.listdir(folder) if name in names or numbered.fullmatch(name))
     return sorted(name for name in found if not (folder / name).is_dir())

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from fp8_compile.checkpoints.files import CONFIG, Folder, write_json
+from fp8_compile.checkpoints.files import CONFIG, DIFFUSERS_STEM, Folder, write_json
 from fp8_compile.checkpoints.model_state import (
     is_diffusers,
     is_hugging_face,
@@ -18,6 +18,8 @@ from fp8_compile.checkpoints.model_state import (
 )
 
 GENERATION_CONFIG = "generation_config.json"
+# With this, diffusers reads the shards through our quantizer, or refuses them if it has none.
+DIFFUSERS_QUANTIZATION = {"quant_method": "fp8_compile"}
 
 _QUANTIZATION = "quantization_config"
 # These keys describe the files that a model was loaded from, so a save does not copy them.
@@ -28,7 +30,7 @@ _NOT_FOR_TRANSFORMERS = "use-fp8_compile.load_checkpoint-with-the-saved-wrapper.
 
 def diffusers_files(folder: Path) -> list[str]:
     """The weight files that diffusers has saved in a folder. A save keeps them and their config."""
-    return sorted(path.name for path in folder.glob("diffusion_pytorch_model*"))
+    return sorted(path.name for path in folder.glob(f"{DIFFUSERS_STEM}*"))
 
 
 def can_describe_weights(model: nn.Module, folder: Path) -> bool:
@@ -36,12 +38,14 @@ def can_describe_weights(model: nn.Module, folder: Path) -> bool:
     return not (is_diffusers(without_peft(model)) or diffusers_files(folder))
 
 
-def write_configs(
-    model: nn.Module, quantization: dict[str, Any], folder: Path, staged: Path
-) -> None:
-    """Write the configs of `model` in `staged`, for a checkpoint that is to go in `folder`."""
+def stage_configs(model: nn.Module, folder: Path, staged: Path, stem: str) -> dict[str, Any]:
+    """Write what goes beside the config of `model` in `staged`, and return that config.
+
+    The checkpoint is to go in `folder`, in files whose names start with `stem`.
+    """
     files, base = Folder(folder), without_peft(model)
-    present = {} if files.has_notice() or _replaces_config(base, folder) else files.json(CONFIG)
+    is_replaced = stem == DIFFUSERS_STEM or files.has_notice() or _replaces_config(base, folder)
+    present = {} if is_replaced else files.json(CONFIG)
     if is_hugging_face(base):
         config = _transformers_config(base, staged)
         if base.can_generate():
@@ -54,11 +58,15 @@ def write_configs(
                 part.pop(key, None)
     if present and diffusers_files(folder):
         config = _shared_config(base, config, present, folder)
-    if quantization:
-        config[_QUANTIZATION] = quantization
     if "model_type" in config and _has_renamed_keys(model, config):
         config["transformers_weights"] = _NOT_FOR_TRANSFORMERS
-    write_json(staged / CONFIG, config)
+    return config
+
+
+def drop_quantization(model: Any) -> None:
+    """Keep a transformers model's config from describing the files that it was loaded from."""
+    for config in (model.config, model.config.get_text_config()):
+        vars(config).pop(_QUANTIZATION, None)
 
 
 def _replaces_config(model: nn.Module, folder: Path) -> bool:
@@ -115,6 +123,11 @@ def _shared_config(
             f"model's in {unlike[:4]}. One config cannot describe both: save to another folder."
         )
     quantization = present.get(_QUANTIZATION)
+    if quantization == DIFFUSERS_QUANTIZATION:
+        raise ValueError(
+            f"{folder} holds FP8 weights that save_pretrained wrote. Replace them with "
+            "save_pretrained, or save to another folder."
+        )
     if isinstance(quantization, dict) and quantization.get("quant_method") == "compressed-tensors":
         # diffusers does not know this method, so it describes the checkpoint that is replaced.
         return {key: x for key, x in present.items() if key != _QUANTIZATION}
@@ -155,7 +168,6 @@ def read_configs(
             base.generation_config = generation
         if is_hugging_face(base) and not has_fp8:
             # Otherwise `save_pretrained` would describe the float weights as quantized.
-            for config in (base.config, base.config.get_text_config()):
-                vars(config).pop(_QUANTIZATION, None)
+            drop_quantization(base)
 
     return apply

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -14,8 +14,9 @@ from torch import Tensor
 
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+# The names of the files with weights start with one of these.
+STEM = "model"
+DIFFUSERS_STEM = "diffusion_pytorch_model"
 # While a save moves files, the config is a notice that starts with this.
 NOTICE_START = "A save by fp8_compile was stopped, or is still running."
 # The same as safetensors' limit on a header.
@@ -36,6 +37,14 @@ _DTYPES = {
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+
+
+def single_name(stem: str) -> str:
+    return f"{stem}.safetensors"
+
+
+def index_name(stem: str) -> str:
+    return f"{stem}.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -65,19 +74,24 @@ class File:
 
 
 class Folder(ExitStack):
-    """A checkpoint's folder. Files stay open until it exits, so what is read was checked."""
+    """A checkpoint's folder. Files stay open until it exits, so what is read was checked.
 
-    def __init__(self, path: Path) -> None:
+    For a snapshot of the hub, `fetch` downloads a file by its name if the repository has it.
+    """
+
+    def __init__(self, path: Path, fetch: Callable[[str], None] | None = None) -> None:
         super().__init__()
         if not path.is_dir():
             kind = NotADirectoryError if path.exists() else FileNotFoundError
             raise kind(
                 f"{path} is not a folder. Give the local folder that holds {CONFIG} and the "
-                "safetensors files; huggingface_hub.snapshot_download fetches one."
+                "safetensors files. fp8_compile.from_pretrained takes a name on the hub."
             )
-        self.path = path
+        self.path, self._fetch = path, fetch
 
     def has(self, name: str) -> bool:
+        if self._fetch and not (self.path / name).exists():
+            self._fetch(name)
         return (self.path / name).exists() or (self.path / name).is_symlink()
 
     def has_notice(self) -> bool:
@@ -87,16 +101,19 @@ class Folder(ExitStack):
         with (self.path / CONFIG).open("rb") as file:
             return file.read(len(NOTICE_START)) == NOTICE_START.encode()
 
-    @contextmanager
-    def one_save(self) -> Iterator[None]:
-        """Raise unless the files that are opened in this block all come from one whole save."""
-        # Every save replaces the config before it moves any other file.
-        before = self._config_identity()
+    def refuse_notice(self) -> None:
         if self.has_notice():
             raise ValueError(
                 f"A save to {self.path} was stopped, or is still running, so its files may be of "
                 f"two checkpoints. Save again, or follow the notice in {self.path / CONFIG}."
             )
+
+    @contextmanager
+    def one_save(self) -> Iterator[None]:
+        """Raise unless the files that are opened in this block all come from one whole save."""
+        # Every save replaces the config before it moves any other file.
+        before = self._config_identity()
+        self.refuse_notice()
         yield
         if self._config_identity() != before:
             raise ValueError(f"A save changed {self.path} while it was being read. Load again.")
@@ -109,14 +126,14 @@ class Folder(ExitStack):
         """The object in a JSON file, or an empty one where there is no such file."""
         if not self.has(name):
             return {}
-        path = self._locate(name)
+        path = self.locate(name)
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"{path} is over the limit of {MAX_JSON_BYTES} bytes for JSON.")
         return parse_object(path.read_bytes(), str(path))
 
     def open(self, name: str, holding: str | None = None) -> File:
         """A safetensors file. `holding` is a tensor that it should have, for errors to name."""
-        path = self._locate(name, holding)
+        path = self.locate(name, holding)
         try:
             # A mapped file would stay in the process's memory beside the model.
             handle: Any = self.enter_context(safe_open(path, framework="pt", backend="pread"))
@@ -132,37 +149,47 @@ class Folder(ExitStack):
             entries[key] = Entry(path, key, tuple(header.get_shape()), dtype, handle)
         return File(path, entries, handle.metadata() or {})
 
-    def weight_map(self) -> dict[str, str]:
+    def weight_map(self, stem: str) -> dict[str, str]:
         """The shard of each tensor, as the index gives it."""
-        shards = self.json(INDEX).get("weight_map")
+        shards = self.json(index_name(stem)).get("weight_map")
         if not (isinstance(shards, dict) and all(isinstance(x, str) for x in shards.values())):
             raise ValueError(
-                f"{self.path / INDEX} needs a 'weight_map' from tensor names to file names. "
-                "Download or save it again."
+                f"{self.path / index_name(stem)} needs a 'weight_map' from tensor names to file "
+                "names. Download or save it again."
             )
         return shards
 
+    def stem(self) -> str:
+        """How the names of the files with the model's tensors start."""
+        for stem in (STEM, DIFFUSERS_STEM):
+            if self.has(single_name(stem)) or self.has(index_name(stem)):
+                return stem
+        advice = "Pickles such as pytorch_model.bin are never read: convert them to safetensors."
+        if others := sorted(path.name for path in self.path.glob("*.safetensors")):
+            advice = f"If {others[0]} holds the whole model, give it that name."
+        raise FileNotFoundError(
+            f"{self.path} has neither {single_name(STEM)} nor {index_name(STEM)}, nor diffusers' "
+            f"{single_name(DIFFUSERS_STEM)} or its index. {advice}"
+        )
+
     def shards(self) -> list[File]:
         """Open the files with the model's tensors. As in transformers, one file beats an index."""
-        if self.has(SINGLE):
-            return [self.open(SINGLE)]
-        if not self.has(INDEX):
-            raise FileNotFoundError(
-                f"{self.path} has neither {SINGLE} nor {INDEX}. Pickles such as "
-                "pytorch_model.bin are never read: convert them to safetensors."
-            )
+        stem = self.stem()
+        if self.has(single_name(stem)):
+            return [self.open(single_name(stem))]
         files: dict[str, File] = {}
-        for key, name in self.weight_map().items():
+        for key, name in self.weight_map(stem).items():
             if name not in files:
                 files[name] = self.open(name, key)
             if key not in files[name].entries:
                 raise ValueError(
-                    f"{files[name].path} lacks {key!r}, which {INDEX} places there. The files "
-                    "are not of one checkpoint: download or save it again."
+                    f"{files[name].path} lacks {key!r}, which {index_name(stem)} places there. "
+                    "The files are not of one checkpoint: download or save it again."
                 )
         return list(files.values())
 
-    def _locate(self, name: str, holding: str | None = None) -> Path:
+    def locate(self, name: str, holding: str | None = None) -> Path:
+        """The path of a file, which must be in the folder."""
         path, given = self.path / name, PurePosixPath(name)
         what = f"{name!r}{_should_hold(holding)}"
         if given.is_absolute() or ".." in given.parts or any(x in name for x in "\\:\0"):
@@ -170,7 +197,7 @@ class Folder(ExitStack):
                 f"The checkpoint in {self.path} names {what}, a path that may lead outside the "
                 "folder. Put the file in the folder and name it plainly."
             )
-        if not path.is_file():
+        if not (self.has(name) and path.is_file()):
             raise FileNotFoundError(
                 f"{path}{_should_hold(holding)} is missing or is not a file. Download or save the "
                 "checkpoint again."

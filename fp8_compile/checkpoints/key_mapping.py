@@ -1,56 +1,189 @@
-"""Which key in a checkpoint holds each of a model's tensors."""
+"""Which keys of a checkpoint hold which of a model's tensors.
 
+transformers renames many tensors as it loads them, and converts some: it stacks the experts, for
+one. Its own list of those steps is followed here, in both directions.
+"""
+
+import copy
 import importlib
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from fp8_compile.checkpoints.carried_scales import Carried
 from fp8_compile.checkpoints.model_state import is_hugging_face
+from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 # The keys of a model that was saved inside DistributedDataParallel may all start with this.
 _PARALLEL = "module."
 
 
-def keys_for(model: nn.Module, names: Collection[str], keys: Collection[str]) -> dict[str, str]:
-    """The key of each name, or the key that it would have where the checkpoint lacks it."""
+@dataclass
+class Conversion:
+    """A step of transformers that makes one or more tensors out of others."""
+
+    model: Any
+    converter: Any
+    first_result: str
+    # The name of each tensor that it takes, with the converter's pattern that the name matches.
+    inputs: dict[str, str] = field(default_factory=dict)
+    renamings: Sequence[Any] = ()
+
+    def run(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """The results by name. `read` gives each input."""
+        converter = copy.deepcopy(self.converter)
+        converter.operations = list(map(Carried, converter.operations))
+        for name, pattern in self.inputs.items():
+            converter.add_tensor(self.first_result, name, pattern, partial(read, name))
+        results = converter.convert(self.first_result, model=self.model, config=self.model.config)
+        return {
+            _renamed(name, self.renamings): x[0] if isinstance(x, list) else x
+            for name, x in results.items()
+        }
+
+    @property
+    def only_stacks(self) -> bool:
+        """Whether it stacks the matrices of experts, and at most joins two such stacks by rows."""
+        ops = [(type(op).__name__, getattr(op, "dim", None)) for op in self.converter.operations]
+        return ops == [("MergeModulelist", 0), ("Concatenate", 1)][: len(ops)]
+
+
+@dataclass
+class Routes:
+    """Where tensors go: some keep their values under a new name, and the others are converted."""
+
+    renamed: dict[str, str] = field(default_factory=dict)
+    conversions: list[Conversion] = field(default_factory=list)
+
+
+def loading_steps(model: nn.Module) -> list[Any]:
+    if not is_hugging_face(model):
+        return []
+    return [*_library("conversion_mapping").get_model_conversion_mapping(model), *own_steps(model)]
+
+
+def own_steps(model: nn.Module) -> list[Any]:
+    """Llama 4's float checkpoints stack the experts, and its FP8 ones have a linear for each."""
+    if not any(type(module).__name__ == "Llama4TextExperts" for module in model.modules()):
+        return []
+    core = _library("core_model_loading")
+    stack, join, turn = core.MergeModulelist(0), core.Concatenate(1), core.Transpose(1, 2)
+    gate, up, down = (f"feed_forward.experts.*.{x}_proj.weight" for x in ("gate", "up", "down"))
+    return [
+        core.WeightConverter([gate, up], "feed_forward.experts.gate_up_proj", [stack, join, turn]),
+        core.WeightConverter(down, "feed_forward.experts.down_proj", [stack, turn]),
+    ]
+
+
+def saving_steps(model: nn.Module) -> list[Any]:
+    """The steps that `save_pretrained` would undo: those that loaded the model, if any did."""
+    if not is_hugging_face(model):
+        return []
+    steps = getattr(model, "_weight_conversions", None)
+    has_experts = any(isinstance(x, QuantizedWeight) and x.dim() == 3 for x in model.parameters())
+    # Other readers take FP8 experts only one by one, however the float ones were saved.
+    if steps is None or (has_experts and not split_steps(steps)[1]):
+        find = _library("conversion_mapping").get_model_conversion_mapping
+        steps = [x for x in find(model, add_legacy=False) if type(x).__name__ != "PrefixChange"]
+    return steps
+
+
+def split_steps(steps: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+    """The renamings and the converters."""
+    sides: tuple[list[Any], list[Any]] = [], []
+    for step in steps:
+        sides[hasattr(step, "operations")].append(step)
+    return sides
+
+
+def to_model(model: Any, steps: Sequence[Any], keys: Iterable[str]) -> Routes:
+    """Routes from a checkpoint's keys to the names in the model. Other keys are left out."""
+    state = model.state_dict(keep_vars=True)
+    if not is_hugging_face(model):
+        return Routes({key: key for key in keys if key in state})
+    rename, (renamings, converters) = (
+        _library("core_model_loading").rename_source_key,
+        split_steps(steps),
+    )
+    found = []
+    for key in _in_order(keys):
+        name, pattern = rename(key, renamings, converters, model.base_model_prefix, state)
+        if name not in state:
+            name, pattern = rename(key, [], [], model.base_model_prefix, state)
+        if name in state:
+            found.append((key, name, pattern))
+    return _routes(model, converters, found)
+
+
+def to_checkpoint(model: nn.Module, steps: Sequence[Any], names: Iterable[str]) -> Routes:
+    """Routes from the names in a model to the keys that its original checkpoints have."""
+    if not steps:
+        return Routes({name: name for name in names})
+    rename = _library("core_model_loading").rename_source_key
+    renamings, converters = split_steps(step.reverse_transform() for step in reversed(steps))
+    found = []
+    for name in _in_order(names):
+        key, pattern = rename(name, [], converters)
+        found.append((name, key if pattern else _renamed(name, renamings), pattern))
+    return _routes(model, converters, found, renamings)
+
+
+def _routes(
+    model: nn.Module,
+    converters: Sequence[Any],
+    found: Iterable[tuple[str, str, str | None]],
+    renamings: Sequence[Any] = (),
+) -> Routes:
+    by_pattern = {pattern: x for x in converters for pattern in x.source_patterns}
+    renamed, conversions = {}, dict[str, Conversion]()
+    for source, target, pattern in found:
+        if pattern is None:
+            renamed[source] = target
+        else:
+            new = Conversion(model, by_pattern[pattern], target, renamings=renamings)
+            conversions.setdefault(target, new).inputs[source] = pattern
+    return Routes(renamed, list(conversions.values()))
+
+
+def _renamed(name: str, renamings: Sequence[Any]) -> str:
+    for renaming in renamings:
+        name, _ = renaming.rename_source_key(name)
+    return name
+
+
+def _in_order(names: Iterable[str]) -> list[str]:
+    """Experts are stacked in this order, in which 2 comes before 10."""
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda x: x[0].zfill(12), name))
+
+
+def _library(module: str) -> Any:
+    return importlib.import_module(f"transformers.{module}")
+
+
+def keys_for(
+    model: nn.Module, names: Collection[str], keys: Collection[str], renamed: Mapping[str, str]
+) -> dict[str, str]:
+    """The key of each name, or the key that it would have where the checkpoint lacks it.
+
+    `renamed` has the names that transformers gives to some of the keys.
+    """
     if all(x.startswith(_PARALLEL) for x in keys) and not any(x in keys for x in names):
-        inner = keys_for(model, names, {key.removeprefix(_PARALLEL) for key in keys})
+        inner = keys_for(model, names, {key.removeprefix(_PARALLEL) for key in keys}, {})
         return {name: _PARALLEL + key for name, key in inner.items()}
-    found = _match(model, names, {key: key for key in keys})
-    if is_hugging_face(model) and not all(key in keys for key in found.values()):
-        renamed = _match(model, names, _as_transformers_renames(model, keys))
-        return max(found, renamed, key=lambda each: sum(key in keys for key in each.values()))
-    return found
-
-
-def _match(model: nn.Module, names: Collection[str], keys: Mapping[str, str]) -> dict[str, str]:
-    """Pair names with keys, adding or removing the base model's prefix if only one side has it."""
-    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    # The base model's prefix is added or removed if only one side has it.
+    prefix, known = (
+        f"{getattr(model, 'base_model_prefix', '')}.",
+        {v: k for k, v in renamed.items()},
+    )
     in_model, in_file = (any(x.startswith(prefix) for x in each) for each in (names, keys))
     found = {}
     for name in names:
         key = name
         if in_model != in_file:
             key = prefix + name if in_file else name.removeprefix(prefix)
-        found[name] = keys.get(key, key)
+        found[name] = known.get(name, key)
     return found
-
-
-def _as_transformers_renames(model: nn.Module, keys: Collection[str]) -> dict[str, str]:
-    """Map each name in transformers' classes to its key, as `lm_head` to GPT-NeoX's `embed_out`.
-
-    A tensor that transformers also splits, merges or permutes is not renamed.
-    """
-    try:
-        mapping = importlib.import_module("transformers.conversion_mapping")
-        loading = importlib.import_module("transformers.core_model_loading")
-    except ImportError:  # Before version 5, its classes use the checkpoints' own names.
-        return {key: key for key in keys}
-    steps = mapping.get_model_conversion_mapping(model)
-    renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
-    converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
-    renamed = {}
-    for key in keys:
-        name, conversion = loading.rename_source_key(key, renamings, converters)
-        renamed[key if conversion else name] = key
-    return renamed

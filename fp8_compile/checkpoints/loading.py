@@ -9,16 +9,15 @@ from torch import Tensor, nn
 
 from fp8_compile.backend.weight_cache import invalidate
 from fp8_compile.checkpoints.configs import read_configs
+from fp8_compile.checkpoints.converted import Converted, Saved, converted, read
 from fp8_compile.checkpoints.dtypes import dtypes_after_load
 from fp8_compile.checkpoints.files import Entry, Folder, folder_path
-from fp8_compile.checkpoints.key_mapping import keys_for
+from fp8_compile.checkpoints.key_mapping import keys_for, loading_steps, to_model
 from fp8_compile.checkpoints.meta_buffers import rebuild_buffers
 from fp8_compile.checkpoints.model_state import (
     Held,
     declared_ties,
     held_tensors,
-    join,
-    owner,
     plain_name,
     without_wrappers,
 )
@@ -26,6 +25,7 @@ from fp8_compile.checkpoints.reader import Reader, same
 from fp8_compile.checkpoints.saved_table import SavedTable
 from fp8_compile.checkpoints.saved_tbe import SavedModule, is_batched, take_modules
 from fp8_compile.checkpoints.saved_weight import FLOATS, SavedWeight
+from fp8_compile.checkpoints.unused import check_unused, first_few, unplaced_note
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.model import freezing, tied_tables
 from fp8_compile.model.graph_inputs import mark_if_stored
@@ -33,13 +33,8 @@ from fp8_compile.model.parameters import Slot
 from fp8_compile.stored.base import StoredTensor
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 
-Source = Entry | SavedWeight | SavedTable
+Source = Saved | Converted
 
-# These scales are for tensors that we keep in high precision or scale dynamically.
-_IGNORED_SCALES = (
-    *("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale", "k_bias", "v_bias"),
-    *("output_scale", "input_scale", "activation_scale", "input_scale_ub"),
-)
 # Rounding to e4m3 changes no value by more than 1/16.
 _FP8_ERROR = 0.0625
 
@@ -62,11 +57,11 @@ def load_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     ):
         state = held_tensors(model)
         with files.one_save():
-            reader = Reader(files)
+            reader = Reader(files, files.shards())
             plan, modules, notes = _plan(model, [held for held in state if held.names], reader)
-            has_fp8 = any(isinstance(source, SavedWeight) for _, source in plan)
+            has_fp8 = any(isinstance(_first_saved(x), SavedWeight) for _, x in plan)
             apply_configs = read_configs(model, files, has_fp8, notes)
-        saved = [reader.float_dtype(_shard_key(source)) for _, source in plan]
+        saved = [reader.float_dtype(_shard_key(_first_saved(source))) for _, source in plan]
         dtypes = dtypes_after_load(model, [held for held, _ in plan], saved, reader.is_ours)
         buffers = rebuild_buffers(model, [held for held in state if not is_batched(held)])
         # A warning may be set to raise, so these too come before the first change.
@@ -90,38 +85,31 @@ def _plan(
 ) -> tuple[list[tuple[Held, Source]], list[SavedModule], list[str]]:
     """The source of each tensor, the modules that load themselves, and the warnings to give."""
     slots = {name: slot for held in state for name, slot in held.names.items()}
-    wanted = keys_for(model, slots, reader.entries)
-    keys = {name: key for name, key in wanted.items() if key in reader.entries}
+    steps = loading_steps(model) if reader.has_original_keys else []
+    routes = to_model(model, steps, reader.entries)
+    inputs = reader.take_all({key: None for x in routes.conversions for key in x.inputs})
+    sources: dict[str, Source] = {}
+    for conversion in routes.conversions:
+        sources |= converted(conversion, {key: inputs[key] for key in conversion.inputs})
+    plain = reader.entries.keys() - inputs.keys()
+    wanted = keys_for(model, slots, plain, routes.renamed)
+    keys = {name: key for name, key in wanted.items() if key in plain and name not in sources}
     batched = [held for held in state if is_batched(held)]
     if missing := _missing(batched, keys, wanted):
         raise _missing_keys_error(reader, missing)
     own = {keys.pop(name): slots[name] for held in batched for name in held.names if name in keys}
     modules, state = take_modules(own, reader), [x for x in state if not is_batched(x)]
-    # A tensor that is FP8 in the model too is loaded as it is, with no scale.
-    fp8 = {
-        key: slots[name]
-        for name, key in keys.items()
-        if reader.is_fp8(key) and slots[name].get().dtype in FLOATS
-    }
-    for name, key in keys.items():
-        if key in fp8 and slots[name].is_transposed():
-            raise ValueError(
-                f"{reader.entries[key]} is the FP8 weight of a Conv1D, and no layout says which "
-                "way round that is stored. Load the float model and call quantize_."
-            )
-    weights = reader.take_weights(fp8)
-    sources: dict[str, Source] = {}
-    for name, key in keys.items():
-        stored = reader.take_table(key) or weights.get(key) or reader.take_copy(key)
-        sources[name] = stored or reader.take(key)
-        _check_fit(sources[name], slots[name])
+    saved = reader.take_all({key: slots[name] for name, key in keys.items()})
+    sources |= {name: saved[key] for name, key in keys.items()}
+    for name, source in sources.items():
+        _check_fit(source, slots[name])
     state = _with_declared_ties(model, state, sources)
     if missing := _missing(state, sources, wanted):
         raise _missing_keys_error(reader, missing)
-    notes = _check_unused(reader, set(wanted.values()))
+    notes = check_unused(reader, {*wanted.values(), *inputs}) + unplaced_note(reader)
     plan = [(x, _tied_source([sources[n] for n in x.names if n in sources], notes)) for x in state]
     for held, source in plan:
-        if not isinstance(source, Entry):
+        if isinstance(source, SavedTable | SavedWeight):
             _check_modules_can_read(source, held, notes)
     return plan, modules, notes
 
@@ -148,14 +136,9 @@ def _missing(state: Sequence[Held], found: Collection[str], keys: Mapping[str, s
 def _missing_keys_error(reader: Reader, missing: Sequence[str]) -> ValueError:
     files = {entry.path for entry in reader.entries.values()}
     message = f"The checkpoint {files.pop() if len(files) == 1 else reader.path} lacks "
-    message += f"{_first_few(missing)}."
+    message += f"{first_few(missing)}."
     if reader.unused:
-        message += f" It has {_first_few(reader.unused)}, which the model lacks."
-    if all(any(".experts." in key for key in each) for each in (missing, reader.unused)):
-        return ValueError(
-            f"{message} Separate experts cannot be loaded into stacked ones. Use a model that has "
-            "an nn.Linear for each expert, or load it with from_pretrained and call quantize_."
-        )
+        message += f" It has {first_few(reader.unused)}, which the model lacks."
     return ValueError(
         f"{message} Build the model from the checkpoint's own config, and add adapters after the "
         "load."
@@ -163,8 +146,8 @@ def _missing_keys_error(reader: Reader, missing: Sequence[str]) -> ValueError:
 
 
 def _check_fit(source: Source, slot: Slot) -> None:
-    target = slot.get()
-    dtype = source.dtype if isinstance(source, Entry) else torch.float32
+    target, first = slot.get(), _first_saved(source)
+    dtype = first.dtype if isinstance(first, Entry) else torch.float32
     if dtype == torch.uint8 and target.dtype in FLOATS and slot.is_table():
         raise ValueError(
             f"{source} is torch.uint8, and the file's metadata gives no format and dimension for "
@@ -220,6 +203,8 @@ def _tied_source(sources: Sequence[Source], notes: list[str]) -> Source:
 
 
 def _are_equal(first: Source, second: Source) -> bool:
+    if isinstance(first, Converted) or isinstance(second, Converted):
+        return same(*(read(x, torch.device("cpu"), torch.float32) for x in (first, second)))
     if isinstance(first, SavedTable) and isinstance(second, SavedTable):
         return first.record == second.record and torch.equal(first.rows.read(), second.rows.read())
     if isinstance(first, SavedTable) or isinstance(second, SavedTable):
@@ -245,48 +230,11 @@ def _is_rounding_of(weight: Source, exact: Entry) -> bool:
     return bool(error.norm(dtype=torch.float64) <= _FP8_ERROR * values.norm(dtype=torch.float64))
 
 
-def _check_unused(reader: Reader, wanted: Collection[str]) -> list[str]:
-    """Refuse a tensor that would change what a layer computes, and warn of the rest."""
-    for key, entry in reader.unused.items():
-        fqn, _, last = key.rpartition(".")
-        parts = key.split(".")
-        layers = {join(".".join(parts[:depth]), "weight") for depth in range(1, len(parts))}
-        if not any(x in wanted for x in (*layers, join(fqn, "weight"))) or last in _IGNORED_SCALES:
-            continue
-        weight = reader.entries.get(join(owner(key), "weight"))
-        if last.endswith("zero_point"):
-            if not isinstance(entry.dtype, str) and not entry.read().float().any():
-                continue
-            fault = "is not zero, and zero points are not supported. Use a symmetric checkpoint"
-        elif last.startswith("weight_scale") and weight is not None and weight.dtype in FLOATS:
-            fault = f"is the scale of a weight that is {weight.dtype}. Export it compressed, as FP8"
-        else:
-            fault = (
-                "belongs to a layer of the model that has no place for it. Build the model from "
-                "the checkpoint's own config, or use a checkpoint with plain FP8 weights"
-            )
-        raise ValueError(f"{entry} {fault}.")
-    scales = [key for key in reader.unused if key.rpartition(".")[2] in _IGNORED_SCALES]
-    others = sorted(reader.unused.keys() - set(scales))
-    notes = []
-    if scales := scales + reader.layout.notes:
-        notes.append(
-            f"{_first_few(scales)} in {reader.path} are not applied: the KV cache and the linears' "
-            "outputs stay in high precision, and inputs follow the config's scheme."
-        )
-    if others:
-        notes.append(
-            f"{_first_few(others)} in {reader.path} have no place in the model and are not loaded. "
-            "Check that the model was built from the checkpoint's own config."
-        )
-    return notes
+def _first_saved(source: Source) -> Saved:
+    return source.first_input if isinstance(source, Converted) else source
 
 
-def _first_few(names: Collection[str]) -> str:
-    return f"{list(names)[:4]}" + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
-def _shard_key(source: Source) -> str:
+def _shard_key(source: Saved) -> str:
     """The key under which the shards list this source."""
     if isinstance(source, SavedWeight):
         # In the extras, a weight's data is under its key and ".data".
@@ -313,7 +261,7 @@ def _load(
     new = new.to(device, dtype)
     if isinstance(old, nn.Parameter):
         is_trained = old.requires_grad
-        if not isinstance(source, Entry):
+        if isinstance(new, StoredTensor):
             freezing.remember(held.slots)
             is_trained = False
         elif isinstance(old, StoredTensor):

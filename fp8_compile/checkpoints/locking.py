@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_LOCK = ".saving.lock"
+LOCK = ".saving.lock"
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def locked(folder: Path) -> Iterator[None]:
         return
     import fcntl
 
-    path = folder / _LOCK
+    path = folder / LOCK
     while True:
         with path.open("ab") as file:
             # Some network file systems have no locks.

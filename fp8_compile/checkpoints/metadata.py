@@ -1,4 +1,4 @@
-"""The metadata that `save_checkpoint` adds to each shard, which only `load_checkpoint` reads.
+"""The metadata that a save adds to each shard, which only this package reads.
 
 Every later release must read what is written here: change it only under a new version.
 """
@@ -19,7 +19,9 @@ from fp8_compile.config.row_formats import FORMATS, layout_of
 from fp8_compile.config.weight_format import Scheme
 
 KEY = "fp8_compile"
-VERSION = 1
+# Version 2 may have stacked experts in the extras, and has a transformers model's original keys. A
+# file that has neither is written as version 1.
+VERSIONS = (1, 2)
 # This key is optional, since the first files of version 1 lack it.
 DTYPES_KEY = "fp8_compile.dtypes"
 _FLOATS = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
@@ -54,6 +56,7 @@ def to_metadata(
     tables: Mapping[str, TableRecord],
     dtypes: Mapping[str, torch.dtype],
     extras: str | None,
+    has_original_keys: bool,
 ) -> dict[str, str]:
     weights = {
         name: {
@@ -66,11 +69,31 @@ def to_metadata(
         }
         for name, record in records.items()
     }
-    ours = {"version": VERSION, "extras": extras, "weights": weights}
+    stacks = {name: rows for name, x in records.items() if (rows := x.form.scheme.matrix_rows)}
+    for name, rows in stacks.items():
+        weights[name]["matrix_rows"] = rows
+    ours = {
+        "version": 2 if stacks or has_original_keys else 1,
+        "extras": extras,
+        "weights": weights,
+    }
     if tables:
         ours["tables"] = {name: asdict(record) for name, record in tables.items()}
     names = {key: str(dtype).removeprefix("torch.") for key, dtype in dtypes.items()}
     return {"format": "pt", KEY: json.dumps(ours), DTYPES_KEY: json.dumps(names)}
+
+
+def version_of(shard: File) -> int | None:
+    """The version of our metadata, or None for a file of another tool."""
+    if KEY not in shard.metadata:
+        return None
+    where = f"The {KEY!r} metadata of {shard.path}"
+    if (version := parse_object(shard.metadata[KEY], where).get("version")) not in VERSIONS:
+        raise ValueError(
+            f"{where} has version {version!r}, and this release reads the versions "
+            f"{list(VERSIONS)}. Upgrade fp8_compile."
+        )
+    return version
 
 
 def read_dtypes(shard: File) -> dict[str, torch.dtype]:
@@ -84,15 +107,10 @@ def read_records(
     folder: Folder, shard: File
 ) -> tuple[dict[str, tuple[Record, File]], dict[str, TableRecord]]:
     """The record and the extras file of each weight in a shard, and the record of each table."""
-    if KEY not in shard.metadata:
+    if version_of(shard) is None:
         return {}, {}
     where = f"The {KEY!r} metadata of {shard.path}"
     ours = parse_object(shard.metadata[KEY], where)
-    if ours.get("version") != VERSION:
-        raise ValueError(
-            f"{where} has version {ours.get('version')!r}, and this release reads version "
-            f"{VERSION}. Upgrade fp8_compile."
-        )
     weights, tables, name = ours.get("weights"), ours.get("tables", {}), ours.get("extras")
     if not (
         isinstance(weights, dict) and isinstance(tables, dict) and isinstance(name, str | None)
@@ -132,7 +150,11 @@ def _parse_weight(fields: Any) -> Record:
     recipe = parse_recipe(fields["recipe"])
     if recipe is None or recipe.output is None or recipe.output.right is None:
         raise ValueError("the recipe quantizes no weight")
+    rows = fields.get("matrix_rows")
+    if rows is not None and (type(rows) is not int or rows < 1):
+        raise ValueError(f"no matrix has {rows!r} rows")
     scheme = Scheme(
+        matrix_rows=rows,
         recipe=recipe,
         block=None if fields["block"] is None else parse_block(fields["block"], "block"),
         block_inputs=check_bool("block_inputs", fields["block_inputs"]),

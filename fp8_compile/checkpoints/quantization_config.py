@@ -5,13 +5,12 @@ import math
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fp8_compile.checkpoints.files import CONFIG, MODELOPT_CONFIG, File, Folder, parse_object
-from fp8_compile.checkpoints.model_state import plain_name
-from fp8_compile.config.recipes import RECIPES, Matmul, Operand, Recipe
+from fp8_compile.config.recipes import MX_BLOCK, RECIPES, Matmul, Operand, Recipe
 from fp8_compile.config.weight_format import Scheme
 from fp8_compile.model.parameters import Slot
 
@@ -36,19 +35,19 @@ class Layout:
     # The settings in the config that are ignored, for a warning.
     notes: list[str] = field(default_factory=list)
 
-    def forms_of(self, slots: Mapping[str, Slot]) -> dict[str, Form | None]:
-        """The form of each FP8 weight, by its module's name in the file."""
+    def forms_of(self, slots: Mapping[str, Slot | None]) -> dict[str, Form | None]:
+        """The form of each FP8 weight, by its module's name in the file. An expert has no slot."""
         if len(set(self.forms.values())) <= 1:
             return dict.fromkeys(slots, next(iter(self.forms.values()), None))
         # A target may use the file's name for a module, or the model's.
-        names = {fqn: (fqn, plain_name(slot.fqn)) for fqn, slot in slots.items()}
+        names = {fqn: (fqn, slot.plain_fqn if slot else fqn) for fqn, slot in slots.items()}
         unnamed = {x for pair in names.values() if not self.forms.keys() & pair for x in pair}
         # compressed-tensors' order: names, then regexes and then classes, each of them sorted.
         regexes = sorted(target for target in self.forms if target.startswith("re:"))
         matches = _first_matches(regexes, sorted(unnamed), self.path)
         forms = {}
         for fqn, slot in slots.items():
-            classes = sorted(kind.__name__ for kind in type(slot.module).__mro__)
+            classes = sorted(x.__name__ for x in type(slot.module).__mro__) if slot else ["Linear"]
             targets = (*names[fqn], *map(matches.get, names[fqn]), *classes)
             forms[fqn] = next((self.forms[x] for x in targets if x in self.forms), None)
         return forms
@@ -58,10 +57,11 @@ class Unsupported(ValueError):
     """A config that cannot be read. The caller adds the file and a tensor to the message."""
 
 
-def read_layout(folder: Folder, shard: File, example: str) -> Layout:
+def read_layout(folder: Folder, shard: File, example: str, is_quantized: bool) -> Layout:
     """The layout that a shard's metadata gives, or else the folder's config.
 
-    `example` names a tensor that the layout is needed for.
+    `example` names a tensor that the layout is needed for. `is_quantized` tells that the files have
+    a matrix that is not float. Only then is it worth asking the hub for another config.
     """
     path, whole = folder.path / CONFIG, folder.json(CONFIG)
     if QUANTIZATION_KEY in shard.metadata:
@@ -72,7 +72,7 @@ def read_layout(folder: Folder, shard: File, example: str) -> Layout:
     try:
         config = _object(whole, "quantization_config") or _object(whole, "compression_config")
         config = config or _object(_object(whole, "text_config"), "quantization_config")
-        if "quant_method" not in config and folder.has(MODELOPT_CONFIG):
+        if "quant_method" not in config and is_quantized and folder.has(MODELOPT_CONFIG):
             path = folder.path / MODELOPT_CONFIG
             config = folder.json(MODELOPT_CONFIG) | {"quant_method": "modelopt"}
         if not config:
@@ -99,6 +99,10 @@ def _compressed_tensors(config: dict[str, Any], notes: list[str]) -> dict[str, F
             form, targets = _PRESETS[preset], group
         else:
             group = _object(config["config_groups"], name)
+            if not group.get("weights"):
+                # Such a group gives the scales of attention or of the KV cache.
+                notes.append(name)
+                continue
             form, targets = _group_form(group, f"{name}."), group.get("targets")
             if group.get("output_activations"):
                 notes.append(f"{name}.output_activations")
@@ -112,11 +116,17 @@ def _compressed_tensors(config: dict[str, Any], notes: list[str]) -> dict[str, F
 def _group_form(group: dict[str, Any], path: str) -> Form:
     weights, inputs = _object(group, "weights"), _object(group, "input_activations")
     at = f"{path}weights."
-    strategy = _strategy(weights, ["tensor", "channel", "block"], at)
+    strategy = _strategy(weights, ["tensor", "channel", "block", "group"], at)
     _choice(group, "format", _FORMATS, "dense", path)
     _choice(weights, "dynamic", [False], False, at)
     block = None
-    if strategy == "block":
+    if strategy == "group":
+        if weights.get("group_size") != MX_BLOCK[1] or "uint8" not in str(
+            weights.get("scale_dtype")
+        ):
+            raise Unsupported(f"{at}strategy is 'group', but not MXFP8's 32 with uint8 scales")
+        block = MX_BLOCK
+    elif strategy == "block":
         block = parse_block(weights.get("block_structure"), f"{at}block_structure")
     if not inputs:
         return _form(strategy, None, block)
@@ -171,6 +181,10 @@ def _modelopt(config: dict[str, Any], notes: list[str]) -> dict[str, Form]:
 
 def _form(weights: str, inputs: str | None, block: tuple[int, int] | None = None) -> Form:
     """The form for two of compressed-tensors' strategies. "static" means a saved input scale."""
+    if weights == "group":
+        mx: Any = RECIPES["mxfp8"].output
+        only = Recipe(output=replace(mx, left=None), grad_input=None, grad_weight=None)
+        return Form(Scheme(recipe=RECIPES["mxfp8"] if inputs else only), False)
     if inputs and block == (128, 128):
         return Form(Scheme(recipe=RECIPES["blockwise"]), False)
     if block:
@@ -189,11 +203,13 @@ _READERS = {
     "fbgemm_fp8": _fbgemm,
     "modelopt": _modelopt,
 }
-_FORMATS = ["float-quantized", "naive-quantized", "mixed-precision", "dense"]
+_FORMATS = ["float-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision", "dense"]
 _PRESETS = {
     "FP8": _form("tensor", "static"),
     "FP8_DYNAMIC": _form("channel", "token"),
     "FP8_BLOCK": _form("block", "group", (128, 128)),
+    "MXFP8": _form("group", "group"),
+    "MXFP8A16": _form("group", None),
 }
 _ALGORITHMS = {
     "FP8": _form("tensor", "static"),
@@ -269,6 +285,13 @@ def _first_matches(targets: list[str], names: list[str], path: Path) -> dict[str
     )
 
 
+def are_described_alike(first: Form, second: Form) -> bool:
+    """Whether one config fits both. Older files describe MXFP8 as blocks of 1 x 32."""
+    if not first.scheme.block:
+        return config_group(first) == config_group(second)
+    return len({(form.scheme.block, form.scheme.block_inputs) for form in (first, second)}) == 1
+
+
 def config_group(form: Form) -> dict[str, Any]:
     """The compressed-tensors group that is closest to `form`, without its targets."""
 
@@ -278,6 +301,11 @@ def config_group(form: Form) -> dict[str, Any]:
 
     scheme, inputs = form.scheme, None
     left = scheme.recipe.output and scheme.recipe.output.left
+    if scheme.format.is_mxfp8:
+        runs = {"group_size": MX_BLOCK[1], "scale_dtype": "torch.uint8"}
+        inputs = arguments("group", True, **runs) if left else None
+        weights = arguments("group", False, **runs)
+        return {"weights": weights, "input_activations": inputs, "format": "mxfp8-quantized"}
     if scheme.block:
         weights = arguments("block", False, block_structure=list(scheme.block))
         if scheme.block_inputs:
@@ -302,7 +330,8 @@ def quantization_config(forms: Mapping[str, Form], ignore: Sequence[str]) -> dic
         groups.setdefault(json.dumps(group), group | {"targets": []})["targets"].append(fqn)
     first, *others = groups.values()
     if not others:
-        first["targets"] = ["Linear"]
+        # A server's head is not of a linear's class, so it has to be named.
+        first["targets"] = ["Linear", *(fqn for fqn in forms if fqn.endswith("lm_head"))]
     is_uniform = all(group["format"] == first["format"] for group in others)
     return {
         "quant_method": "compressed-tensors",

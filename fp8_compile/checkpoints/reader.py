@@ -1,13 +1,27 @@
 """Looks up a checkpoint's tensors by key, and joins each quantized weight to its scales."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import torch
 
+from fp8_compile.checkpoints import bare_fp8
+from fp8_compile.checkpoints.converted import Saved
 from fp8_compile.checkpoints.files import Entry, File, Folder
-from fp8_compile.checkpoints.metadata import KEY, Record, TableRecord, read_dtypes, read_records
+from fp8_compile.checkpoints.metadata import (
+    Record,
+    TableRecord,
+    read_dtypes,
+    read_records,
+    version_of,
+)
 from fp8_compile.checkpoints.model_state import join, owner, plain_name
-from fp8_compile.checkpoints.quantization_config import Form, config_group, read_layout
+from fp8_compile.checkpoints.quantization_config import (
+    QUANTIZATION_KEY,
+    Form,
+    are_described_alike,
+    read_layout,
+)
 from fp8_compile.checkpoints.saved_table import SavedTable
 from fp8_compile.checkpoints.saved_weight import FLOATS, SavedWeight
 from fp8_compile.model.parameters import Slot
@@ -17,15 +31,17 @@ _INPUT_SCALES = ("input_scale", "activation_scale")
 
 
 class Reader:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, shards: Sequence[File]) -> None:
         self.path = folder.path
         self.entries: dict[str, Entry] = {}
         self._records: dict[str, tuple[Record, File]] = {}
         self._tables: dict[str, TableRecord] = {}
         self._dtypes: dict[str, torch.dtype] = {}
-        shards = folder.shards()
-        # Whether `save_checkpoint` wrote it.
-        self.is_ours = all(KEY in shard.metadata for shard in shards)
+        versions = set(map(version_of, shards))
+        # Whether this package wrote it.
+        self.is_ours = None not in versions
+        # Whether a transformers model's tensors are as its original checkpoints have them.
+        self.has_original_keys = versions != {1}
         for shard in shards:
             for key, entry in shard.entries.items():
                 if (first := self.entries.setdefault(plain_name(key), entry)) is not entry:
@@ -42,8 +58,26 @@ class Reader:
         # The `take` methods remove an entry from here, which leaves those that the model lacks.
         self.unused = dict(self.entries)
         entries = self.entries.values()
-        quantized = (x for x in entries if x.dtype not in FLOATS and len(x.shape) > 1)
-        self.layout = read_layout(folder, shards[0], str(next(quantized, next(iter(entries)))))
+        quantized = [x for x in entries if x.dtype not in FLOATS and len(x.shape) > 1]
+        about = str(next(iter(quantized or entries))), bool(quantized)
+        self.layout = read_layout(folder, shards[0], *about)
+        # A shard that holds its own layout describes only its own weights.
+        self._layouts = {
+            shard.path: read_layout(folder, shard, *about)
+            for shard in shards[1:]
+            if QUANTIZATION_KEY in shard.metadata
+        }
+        # Scales such as `weight_scale` or `down_proj_scale` show that a config has been lost.
+        scaled = (key.rpartition("_scale")[0] for key in self.entries)
+        has_scales = any(key in self.entries and self.is_fp8(key) for key in scaled)
+        self._is_bare = not (self.is_ours or self.layout.forms or has_scales)
+        self._is_scaled = any(key.endswith(bare_fp8.SCALE) for key in self.entries)
+        self.unused.pop(bare_fp8.MARK, None)
+
+    @property
+    def is_quantized(self) -> bool:
+        is_described = self._records or self._tables or self.layout.forms
+        return bool(is_described) or any(map(self.is_fp8, self.entries))
 
     def take(self, key: str) -> Entry:
         self.unused.pop(key, None)
@@ -61,10 +95,50 @@ class Reader:
         found = (self.entries.get(name) for name in (key, join(owner(key), "bias")))
         return next((dtype for x in found if x for dtype in FLOATS if dtype == x.dtype), None)
 
-    def take_weights(self, slots: Mapping[str, Slot]) -> dict[str, SavedWeight]:
-        """The FP8 weights under these keys, which are for these slots, each one checked."""
-        forms = self.layout.forms_of({owner(key): slot for key, slot in slots.items()})
+    def take_all(self, slots: Mapping[str, Slot | None]) -> dict[str, Saved]:
+        """The tensors under these keys, each one checked and joined to its scales.
+
+        A key's slot is its place in the model, or None if it is converted on the way there.
+        """
+        # A tensor that is FP8 in the model too is loaded as it is, with no scale.
+        fp8 = {
+            key: slot
+            for key, slot in slots.items()
+            if self.is_fp8(key) and (slot is None or slot.get().dtype in FLOATS)
+        }
+        weights = self._take_bare(fp8) if self._is_bare else self._take_weights(fp8)
+        return {
+            key: self.take_table(key) or weights.get(key) or self.take_copy(key) or self.take(key)
+            for key in slots
+        }
+
+    def _take_weights(self, slots: Mapping[str, Slot | None]) -> dict[str, Saved]:
+        by_file: dict[Path | None, dict[str, Slot | None]] = {}
+        for key, slot in slots.items():
+            if slot and slot.is_linear() and slot.is_transposed():
+                raise ValueError(
+                    f"{self.entries[key]} is the FP8 weight of a Conv1D, and no layout says which "
+                    "way round that is stored. Load the float model and call quantize_."
+                )
+            path = self.entries[key].path
+            by_file.setdefault(path if path in self._layouts else None, {})[owner(key)] = slot
+        forms: dict[str, Form | None] = {}
+        for file, own in by_file.items():
+            forms |= (self._layouts[file] if file else self.layout).forms_of(own)
         return {key: self._weight(key, forms[owner(key)]) for key in slots}
+
+    def _take_bare(self, slots: Mapping[str, Slot | None]) -> dict[str, Saved]:
+        found: dict[str, Saved] = {}
+        for key, slot in slots.items():
+            is_weight = key.rpartition(".")[2] == "weight"
+            # In a file with scales, a matrix without one has lost it.
+            needs_scale = self._is_scaled and len(self.entries[key].shape) == 2
+            has_scale = join(owner(key), bare_fp8.SCALE) in self.entries
+            is_scaled = is_weight and (needs_scale or has_scale)
+            scale = self._take_scale(key, (bare_fp8.SCALE,)) if is_scaled else None
+            is_linear = slot.is_linear() and not slot.is_transposed() if slot else is_weight
+            found[key] = bare_fp8.bare_tensor(self.take(key), scale, is_linear)
+        return found
 
     def take_table(self, key: str) -> SavedTable | SavedWeight | None:
         """The packed table under a key, if the metadata says that it is one.
@@ -124,7 +198,7 @@ class Reader:
             )
         if key in self._records:
             recorded = self._records[key][0].form
-            if config_group(recorded) != config_group(form):
+            if not are_described_alike(recorded, form):
                 raise ValueError(
                     f"{data} was saved with another scheme ({recorded.scheme}) than "
                     f"{self.layout.path} gives. Use the config that was saved with it."
@@ -142,8 +216,8 @@ class Reader:
             if name in self.entries:
                 return self.take(name)
         raise ValueError(
-            f"{self.entries[key]} has no scale: the checkpoint lacks {names[0]!r} (or "
-            f"{names[1]!r}). Download or export it again."
+            f"{self.entries[key]} has no scale: the checkpoint lacks "
+            f"{' or '.join(map(repr, names))}. Download or export it again."
         )
 
     def _fnuz(self, key: str) -> tuple[Entry, Entry] | None:

@@ -11,7 +11,7 @@ from fp8_compile.checkpoints.files import Entry, cpu_copy
 from fp8_compile.config import devices
 from fp8_compile.config.weight_format import Scheme
 from fp8_compile.ops import linear_reference as reference
-from fp8_compile.stored.quantized_weight import QuantizedWeight
+from fp8_compile.stored.quantized_weight import QuantizedWeight, stack_of
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _SCALE_DTYPES = (*FLOATS, torch.float8_e8m0fnu)
@@ -31,7 +31,8 @@ class SavedWeight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.data.shape[::-1] if self.transposed else self.data.shape
+        *stack, rows, columns = self.data.shape
+        return (*stack, columns, rows) if self.transposed else self.data.shape
 
     def __str__(self) -> str:
         return str(self.data)
@@ -39,14 +40,15 @@ class SavedWeight:
     def check(self) -> None:
         """Raise unless `read` would give the values that were meant."""
         _check_dtype(self.data, [devices.CPU.dtype(self.scheme.weight.dtype)])
-        if len(self.data.shape) != 2:
+        rows = self.scheme.matrix_rows
+        if len(self.data.shape) != (3 if rows else 2) or (rows and self.data.shape[1] % rows):
             raise ValueError(
                 f"{self.data} has shape {list(self.data.shape)}, and only matrices can be held in "
                 "FP8. Use a checkpoint that keeps it in high precision."
             )
-        _check_scale(self.scale, self._scale_shape(), self.scheme)
+        check_scale(self.scale, self._scale_shape(), self.scheme)
         if self.input_scale is not None:
-            _check_scale(self.input_scale, (1,), self.scheme)
+            check_scale(self.input_scale, (1,), self.scheme)
             if not self.input_scale.read().float().all():
                 raise ValueError(
                     f"{self.input_scale} is zero, which would clip every input to zero. Calibrate "
@@ -62,32 +64,51 @@ class SavedWeight:
                 raise ValueError(f"{positions} does not fit its weight. Save the checkpoint again.")
 
     def read(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        data, (rows, columns) = self.data.read(), self.data.shape
+        data, columns = self.data.read().flatten(0, -2), self.data.shape[-1]
         own = devices.facts(device).dtype(self.scheme.weight.dtype)
         if self.fnuz and own != data.dtype:
             data = data.float().to(own)
             data.view(torch.uint8).view(-1)[self.fnuz[0].read()] = self.fnuz[1].read()
-        qdata = torch.zeros(rows, reference.padded(columns), dtype=data.dtype)
-        qdata[:, :columns] = data
-        scale = self.scale.read().float().reshape(self._scale_shape())
+        qdata = data
+        if columns != reference.padded(columns):
+            qdata = torch.zeros(len(data), reference.padded(columns), dtype=data.dtype)
+            qdata[:, :columns] = data
+        scale = _scale_values(self.scale).reshape(self._scale_shape())
         if self.scheme.format.scale == "e8m0":
-            scale = (scale.view(torch.int32) >> 23).to(torch.uint8)
+            scale = exponents(scale)
         input_scale = None if self.input_scale is None else self.input_scale.read().float().view(1)
-        weight = QuantizedWeight(qdata, scale, input_scale, self.scheme, columns, dtype)
+        if self.scheme.matrix_rows:
+            weight = stack_of(qdata, scale, self.scheme, self.data.shape, dtype)
+        else:
+            weight = QuantizedWeight(qdata, scale, input_scale, self.scheme, columns, dtype)
         # Copying converts to the device's FP8 type. A needless copy would fragment host memory.
         moved = weight.to(device, copy=own != data.dtype)
-        return moved.T if self.transposed else moved
+        return moved.mT if self.transposed else moved
 
     def values(self, dtype: torch.dtype) -> Tensor:
         """The dequantized values on the CPU, as other readers would compute them."""
-        scale = self.scale.read().float().reshape(self._scale_shape())
-        columns, format = self.data.shape[1], replace(self.scheme.format, scale="float32")
-        matrix = reference.dequantize_weight(self.data.read(), scale, columns, format.text, dtype)
-        return matrix.T if self.transposed else matrix
+        data, scale = self.data.read(), _scale_values(self.scale).reshape(self._scale_shape())
+        format = replace(self.scheme.format, scale="float32")
+        values = reference.dequantize_weight(
+            data.flatten(0, -2), scale, data.size(-1), format.text, dtype
+        ).view(data.shape)
+        return values.mT if self.transposed else values
 
     def _scale_shape(self) -> tuple[int, ...]:
-        is_rowwise = self.scheme.weight.granularity == "rowwise"
-        return reference.scale_shape(self.data.shape, is_rowwise, self.scheme.format)
+        is_rowwise = self.scheme.weight.granularity == "rowwise" or bool(self.scheme.matrix_rows)
+        size = math.prod(self.data.shape[:-1]), self.data.shape[-1]
+        return reference.scale_shape(size, is_rowwise, self.scheme.format)
+
+
+def exponents(scale: Tensor) -> Tensor:
+    """Float32 scales that are powers of two, as e8m0."""
+    return (scale.view(torch.int32) >> 23).to(torch.uint8)
+
+
+def _scale_values(entry: Entry) -> Tensor:
+    """A file's scales as float32. compressed-tensors holds those of MXFP8 as exponents."""
+    scale = entry.read()
+    return (scale.int() << 23).view(torch.float32) if scale.dtype == torch.uint8 else scale.float()
 
 
 def _check_dtype(entry: Entry, valid: Collection[torch.dtype]) -> None:
@@ -98,15 +119,15 @@ def _check_dtype(entry: Entry, valid: Collection[torch.dtype]) -> None:
         )
 
 
-def _check_scale(entry: Entry, shape: Sequence[int], scheme: Scheme) -> None:
-    _check_dtype(entry, _SCALE_DTYPES)
+def check_scale(entry: Entry, shape: Sequence[int], scheme: Scheme) -> None:
+    _check_dtype(entry, [*_SCALE_DTYPES, *[torch.uint8] * scheme.format.is_mxfp8])
     # The layouts differ in their dimensions of size one: [], [N] and [N / 128, 1, K / 128, 1].
     if [n for n in entry.shape if n != 1] != [n for n in shape if n != 1]:
         raise ValueError(
             f"{entry} has shape {list(entry.shape)}, and the scheme ({scheme}) needs "
             f"{list(shape)}. Use the config that was saved with these tensors."
         )
-    scale = entry.read().float()
+    scale = _scale_values(entry)
     if scheme.format.scale == "e8m0" and not set(scale.frexp()[0].unique().tolist()) <= {0, 0.5}:
         raise ValueError(
             f"{entry} holds a scale that is no power of two. Save the MXFP8 checkpoint again."
@@ -121,6 +142,7 @@ def _check_scale(entry: Entry, shape: Sequence[int], scheme: Scheme) -> None:
 def tensors_of(weight: QuantizedWeight) -> dict[str, Tensor]:
     """CPU copies of a weight's data and scales, unpadded and in an FP8 type that is not fnuz."""
     data = cpu_copy(weight.qdata[:, : weight.columns])
+    data = data.unflatten(0, (len(weight), -1)) if weight.dim() == 3 else data
     scale = cpu_copy(reference.scale_values(weight.scale, weight.scheme.format))
     tensors = {"data": data, "scale": scale}
     if weight.input_scale is not None:

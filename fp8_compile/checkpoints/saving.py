@@ -1,55 +1,42 @@
-"""`save_checkpoint`: write a model in the compressed-tensors layout."""
+"""`save_checkpoint`, and what `save_pretrained` does for a model with quantized weights."""
 
-import json
+import importlib
 import os
-import shutil
 import warnings
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from fp8_compile.checkpoints import atomic_write, configs
-from fp8_compile.checkpoints.files import CONFIG, INDEX, SINGLE, cpu_copy, folder_path, write_json
-from fp8_compile.checkpoints.metadata import Record, TableRecord, to_metadata
+from fp8_compile.checkpoints import atomic_write, configs, key_mapping
+from fp8_compile.checkpoints.files import DIFFUSERS_STEM, STEM, folder_path
 from fp8_compile.checkpoints.model_state import (
     Held,
     declared_ties,
     held_tensors,
+    is_diffusers,
     is_hugging_face,
-    join,
-    owner,
+    plain_name,
     without_wrappers,
 )
-from fp8_compile.checkpoints.quantization_config import QUANTIZATION_KEY, Form, quantization_config
-from fp8_compile.checkpoints.saved_table import fused_rows, rows_to_write
 from fp8_compile.checkpoints.saved_tbe import is_batched
-from fp8_compile.checkpoints.saved_weight import tensors_of
-from fp8_compile.embeddings.stored_tables import PackedTable
-from fp8_compile.model.tied_tables import is_saved_as_rows
-from fp8_compile.ops import linear_reference as reference
+from fp8_compile.checkpoints.writer import Item, Writer
 from fp8_compile.stored.base import StoredTensor
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 # One shard at a time is held in the CPU's memory.
 SHARD_BYTES = 4 * 10**9
 
-_LAYOUT_NAMES = {"data": "weight", "scale": "weight_scale", "input_scale": "input_scale"}
-
-
-@dataclass
-class _Shard:
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    extras: dict[str, Tensor] = field(default_factory=dict)
-    records: dict[str, Record] = field(default_factory=dict)
-    tables: dict[str, TableRecord] = field(default_factory=dict)
-    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+# The arguments of `save_pretrained` that can have only these values for quantized weights.
+_FIXED = {
+    "variant": None,
+    "safe_serialization": True,
+    "save_original_format": True,
+    "use_flashpack": False,
+    "distributed_checkpoint": False,
+}
 
 
 def save_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -59,190 +46,115 @@ def save_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     files are kept. If the process is killed, a reader gets the earlier model, the new one or an
     error.
     """
-    model, path = without_wrappers(model, "save_checkpoint"), folder_path(folder)
+    _save(without_wrappers(model, "save_checkpoint"), folder_path(folder), STEM, SHARD_BYTES)
+
+
+def save_pretrained(model: Any, arguments: Mapping[str, Any]) -> None:
+    """Do what the method of transformers or diffusers was asked, given its arguments by name."""
+    for name, value in _FIXED.items():
+        if arguments.get(name, value) != value:
+            raise ValueError(
+                f"save_pretrained cannot write quantized weights with {name}={arguments[name]!r}. "
+                "Leave that out and use a folder of their own, or call fp8_compile.dequantize_."
+            )
+    if not arguments.get("is_main_process", True):
+        return
+    folder, size = folder_path(arguments["save_directory"]), arguments.get("max_shard_size")
+    if isinstance(size, str):
+        size = importlib.import_module("accelerate.utils").convert_file_size_to_int(size)
+    stem = DIFFUSERS_STEM if is_diffusers(model) else STEM
+    _save(model, folder, stem, size or SHARD_BYTES, arguments.get("state_dict"))
+    if arguments.get("push_to_hub"):
+        names = ("commit_message", "private", "token", "create_pr")
+        settings = {name: arguments[name] for name in names if name in arguments}
+        model.push_to_hub(arguments.get("repo_id", folder.name), **settings)
+
+
+def _save(
+    model: nn.Module,
+    folder: Path,
+    stem: str,
+    shard_bytes: int,
+    state_dict: Mapping[str, Tensor] | None = None,
+) -> None:
     with torch.device("cpu"), torch.no_grad():
         state = [held for held in held_tensors(model) if held.names]
-        _check(state)
-        taken = {name for held in state for name in held.names}
-        in_layout = {name for held in state if _fits_layout(held, taken) for name in held.names}
-        quantization, metadata = _quantization_config(state, in_layout), {}
-        with atomic_write.stage(path) as stage:
-            if not configs.can_describe_weights(model, path):
-                quantization, metadata = {}, {QUANTIZATION_KEY: json.dumps(quantization)}
-            configs.write_configs(model, quantization, path, stage)
-            _write_shards(_shards(model, state, in_layout), metadata, stage, path)
-            for file in stage.iterdir():
-                # safetensors makes files that only their owner can read, whatever the umask.
-                with suppress(OSError):
-                    shutil.copymode(stage / CONFIG, file)
-            atomic_write.commit(path, stage)
+        by_name = {name: held for held in state for name in held.names}
+        tensors = {name: held.get() for name, held in by_name.items()}
+        if state_dict is not None:
+            tensors = {plain_name(name): tensor for name, tensor in state_dict.items()}
+        _check(state, tensors, by_name)
+        steps = key_mapping.saving_steps(model)
+        if any(_gives_fp8_linears(tensors[name], by_name[name]) for name in tensors):
+            steps = [*steps, *key_mapping.own_steps(model)]
+        with atomic_write.stage(folder) as stage:
+            writer = Writer(
+                stage=stage,
+                folder=folder,
+                stem=stem,
+                shard_bytes=shard_bytes,
+                has_original_keys=bool(steps),
+                describes_itself=not configs.can_describe_weights(model, folder),
+            )
+            # A fault in the configs shows before the time is spent on the shards.
+            config = configs.stage_configs(model, folder, stage, stem)
+            items = under_original_keys(model, steps, _items(model, tensors, by_name))
+            writer.save(items, config, is_hugging_face(model))
 
 
-def _check(state: Sequence[Held]) -> None:
-    if not state:
+def _check(state: Sequence[Held], tensors: Mapping[str, Tensor], names: Collection[str]) -> None:
+    if not tensors:
         raise ValueError("The model has no parameters or buffers, so there is nothing to save.")
-    for held in state:
-        name, tensor = next(iter(held.names)), held.get()
+    for name, tensor in tensors.items():
+        if name not in names:
+            raise ValueError(f"The state_dict has {name!r}, which the model lacks. Leave it out.")
         if tensor.is_meta:
-            raise ValueError(f"{name!r} is on the meta device and has no values. Load them first.")
-        if isinstance(tensor, PackedTable) and not tensor._is_whole():
             raise ValueError(
-                f"{name!r} is a view of a packed table, which a checkpoint cannot hold. Replace it "
-                "with nn.Parameter(weight.dequantize()) and call quantize_."
+                f"{name!r} is on the meta device and has no values. Load them first, and save a "
+                "model before it is offloaded."
             )
-        if not isinstance(tensor, QuantizedWeight):
-            continue
-        if not tensor._is_whole():
-            raise ValueError(
-                f"{name!r} is a part of an FP8 weight, which no layout can hold. Replace it with "
-                "nn.Parameter(weight.dequantize()) and call quantize_."
-            )
-        if not all(x is None or x.isfinite().all() for x in (tensor.scale, tensor.input_scale)):
-            raise ValueError(
-                f"{name!r} has a scale that is not finite: the weight held a NaN or an infinity "
-                "when it was quantized. Mend the float weight and quantize it again."
-            )
-    if not any(isinstance(held.get(), StoredTensor) or is_batched(held) for held in state):
+    is_stored = any(isinstance(tensor, StoredTensor) for tensor in tensors.values())
+    if not (is_stored or any(map(is_batched, state))):
         warnings.warn(
             "The model has no weight that is stored in FP8, so this is a checkpoint in high "
             "precision. Call quantize_ first for an FP8 one.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
-def _fits_layout(held: Held, taken: Collection[str]) -> bool:
-    """Whether other readers would apply a weight's scale, as they do only for an e4m3 linear."""
-    weight = held.get()
-    return (
-        isinstance(weight, QuantizedWeight)
-        and weight.scheme.weight.dtype == "e4m3"
-        and not _is_transposed(weight)
-        and all(isinstance(x.module, nn.Linear) and x.name == "weight" for x in held.slots)
-        and not any(
-            join(owner(name), scale) in taken
-            for name in held.names
-            for scale in ("weight_scale", "input_scale")
-        )
-    )
+def _gives_fp8_linears(tensor: Tensor, held: Held) -> bool:
+    """Whether the checkpoint will have a `quantization_config` because of this tensor."""
+    is_stack = isinstance(tensor, QuantizedWeight) and tensor.dim() == 3
+    one = tensor.mT[0] if is_stack and held.slots[0].is_transposed() else tensor
+    return Item("weight", one, held.slots).fits_layout
 
 
-def _is_transposed(weight: QuantizedWeight) -> bool:
-    return (weight.size(1), weight.stride()) != (weight.columns, (weight.columns, 1))
+def _items(
+    model: nn.Module, tensors: Mapping[str, Tensor], held: Mapping[str, Held]
+) -> dict[str, Item]:
+    names = (name for name in tensors if _is_written(model, name, tensors, held[name]))
+    return {name: Item(name, tensors[name], held[name].slots) for name in names}
 
 
-def _form(weight: Any) -> Form:
-    return Form(weight.scheme, weight.input_scale is not None)
+def under_original_keys(
+    model: nn.Module, steps: Sequence[Any], items: Mapping[str, Item]
+) -> Iterator[Item]:
+    """Undo transformers' `steps`. Each conversion runs only when its results are needed."""
+    routes = key_mapping.to_checkpoint(model, steps, items)
+    conversions = {next(iter(x.inputs)): x for x in routes.conversions}
+    for name, item in items.items():
+        if name in routes.renamed:
+            yield Item(routes.renamed[name], item.tensor, item.slots)
+        elif conversion := conversions.get(name):
+            slots = [slot for source in conversion.inputs for slot in items[source].slots]
+            for key, tensor in conversion.run(lambda source: items[source].tensor).items():
+                yield Item(key, tensor, slots)
 
 
-def _quantization_config(state: Sequence[Held], in_layout: Collection[str]) -> dict[str, Any]:
-    """What other readers need to know of the FP8 linears. It is empty if there are none."""
-    slots = {name: slot for held in state for name, slot in held.names.items()}
-    forms = {owner(name): _form(slot.get()) for name, slot in slots.items() if name in in_layout}
-    # This lists more than each nn.Linear, since a server may build a router or Conv1D as a linear.
-    floats = {
-        owner(name)
-        for name, slot in slots.items()
-        if slot.get().dim() > 1 and not isinstance(slot.module, nn.Embedding)
-    }
-    return quantization_config(forms, sorted(floats - forms.keys())) if forms else {}
-
-
-def _shards(
-    model: nn.Module, state: Sequence[Held], in_layout: Collection[str]
-) -> Iterator[_Shard]:
-    shard, size = _Shard(), 0
-    for held in state:
-        for name in _names_to_write(model, held, in_layout):
-            part = _shard_of_one(name, held, name in in_layout)
-            added = sum(x.nbytes for x in (*part.tensors.values(), *part.extras.values()))
-            if size and size + added > SHARD_BYTES:
-                yield shard
-                shard.tensors.clear()
-                shard.extras.clear()
-                shard, size = _Shard(), 0
-            shard.tensors |= part.tensors
-            shard.extras |= part.extras
-            shard.records |= part.records
-            shard.tables |= part.tables
-            if isinstance(held.get(), StoredTensor):
-                shard.dtypes[name] = held.get().dtype
-            size += added
-    yield shard
-
-
-def _names_to_write(model: nn.Module, held: Held, in_layout: Collection[str]) -> list[str]:
+def _is_written(model: nn.Module, name: str, tensors: Mapping[str, Tensor], held: Held) -> bool:
     """A tied tensor is written once, unless another reader would then miss it."""
-    names, ties = list(held.names), declared_ties(model)
-    if names[0] in in_layout:
-        return names
-    if is_hugging_face(model):
-        return [name for name in names if ties.get(name) not in names] or names[:1]
-    return names[:1]
-
-
-def _shard_of_one(name: str, held: Held, is_in_layout: bool) -> _Shard:
-    tensor = held.get()
-    if isinstance(tensor, PackedTable):
-        table = TableRecord(tensor.format, tensor.columns)
-        return _Shard({name: rows_to_write(tensor)}, tables={name: table})
-    if not isinstance(tensor, QuantizedWeight):
-        return _Shard({name: cpu_copy(tensor)})
-    parts, is_table = tensors_of(tensor), is_saved_as_rows(held.slots)
-    in_extras = not (is_in_layout or is_table)
-    record = Record(_form(tensor), in_extras, _is_transposed(tensor), "fnuz_bytes" in parts)
-    tables = {name: TableRecord("fp8", tensor.columns)} if is_table else {}
-    if is_in_layout:
-        tensors = {
-            join(owner(name), theirs): parts.pop(ours)
-            for ours, theirs in _LAYOUT_NAMES.items()
-            if ours in parts
-        }
-    elif is_table:
-        tensors = {name: fused_rows(parts.pop("data"), parts.pop("scale"))}
-    else:
-        format = replace(tensor.scheme.format, scale="float32")
-        values = reference.dequantize_weight(
-            parts["data"], parts["scale"], tensor.columns, format.text, tensor.dtype
-        )
-        tensors = {name: values.T.contiguous() if record.transposed else values}
-    extras = {f"{name}.{part}": x for part, x in parts.items()}
-    return _Shard(tensors, extras, {name: record}, tables)
-
-
-def _write_shards(
-    shards: Iterator[_Shard], metadata: dict[str, str], stage: Path, folder: Path
-) -> None:
-    """Write the shards in `stage`, under the names that they will have in `folder`."""
-    written, size = [], 0
-    for number, shard in enumerate(shards, 1):
-        extras = None
-        if shard.extras:
-            # vLLM reads every *.safetensors file, and fails on a name that it does not know.
-            extras = atomic_write.free_name(folder, f"fp8_compile-{number:05}", ".extras")
-            _write(stage / extras, shard.extras, {"format": "pt"})
-        own = to_metadata(shard.records, shard.tables, shard.dtypes, extras)
-        path = _write(stage / str(number), shard.tensors, own | metadata)
-        written.append((path, list(shard.tensors)))
-        size += sum(tensor.nbytes for tensor in shard.tensors.values())
-    if len(written) == 1:
-        written[0][0].rename(stage / SINGLE)
-        return
-    weight_map: dict[str, str] = {}
-    for number, (path, keys) in enumerate(written, 1):
-        name = atomic_write.free_name(
-            folder, f"model-{number:05}-of-{len(written):05}", ".safetensors"
-        )
-        path.rename(stage / name)
-        weight_map |= dict.fromkeys(keys, name)
-    write_json(stage / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
-
-
-def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> Path:
-    try:
-        save_file(tensors, path, metadata)
-    except SafetensorError as error:
-        raise OSError(
-            f"Cannot write the checkpoint in {path.parent.parent} ({error}). The folder is as it "
-            "was, and needs room for the new checkpoint beside an earlier one."
-        ) from error
-    return path
+    names, ties = [x for x in held.names if x in tensors], declared_ties(model)
+    if Item(name, tensors[name], held.slots).fits_layout:
+        return True
+    needed = [x for x in names if ties.get(x) not in names] if is_hugging_face(model) else []
+    return name in (needed or names[:1])

@@ -1,4 +1,4 @@
-"""Every patch of another library: Dynamo, AOTAutograd, Inductor, Accelerate and Hugging Face.
+"""The patches that compiling needs: of Dynamo, AOTAutograd, Inductor and Accelerate.
 
 None of them changes what another backend does. Each has a test in tests/compat/test_patches.py that
 shows the library's behaviour without it. When that test fails, the patch can be deleted.
@@ -8,7 +8,6 @@ import copy
 import functools
 import importlib.abc
 import importlib.util
-import inspect
 import re
 import sys
 import threading
@@ -19,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch._dynamo.eval_frame import (
@@ -39,7 +38,7 @@ from torch.utils._ordered_set import OrderedSet
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8_compile.compat.aot import boxed
-from fp8_compile.compat.modules import is_sharded, modules_on_stack
+from fp8_compile.compat.modules import modules_on_stack
 
 
 @contextmanager
@@ -335,12 +334,12 @@ def _analyze_once(kernel: Any, arguments: dict[str, Any], *rest: Any) -> Any:
     return _analyses[key]
 
 
-# Accelerate, transformers and diffusers: patched until the process ends.
+# Accelerate: patched until the process ends.
 
 
 def patch_accelerate() -> None:
     """Add "fp8" to the backend names that Accelerate, and so `Trainer`, accepts."""
-    _after_import("accelerate.utils.dataclasses", _add_backend_name)
+    after_import("accelerate.utils.dataclasses", _add_backend_name)
 
 
 def _add_backend_name(module: ModuleType) -> None:
@@ -350,7 +349,7 @@ def _add_backend_name(module: ModuleType) -> None:
     names._value2member_map_.setdefault("FP8", member)
 
 
-def _after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
     """Run `action` on a module once something else imports it, since importing takes seconds."""
     if name in sys.modules:
         action(sys.modules[name])
@@ -362,6 +361,8 @@ def _after_import(name: str, action: Callable[[ModuleType], None]) -> None:
                 return None
             sys.meta_path.remove(self)
             spec: Any = importlib.util.find_spec(name)
+            if spec is None:
+                return None
             execute = spec.loader.exec_module
 
             def execute_then_act(module: ModuleType) -> None:
@@ -372,66 +373,6 @@ def _after_import(name: str, action: Callable[[ModuleType], None]) -> None:
             return spec
 
     sys.meta_path.insert(0, Finder())
-
-
-_SAVING_CLASSES = {
-    "transformers.modeling_utils": "PreTrainedModel",
-    "diffusers.models.modeling_utils": "ModelMixin",
-    "diffusers.pipelines.pipeline_utils": "DiffusionPipeline",
-}
-_patched_modules: set[str] = set()
-
-
-def patch_save_pretrained(quantized: type[Tensor]) -> None:
-    """Have `save_pretrained` refuse a model with `quantized` tensors before it writes anything.
-
-    transformers and diffusers overwrite a folder's `config.json` first and fail at the weights
-    later, which leaves the old weights beside a config that does not describe them. Neither has a
-    hook that runs before the write. Only libraries that are already imported are patched.
-    """
-    for module, name in _SAVING_CLASSES.items():
-        base = getattr(sys.modules.get(module), name, None)
-        if base and module not in _patched_modules:
-            _patched_modules.add(module)
-            base.save_pretrained = _guarded_save(base.save_pretrained, quantized)
-
-
-def _guarded_save(save: Callable[..., Any], quantized: type[Tensor]) -> Callable[..., Any]:
-    def first_quantized(tensors: Iterator[tuple[str, Any]]) -> str | None:
-        return next((name for name, tensor in tensors if isinstance(tensor, quantized)), None)
-
-    @functools.wraps(save)
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if first_quantized(_named_parameters(self)) is not None:
-            given = inspect.signature(save).bind(self, *args, **kwargs).arguments
-            if (
-                name := first_quantized(_tensors_to_save(self, given.get("state_dict")))
-            ) is not None:
-                raise RuntimeError(
-                    f"save_pretrained cannot write the quantized weight {name!r}, and has left "
-                    "the folder as it was. Save the model that holds it with "
-                    "fp8_compile.save_checkpoint(model, folder)."
-                )
-        return save(self, *args, **kwargs)
-
-    return save_pretrained
-
-
-def _named_parameters(owner: Any) -> Iterator[tuple[str, Any]]:
-    """The parameters of a model, or of the models in a pipeline."""
-    for prefix, model in ({"": owner} if isinstance(owner, nn.Module) else vars(owner)).items():
-        if isinstance(model, nn.Module):
-            for fqn, module in model.named_modules(prefix=prefix):
-                # FSDP may hold a gathered FP8 weight here, and saves the float shards.
-                if not is_sharded(module):
-                    yield from module.named_parameters(prefix=fqn, recurse=False)
-
-
-def _tensors_to_save(owner: Any, state: dict[str, Any] | None) -> Iterator[tuple[str, Any]]:
-    # Of a model that has adapters, transformers saves only those.
-    if hasattr(owner, "get_adapter_state_dict") and getattr(owner, "_hf_peft_config_loaded", False):
-        state = owner.get_adapter_state_dict(state_dict=state)
-    return _named_parameters(owner) if state is None else iter(state.items())
 
 
 # The dispatcher: patched while a report is open.

@@ -98,6 +98,9 @@ class Scheme:
     block_inputs: bool = False
     # Inputs are clipped to this magnitude before their scales are found.
     input_bound: float | None = None
+    # For experts, the rows of each matrix in the stack. Each matrix is quantized alone, so every
+    # row holds its own copy of its scales.
+    matrix_rows: int | None = None
 
     def __post_init__(self) -> None:
         if block := block_of(self.weight):
@@ -107,7 +110,12 @@ class Scheme:
     @property
     def format(self) -> Format:
         matmul = self.recipe.output
-        return replace(format_of(matmul.right if matmul else None), block=self.block)
+        format = replace(format_of(matmul.right if matmul else None), block=self.block)
+        return format.by_single_rows() if self.matrix_rows else format
+
+    @property
+    def of_one_matrix(self) -> "Scheme":
+        return replace(self, matrix_rows=None)
 
     @property
     def has_recipes_block(self) -> bool:

@@ -12,7 +12,7 @@ from fp8_compile.compat.modules import hidden_from_module_conversion, make_wrapp
 from fp8_compile.ops.embedding import lookup as lookup_ops
 from fp8_compile.ops.embedding.packing import OUTPUT_DTYPES, pack_rows, unpack_rows
 from fp8_compile.ops.embedding.row_reference import chunks
-from fp8_compile.stored.base import StoredTensor, geometry
+from fp8_compile.stored.base import StoredTensor, also_makes_parameters, geometry
 
 aten = torch.ops.aten
 
@@ -34,6 +34,7 @@ class PackedTable(StoredTensor):
     _INSTEAD = "Edit, renormalize or train it before quantize_"
 
     @staticmethod
+    @also_makes_parameters
     def __new__(
         cls,
         packed: Tensor,

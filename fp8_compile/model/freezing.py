@@ -12,13 +12,15 @@ _REQUIRED_GRAD = "_fp8_compile_required_grad"
 
 
 def remember(slots: Sequence[Slot]) -> None:
-    """Call this just before a parameter is replaced by a quantized one."""
+    """Call this just before a parameter is replaced by a quantized one, or after one is loaded."""
     for slot in slots:
-        if isinstance(slot.get(), StoredTensor):
-            continue
         if _REQUIRED_GRAD not in vars(slot.module):
             slot.module.register_load_state_dict_post_hook(_after_load_state_dict)
-        vars(slot.module).setdefault(_REQUIRED_GRAD, {})[slot.name] = slot.get().requires_grad
+        before = vars(slot.module).setdefault(_REQUIRED_GRAD, {})
+        if isinstance(slot.get(), StoredTensor):
+            before.setdefault(slot.name, True)
+        else:
+            before[slot.name] = slot.get().requires_grad
 
 
 def _after_load_state_dict(module: nn.Module, _: object) -> None:

@@ -1,8 +1,8 @@
-"""`quantize_`: replace a model's linear weights by quantized weights, and pack its tables."""
+"""`quantize_` and `dequantize_`: swap a model's float weights for quantized ones, and back."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,91 +18,175 @@ from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.model import caveats, freezing, tied_tables
 from fp8_compile.model.graph_inputs import LEFT_OUT, GraphInputs, mark_if_stored
 from fp8_compile.model.parameters import TABLES, Slot, slots_by_parameter, unwrapped
+from fp8_compile.model.quantize_report import QuantizeReport, weight_report
 from fp8_compile.model.roles import find_roles
 from fp8_compile.ops.embedding.packing import check_rows_fit
+from fp8_compile.stored.base import StoredTensor, bytes_of
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 
+_ADAPTER = "it belongs to an adapter, which is trained"
+_EMPTY = "it is empty"
 
-def quantize_(model: nn.Module, options: Mapping[str, Any] | None = None) -> None:
-    """Quantize the selected linears' weights to FP8 and pack the selected tables, in place.
+
+class Step(NamedTuple):
+    """What `quantize_` does with one parameter."""
+
+    slots: list[Slot]
+    # The scheme to quantize it with, or the format to pack it in, or None to leave it as it is.
+    form: Scheme | str | None
+    # Why it stays in high precision.
+    reason: str | None = None
+
+
+def quantize_(model: nn.Module, options: Mapping[str, Any] | None = None) -> QuantizeReport:
+    """Quantize the selected linears and experts to FP8 and pack the selected tables, in place.
 
     Each float weight is freed as soon as it is replaced. `options` are those of the backend. The
-    new weights are frozen, and a later compile follows their recipe or format.
+    new weights are frozen, and a later compile follows their recipe or format. The report lists
+    each weight with its bytes, and why it was left if it was.
     """
     model, parsed = unwrapped(model, "quantize_"), parse_options(options)
-    for message in caveats.idle_patterns(parsed, GraphInputs([model], [], [])):
-        warnings.warn(message, stacklevel=2)
     # All errors and warnings come before the first change, since a warning may be set to raise.
-    notes = list(_notes_on_computed_tables(model, parsed))
-    roles = find_roles(model)
-    plan = [(x, _scheme_or_format(roles, x, parsed, notes)) for x in slots_by_parameter(model)]
+    steps, notes = plan(model, parsed, slots_by_parameter(model))
+    for step in steps:
+        if step.form is not None:
+            check_values(step, step.slots[0].get())
     for note in notes:
         warnings.warn(note, stacklevel=2)
-    for slots, form in plan:
-        if form is not None:
-            _replace_weight(slots, form)
-        is_selected = any(slot.is_table() and _wanted_format(slot.fqn, parsed) for slot in slots)
-        if isinstance(slots[0].get(), QuantizedWeight) and (form or is_selected):
+    return carry_out(model, parsed, steps)
+
+
+def dequantize_(model: nn.Module) -> None:
+    """Turn quantized weights and packed tables back into float parameters, in place.
+
+    The values are the rounded ones. A weight is trainable again if it was before `quantize_`,
+    unless the model has since been frozen or given adapters.
+    """
+    model = unwrapped(model, "dequantize_")
+    stored = [x for x in slots_by_parameter(model) if isinstance(x[0].get(), StoredTensor)]
+    for slot in (slots[0] for slots in stored):
+        if slot.get().is_meta or is_sharded(slot.module):
+            raise ValueError(
+                f"The weight of {slot.fqn or 'the model'} is offloaded or sharded. Call "
+                "dequantize_ before that is done, or load the model again on one device."
+            )
+    is_frozen = freezing.is_frozen(model)
+    for slots in stored:
+        restore_float(slots, not is_frozen and freezing.was_trainable(slots[0]))
+    mark_if_stored(model)
+    for module in model.modules():
+        vars(module).pop(LEFT_OUT, None)
+
+
+def restore_float(slots: Sequence[Slot], requires_grad: bool) -> None:
+    with torch.inference_mode(False), torch.no_grad():
+        parameter = nn.Parameter(slots[0].get().dequantize().contiguous(), requires_grad)
+    for slot in slots:
+        slot.put(parameter)
+    freezing.forget(slots)
+    tied_tables.mark(slots, False)
+
+
+def plan(
+    model: nn.Module, options: Options, parameters: Iterable[list[Slot]]
+) -> tuple[list[Step], list[str]]:
+    """A step for each parameter, and the warnings to give. The model may be on the meta device."""
+    notes = list(caveats.idle_patterns(options, GraphInputs([model], [], [])))
+    notes += _notes_on_computed_tables(model, options)
+    roles = find_roles(model)
+    return [_step(roles, slots, options, notes) for slots in parameters], notes
+
+
+def carry_out(model: nn.Module, options: Options, steps: Sequence[Step]) -> QuantizeReport:
+    """Replace the parameters that still have to be, and mark the model for later compiles."""
+    weights = []
+    for step in steps:
+        slots, before = step.slots, bytes_of(step.slots[0].get())
+        if step.form is not None and not isinstance(slots[0].get(), StoredTensor):
+            freezing.remember(slots)
+            parameter = quantized(step, slots[0].get())
+            for slot in slots:
+                slot.put(parameter)
+        is_selected = selects_table(slots, options)
+        if isinstance(slots[0].get(), QuantizedWeight) and (step.form or is_selected):
             tied_tables.mark(slots, is_selected)
+        weights.append(weight_report(slots[0].path, slots[0].get(), before, step.reason))
     mark_if_stored(model)
     for fqn, module in model.named_modules():
-        # Stacked experts stay float. A later compile rewrites them if these options select them.
+        # A stack of unknown layout stays float. A compile rewrites it if these options select it.
         if any(weight.dim() > 2 for weight in module.parameters(recurse=False)):
-            vars(module)[LEFT_OUT] = selection.wanted(bare(fqn), parsed, None)[0] is None
-    if not any(isinstance(weight, QuantizedWeight | PackedTable) for weight in model.parameters()):
+            vars(module)[LEFT_OUT] = selection.wanted(bare(fqn), options, None)[0] is None
+    if not any(weight.format for weight in weights):
         warnings.warn(
-            "quantize_ changed nothing: the options select no weight of an nn.Linear, a Conv1D or "
-            "an nn.MultiheadAttention, and no nn.Embedding or nn.EmbeddingBag that can be packed.",
-            stacklevel=2,
+            "quantize_ changed nothing: the options select no weight of an nn.Linear, a Conv1D, an "
+            "nn.MultiheadAttention or experts, and no nn.Embedding or nn.EmbeddingBag that can be "
+            "packed.",
+            stacklevel=3,
         )
+    return QuantizeReport.of(weights)
 
 
-def _replace_weight(slots: Sequence[Slot], form: Scheme | str) -> None:
-    freezing.remember(slots)
-    first = next((slot for slot in slots if slot.is_linear()), slots[0])
+def selects_table(slots: Sequence[Slot], options: Options) -> bool:
+    return any(slot.is_table() and _wanted_format(slot.fqn, options) for slot in slots)
+
+
+def quantized(step: Step, values: Tensor) -> nn.Parameter:
+    """The frozen parameter that a step makes of these float values."""
+    first, form = next((x for x in step.slots if x.is_linear()), step.slots[0]), step.form
+    assert form is not None
     weight: Tensor
     with torch.inference_mode(False), torch.no_grad():
         if isinstance(form, str):
-            weight = PackedTable.of(first.get(), form)
+            weight = PackedTable.of(values, form)
         elif first.is_transposed():
-            weight = QuantizedWeight.of(first.get().T, form).T
+            weight = QuantizedWeight.of(values.mT, form).mT
         else:
-            weight = QuantizedWeight.of(first.get(), form)
-        parameter = nn.Parameter(weight, requires_grad=False)
-    for slot in slots:
-        slot.put(parameter)
+            weight = QuantizedWeight.of(values, form)
+        return nn.Parameter(weight, requires_grad=False)
 
 
-def _scheme_or_format(
-    roles: Mapping[int, str], slots: Sequence[Slot], options: Options, notes: list[str]
-) -> Scheme | str | None:
-    """The scheme to quantize a parameter with, the format to pack it in, or None to leave it."""
-    scheme, weight = _scheme(roles, slots, options), slots[0].get()
+def check_values(step: Step, values: Tensor) -> None:
+    """Raise the error that a step would, in a fraction of its time and memory."""
+    fqn = step.slots[0].fqn or "the model"
+    if values.is_meta:
+        raise ValueError(
+            f"The weight of {fqn} is on the meta device and has no values. Load them first, or "
+            "read a checkpoint with fp8_compile.from_pretrained."
+        )
+    if isinstance(step.form, str):
+        try:
+            check_rows_fit(values.detach(), step.form)
+        except ValueError as error:
+            raise ValueError(f"The table of {fqn} cannot be stored. {error}") from None
+
+
+def _step(roles: Mapping[int, str], slots: list[Slot], options: Options, notes: list[str]) -> Step:
+    step, weight = _linear_step(roles, slots, options), slots[0].get()
     tables = {slot.fqn: _wanted_format(slot.fqn, options) for slot in slots if slot.is_table()}
     formats = {fqn: format for fqn, format in tables.items() if format is not None}
     if isinstance(weight, PackedTable):
         _check_packed(weight, formats)
-        return None
-    if isinstance(weight, QuantizedWeight) or not (tables and (scheme or formats)):
-        return scheme
-    fqn = next(iter(formats or tables))
+    if isinstance(weight, StoredTensor):
+        return Step(slots, None)
+    if not (tables and (step.form or formats)):
+        return step
+    fqn, reason = next(iter(formats or tables)), None
     if any(slot.has_max_norm() for slot in slots):
-        notes.append(_stays_float(fqn, "max_norm writes to it. Set max_norm to None to store it"))
-        return None
-    if scheme is not None:
-        return scheme
-    if reason := _tie_that_prevents_packing(slots, formats):
+        reason = "max_norm writes to it. Set max_norm to None to store it"
+    elif step.form is not None:
+        return step
+    if reason := reason or _tie_that_prevents_packing(slots, formats):
         notes.append(_stays_float(fqn, reason))
-        return None
+        return Step(slots, None, reason)
     if len(set(formats.values())) > 1:
         raise ValueError(
             f"{list(formats)} share one table and have different formats. Give them one."
         )
     _check_weight(slots[0])
     if not weight.numel():
-        return None
-    _check_table(fqn, weight.detach(), formats[fqn])
-    return formats[fqn]
+        return Step(slots, None, _EMPTY)
+    _check_dimension(fqn, weight.size(1), formats[fqn])
+    return Step(slots, formats[fqn])
 
 
 def _wanted_format(fqn: str, options: Options) -> str | None:
@@ -147,52 +231,59 @@ def _check_packed(table: PackedTable, formats: Mapping[str, str]) -> None:
             )
 
 
-def _check_table(fqn: str, table: Tensor, format: str) -> None:
-    """Raise the error that packing would, in a fraction of packing's time and memory."""
-    what, dim = f"The table of {fqn or 'the model'}", table.size(1)
+def _check_dimension(fqn: str, dim: int, format: str) -> None:
     if dim % (multiple := layout_of(format, dim).codec.dim_multiple):
         raise ValueError(
-            f"{what} has dimension {dim}, and {format!r} rows need a multiple of {multiple}. Give "
-            "it 'int8' or 'fp8', or exclude it."
+            f"The table of {fqn or 'the model'} has dimension {dim}, and {format!r} rows need a "
+            f"multiple of {multiple}. Give it 'int8' or 'fp8', or exclude it."
         )
-    try:
-        check_rows_fit(table, format)
-    except ValueError as error:
-        raise ValueError(f"{what} cannot be stored. {error}") from None
 
 
-def _scheme(roles: Mapping[int, str], slots: Sequence[Slot], options: Options) -> Scheme | None:
-    """The scheme for a linear's weight. A tied weight gets one only if all its linears do."""
-    linears = [slot for slot in slots if slot.is_linear()]
+def _linear_step(roles: Mapping[int, str], slots: list[Slot], options: Options) -> Step:
+    """The step for a linear or for experts. A tied weight is quantized only if all of them are."""
+    linears = [slot for slot in slots if slot.is_linear() or slot.is_stack()]
+    if not linears:
+        return Step(slots, None, _why_no_linear(slots[0], options))
     is_table = any(slot.is_table() for slot in slots)
-    recipes = {recipe_of(roles, slot, is_table, options) for slot in linears}
-    if not recipes or None in recipes:
-        return None
-    recipe, fqn, weight = recipes.pop(), linears[0].fqn or "the model", linears[0].get()
+    wanted = [_wanted(roles, slot, is_table, options) for slot in linears]
+    if reason := next((reason for _, reason in wanted if reason), None):
+        return Step(slots, None, reason)
+    recipes, first = {recipe for recipe, _ in wanted}, linears[0]
+    recipe, fqn, weight = recipes.pop(), first.fqn or "the model", first.get()
     assert recipe is not None
     if recipes:
         names = [slot.fqn for slot in linears]
         raise ValueError(f"{names} share one weight and have different recipes. Give them one.")
-    if isinstance(weight, QuantizedWeight):
-        if options.has_recipe or selection.override_for(fqn, options) is not None:
+    if isinstance(weight, StoredTensor):
+        is_asked = options.has_recipe or selection.override_for(fqn, options) is not None
+        if is_asked and isinstance(weight, QuantizedWeight):
             selection.check_stored(fqn, weight.scheme, recipe)
-        return None
+        return Step(slots, None)
     if recipe.output is None or recipe.output.right is None:
         raise ValueError(
             f"The recipe for {fqn} keeps its weight in high precision, so there is nothing to "
             "store. Give output a right operand, or exclude it."
         )
-    _check_weight(linears[0])
-    return Scheme(recipe=recipe) if weight.numel() else None
+    _check_weight(first)
+    if not weight.numel():
+        return Step(slots, None, _EMPTY)
+    rows = first.matrix_rows() if first.is_stack() else None
+    return Step(slots, Scheme(recipe=recipe, matrix_rows=rows))
+
+
+def _why_no_linear(slot: Slot, options: Options) -> str | None:
+    if slot.is_table():
+        return _ADAPTER if _is_adapter(slot.fqn) else selection.wanted_format(slot.fqn, options)[1]
+    if slot.get().dim() == 3 and "expert" in f"{slot.fqn} {type(slot.module).__name__}".lower():
+        return (
+            "it is not known which way round its matrices lie; set is_transposed on its module, "
+            "to True for [experts, in_features, out_features]"
+        )
+    return f"it is a parameter of {type(slot.module).__name__}, and not a linear's weight"
 
 
 def _check_weight(slot: Slot) -> None:
     fqn, weight = slot.fqn or "the model", slot.get()
-    if weight.is_meta:
-        raise ValueError(
-            f"The weight of {fqn} is on the meta device and has no values. Load them first, or "
-            "read an FP8 checkpoint with load_checkpoint."
-        )
     if type(weight) is not nn.Parameter or is_sharded(slot.module):
         raise ValueError(
             f"The weight of {fqn} is sharded or of a special kind ({type(weight).__name__}). "
@@ -218,5 +309,13 @@ def recipe_of(
     roles: Mapping[int, str], slot: Slot, is_table: bool, options: Options
 ) -> Recipe | None:
     """The recipe that the options give a linear. `roles` is `find_roles` of the whole model."""
+    return _wanted(roles, slot, is_table, options)[0]
+
+
+def _wanted(
+    roles: Mapping[int, str], slot: Slot, is_table: bool, options: Options
+) -> tuple[Recipe | None, str | None]:
+    if _is_adapter(slot.fqn):
+        return None, _ADAPTER
     role = HEAD if is_table else roles.get(id(slot.module))
-    return None if _is_adapter(slot.fqn) else selection.wanted(bare(slot.fqn), options, role)[0]
+    return selection.wanted(bare(slot.fqn), options, role)

@@ -17,12 +17,10 @@ def mark(slots: Sequence[Slot], is_selected: bool) -> None:
             vars(slot.module)[_SELECTED] = True
 
 
-def is_saved_as_rows(slots: Sequence[Slot]) -> bool:
+def is_saved_as_rows(weight: QuantizedWeight, slots: Sequence[Slot]) -> bool:
     """Whether a checkpoint holds this parameter only as "fp8" rows, as it does a packed table."""
-    weight = slots[0].get()
     return (
-        isinstance(weight, QuantizedWeight)
-        and weight.scheme.weight.dtype == "e4m3"
+        weight.scheme.weight.dtype == "e4m3"
         and weight.scheme.block is None
         and weight.stride() == (weight.columns, 1)
         and any(slot.is_table() and _SELECTED in vars(slot.module) for slot in slots)

@@ -1,12 +1,13 @@
 """`StoredTensor`: what the tensor subclasses for FP8 weights and packed tables have in common."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from fp8_compile.compat import aot, dynamo, patches
+from fp8_compile.compat import aot, dynamo
 from fp8_compile.compat.modules import (
     NO_TORCH_FUNCTION,
     return_and_correct_aliasing,
@@ -23,8 +24,26 @@ Geometry = tuple[Any, Any, Any]
 
 
 def geometry(x: Tensor, transposed: bool = False) -> Geometry:
-    step = -1 if transposed else 1
-    return tuple(x.shape)[::step], x.stride()[::step], x.storage_offset()
+    """A tensor's sizes, strides and offset, or those that it has with its matrices transposed."""
+    size, stride = tuple(x.shape), x.stride()
+    if transposed:
+        size, stride = (each[:-2] + each[-2:][::-1] for each in (size, stride))
+    return size, stride, x.storage_offset()
+
+
+def also_makes_parameters(new: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates `__new__`, so that `kind(tensor, requires_grad=...)` acts as `nn.Parameter` does.
+
+    That is how Accelerate rebuilds a parameter that it has moved.
+    """
+
+    @functools.wraps(new)
+    def either(cls: type, *fields: Any, requires_grad: bool | None = None) -> Any:
+        return (
+            new(cls, *fields) if requires_grad is None else nn.Parameter(fields[0], requires_grad)
+        )
+
+    return either
 
 
 # Its sizes are static like a parameter's, since torch cannot trace a view at a dynamic offset.
@@ -51,9 +70,8 @@ class StoredTensor(Tensor):
 
     __torch_function__ = NO_TORCH_FUNCTION
 
-    def __init__(self, *_: Any) -> None:
-        # Every way of giving a model a quantized weight comes through here.
-        patches.patch_save_pretrained(StoredTensor)
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
 
     def dequantize(self) -> Tensor:
         """Its values, as a plain tensor."""
@@ -103,12 +121,32 @@ class StoredTensor(Tensor):
     def is_shared(self) -> bool:
         return self._parts()[0].is_shared()
 
+    def data_ptr(self) -> int:
+        # Accelerate tells tied weights apart by this, and a wrapper's own is always zero.
+        return self._parts()[0].data_ptr()
+
+    def pin_memory(self, *args: Any) -> Self:  # type: ignore[override]
+        fields = (x.pin_memory(*args) if isinstance(x, Tensor) else x for x in self._fields())
+        return type(self)(*fields, self.dtype, geometry(self))
+
+    def is_pinned(self, *args: Any) -> bool:  # type: ignore[override]
+        return all(part.is_pinned(*args) for part in self._parts())
+
+    def record_stream(self, stream: Any) -> None:
+        for part in self._parts():
+            part.record_stream(stream)
+
     def storage(self) -> Any:
         # Safetensors calls this first, so its users see this error.
         raise RuntimeError(
-            f"A {self._WHAT} has no float storage. Save the model with "
+            f"A {self._WHAT} has no float storage. Save the model with save_pretrained or "
             "fp8_compile.save_checkpoint, or take the values with weight.dequantize()."
         )
+
+    @property
+    def stored_bytes(self) -> int:
+        """The memory that its data and scales take. `nbytes` is that of its float values."""
+        return sum(part.nbytes for part in self._parts())
 
     def _fields(self) -> list[Any]:
         return [getattr(self, name) for name in self._FIELDS]
@@ -130,8 +168,7 @@ class StoredTensor(Tensor):
     def _read_only(cls, what: str) -> RuntimeError:
         return RuntimeError(
             f"{what} cannot change a {cls._WHAT}: rounding would lose a small change. "
-            f"{cls._INSTEAD}, or put a float parameter in its place, such as "
-            "nn.Parameter(weight.dequantize())."
+            f"{cls._INSTEAD}, or call fp8_compile.dequantize_(model) first."
         )
 
     def _stored_differently(self, source: Tensor) -> RuntimeError:
@@ -199,6 +236,11 @@ class StoredTensor(Tensor):
         return op(*args, **kwargs)
 
 
+def bytes_of(tensor: Tensor) -> int:
+    """The memory that any tensor takes, whether it is quantized or not."""
+    return tensor.stored_bytes if isinstance(tensor, StoredTensor) else tensor.nbytes
+
+
 def _lazy_view(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A view op, whose results are the same data with another geometry."""
     stored = args[0]
@@ -227,6 +269,8 @@ def _copy_into(stored: StoredTensor, source: Tensor) -> Tensor:
     """`copy_`, as `load_state_dict` calls it."""
     if not stored._is_whole():
         raise stored._read_only("Copying into a part")
+    if source.is_floating_point() and source.itemsize == 1:
+        return _copy_bytes(stored, source)
     if not isinstance(source, type(stored)):
         source = source.dequantize() if isinstance(source, StoredTensor) else source
         source = source.expand(stored.shape)
@@ -235,4 +279,17 @@ def _copy_into(stored: StoredTensor, source: Tensor) -> Tensor:
         if is_real and stored._has_values(source):
             return stored
     stored._overwrite(source)
+    return stored
+
+
+def _copy_bytes(stored: StoredTensor, source: Tensor) -> Tensor:
+    """`Trainer` resumes by loading a file's FP8 data without the scales. Only ours is right."""
+    own = stored._parts()[0][:, : stored.columns]
+    if own.dtype != source.dtype or not torch.equal(
+        own.view(torch.uint8), source.to(own.device).view(torch.uint8)
+    ):
+        raise RuntimeError(
+            f"Cannot copy FP8 data into a {stored._WHAT} without its scales. Read the checkpoint "
+            "with fp8_compile.load_checkpoint or fp8_compile.from_pretrained."
+        )
     return stored

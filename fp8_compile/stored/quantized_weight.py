@@ -14,7 +14,7 @@ from fp8_compile.config.recipes import parse_recipe
 from fp8_compile.config.weight_format import Scheme
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops import linear_reference as reference
-from fp8_compile.stored.base import StoredTensor, geometry
+from fp8_compile.stored.base import StoredTensor, also_makes_parameters, geometry
 
 aten = torch.ops.aten
 
@@ -30,6 +30,10 @@ class QuantizedWeight(StoredTensor):
     `qdata` is contiguous, with rows zero-padded to a multiple of 16. `scale` is
     `[out_features, 1]`, `[1]` or one per block, in the type of `scheme.format`. `input_scale`,
     float32 `[1]`, is a static scale for the linear's inputs.
+
+    The weights of experts are a view `[experts, out_features, columns]`, or its transpose, of all
+    their rows. Their `scale` is `[rows, blocks along a row]` and is column-major, as their kernels
+    read it.
     """
 
     qdata: Tensor
@@ -39,9 +43,10 @@ class QuantizedWeight(StoredTensor):
 
     _FIELDS = ("qdata", "scale", "input_scale", "scheme", "columns")
     _WHAT = "weight that is stored in FP8"
-    _INSTEAD = "Merge adapters before quantize_, exclude a layer that is to be trained"
+    _INSTEAD = "Exclude a layer that is to be trained or edited"
 
     @staticmethod
+    @also_makes_parameters
     def __new__(
         cls,
         qdata: Tensor,
@@ -63,7 +68,9 @@ class QuantizedWeight(StoredTensor):
 
     @classmethod
     def of(cls, matrix: Tensor, scheme: Scheme) -> "QuantizedWeight":
-        """An `[out_features, in_features]` matrix, quantized."""
+        """An `[out_features, in_features]` matrix, quantized, or a stack of them for experts."""
+        if scheme.matrix_rows:
+            return _quantize_stack(matrix, scheme)
         operand = scheme.weight
         data, scale = reference.quantize_matrix(
             matrix.detach(),
@@ -74,7 +81,20 @@ class QuantizedWeight(StoredTensor):
         )
         return cls(data, scale, None, scheme, matrix.size(1), matrix.dtype)
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether this view has the rows of `qdata` as its columns."""
+        return (self.size(-1), self.stride()[-2:]) != (self.columns, (self.columns, 1))
+
+    def row_scales(self) -> Tensor:
+        """`scale` as `[rows, blocks along a row]`, where a shared scale is repeated in each row."""
+        if self.scale.dim() == 1:
+            return self.scale.expand(self._rows(), 1)
+        return self.scale.repeat_interleave(self.scheme.format.block_rows, 0)[: self._rows()]
+
     def dequantize(self) -> Tensor:
+        if _is_eager_stack(self) and self.numel() and not self._is_whole():
+            return _dequantize_part(self)
         matrix = linear_ops.dequantize_weight(
             self.qdata, self.scale, self.columns, self.scheme.format.text, self.dtype
         )
@@ -91,6 +111,13 @@ class QuantizedWeight(StoredTensor):
         )
 
     def _is_whole(self) -> bool:
+        if self.scheme.matrix_rows and self.dim() == 3 and self.numel():
+            count, height = self.size(0), self._rows() // self.size(0)
+            stack = (count, height, self.columns), (height * self.columns, self.columns, 1), 0
+            return count * height == self._rows() and stack in (
+                geometry(self),
+                geometry(self, transposed=True),
+            )
         whole = (self._rows(), self.columns), (self.columns, 1), 0
         return whole in (geometry(self), geometry(self, transposed=True))
 
@@ -127,8 +154,7 @@ class QuantizedWeight(StoredTensor):
             raise self._read_only("Copying a float tensor")
         else:
             source = source.to(self.device, self.dtype)
-            is_transposed = self.stride() != (self.columns, 1)
-            new = QuantizedWeight.of(source.T if is_transposed else source, self.scheme)
+            new = QuantizedWeight.of(source.mT if self.is_transposed else source, self.scheme)
         # Float values bring no input scale, so ours stays.
         for ours, theirs in zip(self._parts(), new._parts(), strict=False):
             ours.copy_(theirs)
@@ -144,7 +170,62 @@ class QuantizedWeight(StoredTensor):
         table = args[0] if op is aten.embedding.default else None
         if isinstance(table, cls) and table._is_whole() and table.stride() == (table.columns, 1):
             return _look_up(table, args[1])
+        stack = args[0] if op is aten.index.Tensor and len(args[1]) == 1 else None
+        is_stack = isinstance(stack, cls) and stack.dim() == 3 and stack._is_whole()
+        if is_stack and _is_eager_stack(args[0]) and args[1][0].dtype in (torch.int32, torch.int64):
+            return _pick(args[0], args[1][0])
         return None
+
+
+def stack_of(
+    qdata: Tensor, row_scales: Tensor, scheme: Scheme, shape: Sequence[int], dtype: torch.dtype
+) -> QuantizedWeight:
+    """The weights of experts, `[experts, out_features, in_features]`, from all of their rows."""
+    scale = row_scales.new_empty(row_scales.shape[::-1]).T.copy_(row_scales)
+    view = shape, (shape[1] * shape[2], shape[2], 1), 0
+    return QuantizedWeight(qdata, scale, None, scheme, shape[2], dtype, view)
+
+
+def _quantize_stack(stack: Tensor, scheme: Scheme) -> QuantizedWeight:
+    (count, height, columns), one = stack.shape, scheme.of_one_matrix
+    dtype = devices.facts(stack.device).dtype(one.weight.dtype)
+    qdata = stack.new_empty(count * height, reference.padded(columns), dtype=dtype)
+    matrices = (x for expert in stack.detach() for x in expert.split(scheme.matrix_rows))
+    scales = []
+    for rows, matrix in zip(qdata.split(scheme.matrix_rows), matrices, strict=True):
+        quantized = QuantizedWeight.of(matrix, one)
+        rows.copy_(quantized.qdata)
+        scales.append(quantized.row_scales())
+    return stack_of(qdata, torch.cat(scales), scheme, stack.shape, stack.dtype)
+
+
+def _is_eager_stack(weight: QuantizedWeight) -> bool:
+    """Whether it belongs to experts and is not being traced. The passes expect whole weights."""
+    return bool(weight.scheme.matrix_rows) and type(weight.qdata) is Tensor
+
+
+def _dequantize_part(view: QuantizedWeight) -> Tensor:
+    """Dequantize only the rows that a view covers, so that a loop over experts is not quadratic."""
+    size, stride, offset = geometry(view)
+    reach = sum((count - 1) * step for count, step in zip(size, stride, strict=True))
+    rows = slice(offset // view.columns, (offset + reach) // view.columns + 1)
+    matrix = linear_ops.dequantize_weight(
+        view.qdata[rows], view.scale[rows], view.columns, view.scheme.format.text, view.dtype
+    )
+    return matrix.as_strided(size, stride, offset % view.columns)
+
+
+def _pick(stack: QuantizedWeight, picks: Tensor) -> Tensor:
+    """`stack[picks]`, which dequantizes only the experts that are picked."""
+    data, scale = (
+        x.unflatten(0, (stack.size(0), -1))[picks]
+        for x in (stack.qdata.view(torch.uint8), stack.scale)
+    )
+    rows = data.flatten(0, -2).view(stack.qdata.dtype), scale.flatten(0, -2)
+    values = linear_ops.dequantize_weight(
+        *rows, stack.columns, stack.scheme.format.text, stack.dtype
+    ).view(*data.shape[:-1], stack.columns)
+    return values.mT if stack.is_transposed else values
 
 
 def unpickle(state: dict[str, Any]) -> Tensor:

@@ -15,6 +15,7 @@ from fp8_compile.passes.graph.stacked_weights import (
     is_one_row_each,
     sum_by_expert,
 )
+from fp8_compile.passes.graph.weight_views import stored_scheme
 
 
 @dataclass(kw_only=True)
@@ -32,7 +33,9 @@ def find_experts(graph: fx.Graph, context: Context) -> list[Experts]:
         stack = picked.stack if picked else fields["weight"]
         found.append(op := Experts(**fields, count=value(stack).size(0), is_picked=bool(picked)))
         if not op.obstacle and origin(stack).target is linear_ops.dequantize_weight:
-            op.obstacle = "its weight is stored in FP8 as one matrix, and is read as a stack"
+            op.scheme = stored_scheme(origin(stack), context.inputs)
+            if not (op.scheme and op.scheme.matrix_rows):
+                op.obstacle = "its weight is stored in FP8 as one matrix, and is read as a stack"
     matmuls.add_backward(found, _backward_site)
     return found
 

@@ -42,22 +42,30 @@ class View(NamedTuple):
     offset: int
 
 
+def stored_scheme(dequantize: fx.Node, inputs: GraphInputs) -> Scheme | None:
+    """The scheme of the graph's input that a `dequantize_weight` reads."""
+    if not is_whole_weight(dequantize):
+        return None
+    index = aot.input_index(origin(argument(dequantize, "data")))
+    return inputs.weights[index].scheme if index in inputs.weights else None
+
+
 def find_stored(weight: fx.Node, side: int, inputs: GraphInputs) -> Stored | None:
     """The quantized weight behind `weight`, which is operand `side` of a forward matmul."""
     node = origin(weight)
     if node.target is not linear_ops.dequantize_weight or not is_whole_weight(node):
         return None
     data, scale = (origin(argument(node, name)) for name in ("data", "scale"))
-    index = aot.input_index(data)
-    scheme = inputs.weights[index].scheme if index in inputs.weights else None
+    index, scheme = aot.input_index(data), stored_scheme(node, inputs)
     if scheme is None or value(data).device != value(weight).device:
         return None
     parts = (x for x in node.graph.find_nodes(op="placeholder") if aot.input_index(x) == index)
     input_scale = next((x for x in parts if aot.input_part(x) == "input_scale"), None)
-    rows = rows_read(weight, side, scheme.block)
+    block = scheme.format.block
+    rows = rows_read(weight, side, block)
     # FSDP gathers a weight as it lies, which for a Conv1D is `[in_features, out_features]`.
-    is_symmetric = scheme.block[0] == scheme.block[1] if scheme.block else value(scale).dim() == 1
-    lies_across = rows_read(weight, 1 - side, scheme.block) == range(value(data).size(0))
+    is_symmetric = block[0] == block[1] if block else value(scale).dim() == 1
+    lies_across = rows_read(weight, 1 - side, block) == range(value(data).size(0))
     if rows is None and is_symmetric and lies_across:
         with node.graph.inserting_before(node):
             data, scale = transposed_copy(node, data, scale, argument(node, "columns"))

@@ -152,13 +152,12 @@ def test_keys_are_renamed_as_transformers_does(tmp_path):
     assert torch.equal(logits(from_folder(tmp_path)), logits(model))
 
 
-def test_stacked_experts_come_back_and_separate_ones_are_refused(tmp_path):
+def test_separate_experts_are_stacked(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 96, "num_local_experts": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
     model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads)).eval()
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="Separate experts"):
-        from_folder(tmp_path)
+    assert torch.equal(logits(from_folder(tmp_path)), logits(model))
     quantize_(model)
     save_checkpoint(model, tmp_path)
     assert torch.equal(logits(from_folder(tmp_path)), logits(model))

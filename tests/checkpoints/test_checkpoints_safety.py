@@ -15,9 +15,10 @@ import torch
 from helpers import mlp
 from test_checkpoints_ecosystem import from_folder, llama, logits, transformers
 from test_checkpoints_saving import contents, files, loaded, quantized, small
+from tiny_models import stored_bytes
 
 from fp8_compile import load_checkpoint, quantize_, save_checkpoint
-from fp8_compile.checkpoints import loading, saving
+from fp8_compile.checkpoints import loading, saving, writer
 
 ONE_FILE = 10**6
 
@@ -43,7 +44,7 @@ def snapshots(save, folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", watched(os.replace))
         patch.setattr(shutil, "rmtree", watched(shutil.rmtree))
-        patch.setattr(saving, "save_file", watched(saving.save_file))
+        patch.setattr(writer, "save_file", watched(writer.save_file))
         save()
     return copies
 
@@ -98,7 +99,7 @@ def test_the_next_save_cleans_up_after_a_kill(tmp_path, monkeypatch, sizes, fail
 
     for killed in copies:
         if fails:
-            monkeypatch.setattr(saving, "save_file", disk_is_full)
+            monkeypatch.setattr(writer, "save_file", disk_is_full)
             with pytest.raises(OSError, match="No space"):
                 save_checkpoint(third, killed)
         else:
@@ -172,7 +173,7 @@ def test_a_load_notices_a_save_that_overtakes_it(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("way", ["quantize_", "part", "table", "load", "copy", "assign"])
 @pytest.mark.parametrize("earlier", ["fp8", "float", "nothing"])
-def test_save_pretrained_refuses_before_it_writes(tmp_path, way, earlier):
+def test_save_pretrained_replaces_a_folder_however_the_model_was_quantized(tmp_path, way, earlier):
     model, folder = llama(), tmp_path / "model"
     options = {"embedding": "int8", "recipe": None} if way == "table" else None
     quantize_(model.model.layers[0].mlp if way == "part" else model, options)
@@ -188,10 +189,10 @@ def test_save_pretrained_refuses_before_it_writes(tmp_path, way, earlier):
         save_checkpoint(model, folder)
     elif earlier == "float":
         llama(vocab_size=8).save_pretrained(folder)
-    before = folder.exists() and files(folder)
-    with pytest.raises(RuntimeError, match=r"model\..*weight.*save_checkpoint"):
-        model.save_pretrained(folder)
-    assert (folder.exists() and files(folder)) == before
+    model.save_pretrained(folder)
+    assert (
+        stored_bytes(from_folder(folder)) == stored_bytes(getattr(model, "_orig_mod", model)) != {}
+    )
 
 
 def test_save_pretrained_still_writes_float_values_and_adapters(tmp_path):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fp8_compile import load_checkpoint, quantize_, save_checkpoint
-from fp8_compile.checkpoints import saving
+from fp8_compile.checkpoints import saving, writer
 from fp8_compile.config.recipes import RECIPES, parse_recipe
 from fp8_compile.config.weight_format import Scheme
 from fp8_compile.stored.quantized_weight import QuantizedWeight
@@ -184,7 +184,7 @@ def test_version_1_is_read_and_written(tmp_path):
     ("change", "fault"),
     [
         ({"last": 5.0}, "differs from its FP8 form"),
-        ({"record": VERSION_1.replace('"version": 1', '"version": 2')}, "Upgrade"),
+        ({"record": VERSION_1.replace('"version": 1', '"version": 3')}, "Upgrade"),
         ({"record": VERSION_1.replace("rowwise", "diagonal")}, "damaged at 'weight'"),
         ({"record": VERSION_1.replace("fp8_compile-", "../")}, "outside the folder"),
     ],
@@ -252,7 +252,7 @@ def test_a_failure_at_any_step_leaves_the_folder_as_it_was(tmp_path, monkeypatch
     def no_link(*args, **kwargs):
         raise PermissionError
 
-    monkeypatch.setattr(saving, "save_file", failing(save_file))
+    monkeypatch.setattr(writer, "save_file", failing(save_file))
     monkeypatch.setattr(os, "replace", failing(os.replace))
     monkeypatch.setattr(os, "link", failing(os.link) if has_links else no_link)
     for steps in itertools.count(1):

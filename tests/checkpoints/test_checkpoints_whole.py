@@ -204,18 +204,7 @@ def test_another_models_diffusers_folder_is_left_as_it_was(tmp_path):
     quantize_(model)
     with pytest.raises(ValueError, match=r"num_layers.*another folder"):
         save_checkpoint(model, tmp_path)
-    with pytest.raises(RuntimeError, match="save_checkpoint"):
-        model.save_pretrained(tmp_path)
     assert files(tmp_path) == before
-
-
-def test_a_pipeline_saves_none_of_its_parts_if_one_is_quantized(tmp_path):
-    diffusers = pytest.importorskip("diffusers")
-    pipeline = diffusers.DDPMPipeline(unet=flux(), scheduler=diffusers.DDPMScheduler())
-    quantize_(pipeline.unet)
-    with pytest.raises(RuntimeError, match=r"'unet\..*save_checkpoint"):
-        pipeline.save_pretrained(tmp_path)
-    assert not files(tmp_path)
 
 
 def test_a_float_checkpoint_makes_a_quantized_model_a_float_one_again(tmp_path):

@@ -190,25 +190,6 @@ def test_accelerate_refuses_a_backend_that_it_does_not_list(monkeypatch):
         names("FP8")
 
 
-def transformers_model():
-    transformers = pytest.importorskip("transformers")
-    sizes = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    return transformers.LlamaModel(transformers.LlamaConfig(num_attention_heads=2, **sizes))
-
-
-def diffusers_model():
-    return pytest.importorskip("diffusers").PriorTransformer(2, 8, 1, 16, 2)
-
-
-@pytest.mark.parametrize("build", [transformers_model, diffusers_model])
-def test_save_pretrained_writes_the_config_before_it_fails(tmp_path, build):
-    model = build()
-    quantize_(model)
-    with pytest.raises(RuntimeError):
-        type(model).save_pretrained.__wrapped__(model, tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
-
-
 @pytest.mark.parametrize("mode", [BaseTorchFunctionMode, lambda: FlopCounterMode(display=False)])
 def test_a_mode_that_watches_matmuls_keeps_compiled_code_from_running(mode):
     backend = OtherBackend()

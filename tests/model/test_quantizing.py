@@ -26,6 +26,7 @@ from helpers import (
     saved_tensors,
     sqnr,
 )
+from safetensors.torch import save_file
 from torch import nn
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
@@ -116,7 +117,7 @@ def test_each_float_weight_is_freed_before_the_next_is_read(monkeypatch):
         return original(*args)
 
     monkeypatch.setattr(reference, "amax", count)
-    assert quantize_(model) is None
+    quantize_(model)
     assert alive == [3, 2, 1] and all(storage() is None for storage in old)
     assert sum(p.qdata.nbytes + p.scale.nbytes for p in model.parameters()) < 0.51 * 3 * 512**2 * 2
 
@@ -367,7 +368,7 @@ def test_eager_calls_are_weight_only():
 
 def test_a_plain_save_names_the_way_out(tmp_path):
     with pytest.raises(RuntimeError, match="save_checkpoint"):
-        quantized(gpt2()).save_pretrained(tmp_path)
+        save_file(quantized(mlp(16, 16)).state_dict(), tmp_path / "model.safetensors")
 
 
 def test_what_else_people_do_with_a_weight():

@@ -70,7 +70,9 @@ def _rebuilt(data: Tensor, scales: Tensor, given: Sequence[QuantizedWeight], nam
     """The weight with these bytes and these scales for each row, which were cut from `given`."""
     first, height = given[0], data.size(-2)
     scheme, columns, dtype = first.scheme.of_one_matrix, first.columns, first.dtype
-    qdata, scales = data.flatten(0, -2).contiguous().view(first.qdata.dtype), scales.flatten(0, -2)
+    qdata = data.flatten(0, -2).contiguous().view(first.qdata.dtype)
+    # An op may have squeezed out a dimension of one scale.
+    scales = scales.reshape(len(qdata), -1)
     input_scales = [x.input_scale for x in given if x.input_scale is not None]
     if data.dim() == 3:
         if input_scales:

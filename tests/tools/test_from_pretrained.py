@@ -74,6 +74,9 @@ def test_the_folder_has_the_original_keys_and_transformers_reads_it(tmp_path, na
     else:
         assert {key for key in ours if not key.endswith("_scale")} == original
     theirs, info = type(model).from_pretrained(tmp_path / "fp8", output_loading_info=True)
+    # transformers 5.17 leaves the scales of renamed keys in float32, and then fails on them.
+    for name, weight in theirs.named_parameters():
+        weight.data = weight.data.bfloat16() if name.endswith("_scale") else weight.data
     assert not any(info.values()), info
     assert sqnr(output(model, inputs), output(theirs, inputs)) > 18
 

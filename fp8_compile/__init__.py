@@ -18,6 +18,7 @@ from fp8_compile.model.quantize import dequantize_, quantize_
 from fp8_compile.ops.embedding.packing import pack_rows, unpack_rows
 from fp8_compile.tools.enable import enable
 from fp8_compile.tools.explain import explain
+from fp8_compile.tools.export import export
 from fp8_compile.tools.from_pretrained import from_pretrained
 from fp8_compile.tools.libraries import register as _register_with_libraries
 from fp8_compile.tools.summarize import summarize
@@ -39,6 +40,7 @@ __all__ = [
     "enable",
     "enable_fp8_all_gather_",
     "explain",
+    "export",
     "from_pretrained",
     "invalidate",
     "load_checkpoint",

@@ -35,7 +35,7 @@ def explain(
     arguments and the random generators are left as they were. With `accuracy`, each rewritten op is
     measured against the op that it replaced, and `report.exclude` names the inaccurate ones.
     """
-    parsed = _enabled_options(model) if options is None else parse_options(options)
+    parsed = enabled_options(model) if options is None else parse_options(options)
     if accuracy:
         # A comparison reads its result on the host, which no CUDA graph can.
         parsed = replace(parsed, inductor={**parsed.inductor, "triton.cudagraphs": False})
@@ -104,7 +104,7 @@ def explain(
     return recorder.report
 
 
-def _enabled_options(model: object) -> Options:
+def enabled_options(model: object) -> Options:
     """The options that `enable` was given, relative to `model`, or else the defaults."""
     owner = getattr(model, "__self__", model)
     region = regions.region_of(owner) if isinstance(owner, nn.Module) else None

@@ -1,0 +1,92 @@
+"""An FP8 linear in torch's own ops, for a program that must run without this package."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8_compile.compat.modules import call_vendor_scaled_mm
+from fp8_compile.config import devices
+from fp8_compile.config.recipes import SHORT_K, Matmul, fast_k, for_inference
+from fp8_compile.config.weight_format import Scheme
+from fp8_compile.ops import linear_reference as reference
+
+
+def portable_linear(
+    x: Tensor,
+    data: Tensor,
+    scale: Tensor,
+    input_scale: Tensor | None,
+    scheme: Scheme,
+    rows: range,
+    fast_accum: bool,
+) -> Tensor:
+    """`x @ weight[rows].T`."""
+    matmul, facts = for_inference(scheme.recipe).output, devices.facts(x.device)
+    assert matmul is not None and matmul.left is not None
+    # The rows that follow pad the ones that are wanted, where there are enough of them.
+    taken = slice(rows.start, rows.start + reference.padded(len(rows)))
+    right, right_scale = with_aligned_rows(data[taken], scale[taken] if scale.dim() == 2 else scale)
+    right_scale = right_scale.T if right_scale.dim() == 2 else right_scale
+    left, left_scale = _quantize(x.reshape(-1, x.size(-1)), input_scale, scheme, matmul)
+    is_rowwise = [each.dim() == 2 for each in (left_scale, right_scale)]
+    has_types = x.dtype == torch.bfloat16 and left.dtype == right.dtype == facts.e4m3
+    has_rows = has_types and facts.native and facts.has_vendor_rows
+    if not any(is_rowwise) or (all(is_rowwise) and has_rows):
+        scales = left_scale, right_scale
+        product = call_vendor_scaled_mm(
+            left, right.T, *scales, out_dtype=x.dtype, use_fast_accum=fast_accum
+        )
+    else:
+        # Row scales suit only some builds and types, so here they are applied afterwards.
+        one = scale.new_ones(1)
+        product = call_vendor_scaled_mm(
+            left, right.T, one, one, out_dtype=torch.float32, use_fast_accum=fast_accum
+        )
+        product = (product * (left_scale * right_scale)).to(x.dtype)
+    return product[:, : len(rows)].contiguous().view(*x.shape[:-1], len(rows))
+
+
+def _quantize(
+    x: Tensor, input_scale: Tensor | None, scheme: Scheme, matmul: Matmul
+) -> tuple[Tensor, Tensor]:
+    operand, bound, amax = matmul.left, scheme.input_bound, None
+    assert operand is not None
+    if input_scale is not None:
+        # A checkpoint's scale is for e4m3fn, whatever the device's own type.
+        amax = input_scale * torch.finfo(torch.float8_e4m3fn).max
+    if amax is not None or bound is not None:
+        x = x.float()
+        clipped = x.clamp(-amax, amax) if amax is not None else x.clamp(-(bound or 0), bound)
+        # An infinity must not be clipped out of sight.
+        x = clipped.where(x.isfinite(), math.nan)
+    if amax is None:
+        amax = x.abs().amax(1, keepdim=True).float()
+        amax = amax if operand.granularity == "rowwise" else amax.amax(0)
+    dtype = devices.facts(x.device).dtype(operand.dtype)
+    return reference.quantize(x, amax, dtype, operand.power_of_two and input_scale is None, False)
+
+
+def with_aligned_rows(data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """A weight's parts with a multiple of 16 rows, which the vendor's matmul needs."""
+    if not (missing := reference.padded(len(data)) - len(data)):
+        return data, scale
+    spare = 0, 0, 0, missing
+    data = F.pad(data.view(torch.uint8), spare).view(data.dtype)
+    return data, F.pad(scale, spare, value=1.0) if scale.dim() == 2 else scale
+
+
+def may_sum_fast(data: Tensor, matmul: Matmul) -> bool:
+    """Whether fast accumulation suits this weight, whatever the input. See `recipes.SHORT_K`."""
+    if data.size(1) > fast_k(matmul, "output"):
+        return False
+    if matmul.fast_accum or data.size(1) <= SHORT_K:
+        return True
+    for piece in data.split(max(1, reference.PIECE_ELEMENTS // data.size(1))):
+        values = piece.float()
+        sizes = values.square().mean(1, keepdim=True).sqrt().clamp_min(1e-20)
+        # A running sum strays far only where a row has many more terms of one sign.
+        if any((x.cumsum(1).abs() > SHORT_K).any() for x in (values.sign(), values / sizes)):
+            return False
+    return True

@@ -36,7 +36,11 @@ class Carried:
 
     def convert(self, tensors: Tensors, **settings: Any) -> Tensors:
         def run(change: Callable[[Any], Tensor]) -> Tensors:
-            return self.op.convert(tree_map_only(StoredTensor, change, dict(tensors)), **settings)
+            results = self.op.convert(
+                tree_map_only(StoredTensor, change, dict(tensors)), **settings
+            )
+            # Some ops give each result in a list of one.
+            return {key: x[0] if isinstance(x, list) else x for key, x in results.items()}
 
         given, name = tree_leaves(dict(tensors)), settings["full_layer_name"]
         if not any(isinstance(x, StoredTensor) for x in given):

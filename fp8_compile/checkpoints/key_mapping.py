@@ -7,6 +7,7 @@ one. Its own list of those steps is followed here, in both directions.
 import copy
 import importlib
 import re
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -60,15 +61,21 @@ class Routes:
     conversions: list[Conversion] = field(default_factory=list)
 
 
+def _has_steps(model: nn.Module) -> bool:
+    """Before version 5, the classes of transformers use the checkpoints' own keys."""
+    return is_hugging_face(model) and "transformers.core_model_loading" in sys.modules
+
+
 def loading_steps(model: nn.Module) -> list[Any]:
-    if not is_hugging_face(model):
+    if not _has_steps(model):
         return []
     return [*_library("conversion_mapping").get_model_conversion_mapping(model), *own_steps(model)]
 
 
 def own_steps(model: nn.Module) -> list[Any]:
     """Llama 4's float checkpoints stack the experts, and its FP8 ones have a linear for each."""
-    if not any(type(module).__name__ == "Llama4TextExperts" for module in model.modules()):
+    kinds = {type(module).__name__ for module in model.modules()}
+    if not (_has_steps(model) and "Llama4TextExperts" in kinds):
         return []
     core = _library("core_model_loading")
     stack, join, turn = core.MergeModulelist(0), core.Concatenate(1), core.Transpose(1, 2)
@@ -81,7 +88,7 @@ def own_steps(model: nn.Module) -> list[Any]:
 
 def saving_steps(model: nn.Module) -> list[Any]:
     """The steps that `save_pretrained` would undo: those that loaded the model, if any did."""
-    if not is_hugging_face(model):
+    if not _has_steps(model):
         return []
     steps = getattr(model, "_weight_conversions", None)
     has_experts = any(isinstance(x, QuantizedWeight) and x.dim() == 3 for x in model.parameters())
@@ -103,7 +110,7 @@ def split_steps(steps: Iterable[Any]) -> tuple[list[Any], list[Any]]:
 def to_model(model: Any, steps: Sequence[Any], keys: Iterable[str]) -> Routes:
     """Routes from a checkpoint's keys to the names in the model. Other keys are left out."""
     state = model.state_dict(keep_vars=True)
-    if not is_hugging_face(model):
+    if not _has_steps(model):
         return Routes({key: key for key in keys if key in state})
     rename, (renamings, converters) = (
         _library("core_model_loading").rename_source_key,

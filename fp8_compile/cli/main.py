@@ -77,6 +77,12 @@ def _convert(given: argparse.Namespace) -> None:
     print(result.report)
     if result.left_out:
         print(f"Other forms of the weights were not copied: {', '.join(result.left_out)}.")
+    if result.bytes_in_extras:
+        extras = size_text(result.bytes_in_extras)
+        print(
+            "compressed-tensors has no FP8 layout for some of these weights, so they are also "
+            f"written in float for other readers. In FP8 they take {extras}."
+        )
     before, after = size_text(result.bytes_before), size_text(result.bytes_after)
     print(f"Wrote {given.out}. The weights' files took {before} before, and take {after} now.")
 

@@ -35,8 +35,10 @@ def _wraps(module: str, path: str) -> Callable[[Callable[..., Any]], None]:
     def decorate(replacement: Callable[..., Any]) -> None:
         def patch(imported: ModuleType) -> None:
             *owners, name = path.split(".")
-            owner = functools.reduce(getattr, owners, imported)
-            original = getattr(owner, name)
+            owner: Any = getattr(imported, owners[0], None) if owners else imported
+            # An error here would keep another release of the library from being imported at all.
+            if (original := getattr(owner, name, None)) is None:
+                return
 
             @functools.wraps(original)
             def patched(*args: Any, **kwargs: Any) -> Any:
@@ -86,11 +88,14 @@ def patch_save_pretrained(kind: type, save: Callable[[Any, dict[str, Any]], None
         _wraps(module, f"{name}.save_pretrained")(save_pretrained)
 
 
-def patch_memory_footprint(bytes_of: Callable[[Tensor], int]) -> None:
+def patch_memory_footprint(kind: type, bytes_of: Callable[[Tensor], int]) -> None:
     """Have `get_memory_footprint` count a quantized weight's own bytes, and not its dtype's."""
 
     def footprint(original: Any, model: Any, *args: Any, **kwargs: Any) -> int:
-        saved = sum(weight.nbytes - bytes_of(weight) for weight in model.parameters())
+        weights: Iterator[Any] = (
+            weight for weight in model.parameters() if isinstance(weight, kind)
+        )
+        saved = sum(weight.nbytes - bytes_of(weight) for weight in weights)
         return original(model, *args, **kwargs) - saved
 
     for module, name in _MODEL_CLASSES.items():

@@ -181,7 +181,7 @@ def stack_of(
     qdata: Tensor, row_scales: Tensor, scheme: Scheme, shape: Sequence[int], dtype: torch.dtype
 ) -> QuantizedWeight:
     """The weights of experts, `[experts, out_features, in_features]`, from all of their rows."""
-    scale = row_scales.new_empty(row_scales.shape[::-1]).T.copy_(row_scales)
+    scale = row_scales.new_empty_strided(row_scales.shape, (1, len(row_scales))).copy_(row_scales)
     view = shape, (shape[1] * shape[2], shape[2], 1), 0
     return QuantizedWeight(qdata, scale, None, scheme, shape[2], dtype, view)
 

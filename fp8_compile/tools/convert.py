@@ -32,6 +32,8 @@ class Result:
     # The sizes of the files with weights.
     bytes_before: int
     bytes_after: int
+    # The part of `bytes_after` that is in the files which only this package reads.
+    bytes_in_extras: int
     # The source's files that hold the weights in other forms.
     left_out: list[str]
 
@@ -82,9 +84,11 @@ def convert(
                     job.items(bar.update), config, not is_diffusers(model), job.float_linears
                 )
                 bar.update(bar.total - bar.n)
-    written = (x for x in target.iterdir() if x.suffix in (".safetensors", ".extras"))
-    size = sum(path.stat().st_size for path in written)
-    return Result(QuantizeReport.of(job.weights), sum(sizes), size, left_out)
+    plain, extras = (
+        sum(path.stat().st_size for path in target.glob(pattern))
+        for pattern in ("*.safetensors", "fp8_compile-*.extras")
+    )
+    return Result(QuantizeReport.of(job.weights), sum(sizes), plain + extras, extras, left_out)
 
 
 class _Job:

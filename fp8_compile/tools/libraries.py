@@ -4,6 +4,7 @@ from torch import nn
 
 from fp8_compile.checkpoints import configs, saving
 from fp8_compile.compat import hugging_face
+from fp8_compile.compat.modules import is_sharded
 from fp8_compile.model import freezing
 from fp8_compile.model.parameters import TABLES, slots_by_parameter
 from fp8_compile.model.quantize import restore_float
@@ -13,7 +14,7 @@ from fp8_compile.stored.base import StoredTensor, bytes_of
 def register() -> None:
     """Arrange the patches. No library is imported for them."""
     hugging_face.patch_save_pretrained(StoredTensor, saving.save_pretrained)
-    hugging_face.patch_memory_footprint(bytes_of)
+    hugging_face.patch_memory_footprint(StoredTensor, bytes_of)
     hugging_face.patch_diffusers_registry(
         configs.DIFFUSERS_QUANTIZATION["quant_method"], _diffusers_classes
     )
@@ -38,11 +39,14 @@ def _make_trainable(module: nn.Module) -> None:
 
 def _check_trainable(model: nn.Module) -> None:
     """Refuse to train only what `quantize_` happened to leave, such as the norms."""
-    slots = [tied[0] for tied in slots_by_parameter(model)]
+    # FSDP may hold a gathered FP8 weight in a module, and trains the float shards.
+    slots = [tied[0] for tied in slots_by_parameter(model) if not is_sharded(tied[0].module)]
     stored = [slot for slot in slots if isinstance(slot.get(), StoredTensor)]
     floats = [slot for slot in slots if not isinstance(slot.get(), StoredTensor)]
-    # A user who has frozen a float layer, as adding adapters does, has chosen what to train.
-    has_chosen = any(not (x.get().requires_grad or isinstance(x.module, TABLES)) for x in floats)
+    # A user who has added adapters or frozen a float layer has chosen what to train.
+    has_chosen = any(hasattr(module, "peft_config") for module in model.modules()) or any(
+        not (x.get().requires_grad or isinstance(x.module, TABLES)) for x in floats
+    )
     for slot in stored:
         if slot.get().requires_grad or (freezing.was_trainable(slot) and not has_chosen):
             raise ValueError(

@@ -64,6 +64,7 @@ def test_the_result_loads_as_what_quantize_gives(tmp_path, name, options, capsys
     assert sqnr(output(model, inputs), output(found, inputs)) > 35
     shown = capsys.readouterr()
     assert "100%" in shown.err and " kB before, and take " in shown.out
+    assert ("also written in float" in shown.out) == (name in ("gpt2", "gpt-oss"))
 
 
 def test_a_fused_weight_that_the_model_splits_keeps_its_key(tmp_path):

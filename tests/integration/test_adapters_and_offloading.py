@@ -106,6 +106,8 @@ def test_trainer_trains_adapters_and_a_dequantized_model(tmp_path):
     model, _ = tiny("llama", torch.float32)
     quantize_(model)
     adapted = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(r=2))
+    for name, weight in adapted.named_parameters():
+        weight.requires_grad_(name not in stored(adapted))
     trainer(adapted, tmp_path).train()
     assert (tmp_path / "checkpoint-1" / "adapter_model.safetensors").exists()
     dequantize_(model)

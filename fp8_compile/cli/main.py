@@ -23,8 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return runner.main(arguments[1:], "fp8-compile check")
     given = _parser().parse_args(arguments)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        # Shown at once, a warning would be lost in the progress bar's line.
+        with warnings.catch_warnings(record=True) as caught:
             _convert(given)
     except KeyboardInterrupt:
         _say("error", f"The run was stopped, and {given.out} holds no part of it.")
@@ -39,6 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         is_worded = isinstance(error, ValueError | OSError)
         _say("error", error if is_worded else f"{type(error).__name__}: {error}")
         return 1
+    for warning in caught:
+        _say("warning", warning.message)
     return 0
 
 

@@ -64,6 +64,7 @@ def test_the_result_loads_as_what_quantize_gives(tmp_path, name, options, capsys
     assert sqnr(output(model, inputs), output(found, inputs)) > 35
     shown = capsys.readouterr()
     assert "100%" in shown.err and " kB before, and take " in shown.out
+    assert ("\nfp8-compile: warning: vLLM" in shown.err) == (options == {"recipe": "blockwise"})
     assert ("also written in float" in shown.out) == (name in ("gpt2", "gpt-oss"))
 
 

@@ -61,7 +61,8 @@ def save_pretrained(model: Any, arguments: Mapping[str, Any]) -> None:
         return
     folder, size = folder_path(arguments["save_directory"]), arguments.get("max_shard_size")
     if isinstance(size, str):
-        size = importlib.import_module("accelerate.utils").convert_file_size_to_int(size)
+        library = "accelerate.utils" if is_diffusers(model) else "transformers.utils.hub"
+        size = importlib.import_module(library).convert_file_size_to_int(size)
     stem = DIFFUSERS_STEM if is_diffusers(model) else STEM
     _save(model, folder, stem, size or SHARD_BYTES, arguments.get("state_dict"))
     if arguments.get("push_to_hub"):

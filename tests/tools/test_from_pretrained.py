@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -316,3 +317,14 @@ def test_the_memory_footprint_counts_bytes_and_scales(name):
     before, report = model.get_memory_footprint(), quantize_(model)
     assert before - model.get_memory_footprint() == report.bytes_before - report.bytes_after > 0
     assert model.get_memory_footprint(return_buffers=False) == report.bytes_after
+
+
+def test_only_the_main_process_saves_and_pushes(tmp_path):
+    model, _ = tiny("mixtral")
+    quantize_(model)
+    model.push_to_hub = mock.Mock()
+    for is_main in (False, True):
+        settings = {"is_main_process": is_main, "push_to_hub": True, "private": True}
+        model.save_pretrained(tmp_path / "mine", **settings)
+        assert (tmp_path / "mine" / FILE).exists() == is_main
+    model.push_to_hub.assert_called_once_with("mine", private=True)

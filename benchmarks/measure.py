@@ -1,5 +1,6 @@
 """How the benchmarks measure."""
 
+import gc
 import statistics
 from collections.abc import Callable, Mapping
 
@@ -55,6 +56,7 @@ def mib_held_by(make: Step) -> float:
 
 
 def peak_mib(step: Step) -> float:
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step()

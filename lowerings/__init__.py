@@ -9,10 +9,14 @@ from typing import Any
 
 from fp8_compile.compat import inductor
 from fp8_compile.config import devices
-from fp8_compile.lowerings import embedding, experts, matmul, quantize
+from fp8_compile.lowerings import embedding, experts, head, matmul, quantize
 from fp8_compile.lowerings.common.launch import Lowering
 
-LOWERINGS = quantize.LOWERINGS | matmul.LOWERINGS | experts.LOWERINGS | embedding.LOWERINGS
+LOWERINGS = {
+    op: lowering
+    for folder in (quantize, matmul, experts, head, embedding)
+    for op, lowering in folder.LOWERINGS.items()
+}
 
 
 @functools.cache

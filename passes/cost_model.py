@@ -27,6 +27,8 @@ _GROUPED = 0.853
 _COPY_BYTES = 3
 # The speed of a matmul with precise accumulation, over that with fast accumulation.
 _PRECISE = 0.94
+# A fused head moves so many bytes for each element of its input, and takes the host so long.
+_HEAD_INPUT_BYTES, _HEAD_HOST = 40, 2000
 # The matmuls that read each tensor, and on which side.
 _READERS = {
     "input": (("output", "left"), ("grad_weight", "right")),
@@ -132,6 +134,23 @@ def expert_saving(
     copied = weights + rows * sum(lengths[role] for role in roles)
     saved = len(roles) * rows * n * k * (1 / rates.plain - 1 / (_GROUPED * rates.fp8))
     return saved - copied * _COPY_BYTES / rates.bytes
+
+
+def head_speedup(
+    tokens: int, n_words: int, width: int, size: int, grad_weight: bool | None, facts: Device
+) -> float:
+    """The gain from fusing a head with its loss.
+
+    `grad_weight` says whether that matmul is in FP8, and is None for a frozen weight.
+    """
+    rates, logits = facts.rates, tokens * n_words
+    plain, fp8 = logits * width * size / 2 / rates.plain, logits * (width + rates.fp8_terms)
+    fp8 /= rates.fp8 * _PRECISE
+    before = (2 + (grad_weight is not None)) * plain + 3 * size * logits / rates.bytes
+    after = plain + fp8 + {None: 0, True: fp8, False: plain}[grad_weight]
+    moved = (2 * size + 1 + {None: 0, True: 1, False: size}[grad_weight]) * logits
+    moved += (4 * size + 1) * n_words * width + _HEAD_INPUT_BYTES * tokens * width
+    return before / max(after + moved / rates.bytes, _HEAD_HOST)
 
 
 def is_quantized_in_each_call(op: WeightMatmul, options: Options) -> bool:

@@ -1,6 +1,6 @@
 """What an op family provides, and the selection that all families share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +11,8 @@ from fp8_compile.config.options import Options
 from fp8_compile.config.recipes import RECIPES, Matmul, Recipe, for_inference
 from fp8_compile.config.weight_format import Part
 from fp8_compile.model.graph_inputs import GraphInputs
+from fp8_compile.model.logits import Step
+from fp8_compile.ops.head.loss import Settings
 from fp8_compile.passes.graph.candidates import Candidate, Site
 from fp8_compile.report import GraphOp
 
@@ -58,6 +60,21 @@ class Family:
     rewrite: Callable[[fx.Graph, Sequence[Choice[Any]], "Context"], int]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Deferral:
+    """A head whose logits a graph no longer returns. It returns the head's input in their place."""
+
+    # By position among the graph's results, the steps that make that result out of the logits.
+    results: Mapping[int, Sequence[Step]]
+    # Positions among the graph's inputs.
+    weight: int
+    bias: int | None
+    is_transposed: bool
+    settings: Settings
+    # Where the loss is yet to come, the report's entries for a head that is fused and is not.
+    entries: tuple[GraphOp, GraphOp] | None
+
+
 @dataclass(kw_only=True)
 class Context:
     """All that the passes know besides the graph. It is plain data, and one compile shares it."""
@@ -71,6 +88,10 @@ class Context:
     in_sharded_module: bool = False
     # Whether the graph is one of the pieces into which DDP has cut a frame.
     is_split_by_ddp: bool = False
+    # Whether a head may wait for a loss that follows the graph, as it does under `enable`.
+    defers_logits: bool = False
+    # Whether the compiled graph may be saved, and run without the backend's wrappers.
+    is_serialized: bool = False
     # Whether the backend has turned on Inductor's `emulate_precision_casts`.
     emulates_casts: bool = False
     # Whether each rewritten op also runs in high precision, for `explain(accuracy=True)`.
@@ -78,8 +99,15 @@ class Context:
     # Each of these lists gets a copy of each partitioned graph.
     graph_lists: Sequence[list[fx.GraphModule]] = ()
 
+    # The steps on Dynamo's graph fill in these. `unfused_heads` has a reason for each name.
+    head_entries: list[GraphOp] = field(default_factory=list)
+    unfused_heads: dict[str, str] = field(default_factory=dict)
+    deferrals: list[Deferral] = field(default_factory=list)
+
     # The steps on the joint graph fill in the following.
     is_served: bool = False
+    # Whether `emulates_casts` has turned out to be needless.
+    drops_casts: bool = False
     # The inputs that get cached FP8 copies.
     cached: set[fx.Node] = field(default_factory=set)
     choices: dict[Family, list[Choice[Any]]] = field(default_factory=dict)
@@ -139,6 +167,8 @@ def _wanted_recipe(op: Candidate, context: Context) -> tuple[Recipe | None, str 
         options = replace(options, recipe=beside.pop()) if len(beside) == 1 else options
     role = op.role if op.role == selection.HEAD else inputs.roles.get(op.fqn, op.role)
     recipe, reason = selection.wanted(op.fqn, options, role)
+    if reason == selection.IS_HEAD and op.fqn in context.unfused_heads:
+        reason = selection.unfused_head(context.unfused_heads[op.fqn])
     if inputs.is_stored and not (is_asked or op.escapes_quantize or role == selection.HEAD):
         reason = reason or "it was left out when the model was stored in FP8; see recipe"
     return recipe, reason

@@ -30,6 +30,7 @@ from fp8_compile.passes.common.stored_weights import reuse_stored_bytes, share_d
 from fp8_compile.passes.embedding.merge_bags import merge_bags
 from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.weight_views import cacheable_inputs
+from fp8_compile.passes.head import fuse_heads
 from fp8_compile.passes.linear.merge_backward import merge_backward
 from fp8_compile.passes.linear.small_batch import small_batch
 
@@ -94,6 +95,7 @@ def record_graph(graph: fx.Graph, context: Context) -> int:
 
 STEPS = (
     Step(Stage.DYNAMO, decompose),
+    Step(Stage.DYNAMO, fuse_heads),
     Step(Stage.JOINT, user_passes),
     Step(Stage.JOINT, share_dequantizes),
     Step(Stage.JOINT, match),

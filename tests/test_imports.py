@@ -13,7 +13,7 @@ PASSES = [
     ["graph"],
     ["family"],
     ["cost_model", "token_counts"],
-    ["common", "linear", "experts", "embedding"],
+    ["common", "linear", "experts", "head", "embedding"],
     ["pipeline"],
 ]
 # Within `lowerings`, what any folder may build on.

@@ -61,16 +61,23 @@ def reported(compiled: Callable[..., Any], entries: Sequence[GraphOp]) -> Callab
         # Under DDP, Dynamo runs each piece of a graph on fake tensors while it compiles the next.
         if not _recorders or dynamo.is_compiling():
             return compiled(*inputs)
-        for recorder in list(_recorders):
-            for entry in entries:
-                recorder.note(entry, None if entry.weight is None else inputs[entry.weight])
-        outer, _thread.in_graph = getattr(_thread, "in_graph", False), True
-        try:
+        with running(entries, inputs):
             return compiled(*inputs)
-        finally:
-            _thread.in_graph = outer
 
     return run
+
+
+@contextmanager
+def running(entries: Sequence[GraphOp], inputs: Any) -> Iterator[None]:
+    """Record these ops, and none of the matmuls in the block. `inputs` holds their weights."""
+    for recorder in list(_recorders):
+        for entry in entries:
+            recorder.note(entry, None if entry.weight is None else inputs[entry.weight])
+    outer, _thread.in_graph = getattr(_thread, "in_graph", False), True
+    try:
+        yield
+    finally:
+        _thread.in_graph = outer
 
 
 def _note_matmul(left: Tensor, right: Tensor) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fp8_compile import lowerings
-from fp8_compile.backend import capture, diagnostics, graph_entries, weight_cache
+from fp8_compile.backend import capture, deferred_heads, diagnostics, graph_entries, weight_cache
 from fp8_compile.backend.cache_key import cache_key
 from fp8_compile.backend.inner_compile import InnerCompile
 from fp8_compile.compat import aot, dynamo, inductor, patches
@@ -47,9 +47,24 @@ class Backend(patches.TracedBackend):
 backend = Backend()
 
 
+class _LossBackend(Backend):
+    """For a loss that is fused with a head of an earlier graph, and has its recipe already."""
+
+    # Each model's head and each kind of loss is a version of one function.
+    least_versions = 64
+    splits_for_ddp = False
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Any:
+        return compile_graph(module, inputs, Options(recipe=None), in_region=True)
+
+
+_loss_backend = _LossBackend()
+
+
 def register() -> None:
     """Make the name known to Accelerate, and to torch where the package is not installed."""
     patches.patch_dynamo()
+    patches.patch_logging_once()
     patches.patch_accelerate()
     if "fp8" not in torch.compiler.list_backends(exclude_tags=()):
         dynamo.register_backend(backend, name="fp8")  # type: ignore[arg-type]
@@ -110,6 +125,8 @@ def compile_graph(
         in_autograd_function=in_autograd_function(),
         in_sharded_module=in_sharded_module(),
         is_split_by_ddp=dynamo.is_split_by_ddp(),
+        defers_logits=in_region,
+        is_serialized=dynamo.is_serialized(),
         emulates_casts=emulates_casts,
         measures_error=measures_error,
         graph_lists=[report.graphs for report in reports],
@@ -143,6 +160,10 @@ def compile_graph(
         graph_entries.save(entries_file, entries)
     diagnostics.warn_of_float_weights(entries, warned)
     compiled = capture.reported(compiled, entries)
+    if context.deferrals:
+        compiled = deferred_heads.with_logits(compiled, context.deferrals, _loss_backend)
+    if context.is_split_by_ddp:
+        compiled = deferred_heads.with_plain_inputs(compiled)
     has_gradients = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in inputs)
     if has_gradients and names.lasting and not compile_part.reads_cache:
         compiled = _dropping_copies(compiled, sorted(names.lasting))

@@ -19,8 +19,8 @@ class InnerCompile:
         self.context, self.reads_cache = context, False
 
     def __call__(self, part: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        is_idle = self.context.emulates_casts and precision_casts.is_dropped(part)
-        with inductor.inductor_config.patch({precision_casts.SETTING: False} if is_idle else {}):
+        settings = {precision_casts.SETTING: False} if self.context.drops_casts else {}
+        with inductor.inductor_config.patch(settings):
             return self._compile(part, inputs, **kwargs)
 
     def _compile(self, part: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:

@@ -110,7 +110,7 @@ def _entry(ways: Sequence[GraphOp], slot: Slot | None, names: Mapping[int, str])
     if region and not op.rewritten and op.kind == "linear":
         # Blocks that different patterns exclude share a graph, whose entry names only the first.
         reason = selection.wanted(op.fqn, region.compiler.options, region.role)[1]
-        return replace(op, reason=reason or op.reason)
+        return op if reason in (None, selection.IS_HEAD) else replace(op, reason=reason)
     return op
 
 

@@ -10,6 +10,7 @@ from torch import fx
 from torch._functorch import config as functorch_config
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
 
 __all__ = ["HigherOrderOperator", "OpOverload", "detect_fake_mode", "statically_known_true"]
@@ -17,6 +18,7 @@ EMBEDDING_BAGS = (
     torch.ops.aten._embedding_bag.default,
     torch.ops.aten._embedding_bag_forward_only.default,
 )
+assert_on_device = torch.ops.aten._assert_async.msg
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 PIN_MEMORY = torch.ops.aten._pin_memory.default
@@ -68,6 +70,12 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     given = dict(zip((x.name for x in schema), node.args, strict=False))
     return {x.name: x.default_value for x in schema} | given | node.kwargs
+
+
+def is_plain(x: torch.Tensor) -> bool:
+    """Whether a tensor, or the one that a fake tensor stands for, is dense and of no subclass."""
+    is_dense = x.layout is torch.strided and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return is_dense and type(x) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
 
 
 def is_attention(node: fx.Node) -> bool:

@@ -92,6 +92,11 @@ def as_backend_result(compiled: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
+def is_serialized() -> bool:
+    """Whether torch may save what AOTAutograd compiles, and later run it without our wrappers."""
+    return bool(_aot_compile_variables()) or dynamo_config.caching_precompile
+
+
 def guard_on_attribute(owner: str, name: str) -> None:
     """Have the frame compiled again for a module with another `module.<owner>.<name>`."""
     for module, source in _frame_modules():

@@ -26,6 +26,7 @@ FUSED_ATTENTION = torch._native_multi_head_attention
 FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
+without_torch_function = torch._C.DisableTorchFunctionSubclass
 call_vendor_scaled_mm = torch._scaled_mm
 # FSDP sets this attribute on each module whose weights it shards.
 SHARDED = "_is_fsdp_managed_module"

@@ -27,6 +27,8 @@ from torch._dynamo.eval_frame import (
     set_code_exec_strategy,
 )
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables.misc import LoggingLoggerVariable
 from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchSubclassWrapper
 from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
 from torch._higher_order_ops import triton_kernel_wrap
@@ -165,6 +167,23 @@ def patch_dynamo() -> None:
                 call.kwargs["options"] = dict(_copy_in_order(options))
 
     CatchErrorsWrapper.__init__ = initialize  # type: ignore[method-assign]
+
+
+def patch_logging_once() -> None:
+    """Have a logger's `warning_once` run while a frame is traced for us, and not break the graph.
+
+    transformers gives one between GPT-2's head and its loss, which could then not be fused.
+    """
+    original = LoggingLoggerVariable.call_method
+
+    def call_method(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        is_once = name in ("warning_once", "info_once") and not kwargs
+        if not (is_once and tracing_backend() and all(x.is_python_constant() for x in args)):
+            return original(self, tx, name, args, kwargs)
+        getattr(self.value, name)(*(x.as_python_constant() for x in args))
+        return ConstantVariable.create(None)
+
+    LoggingLoggerVariable.call_method = call_method  # type: ignore[method-assign]
 
 
 def _copy_in_order(value: Any) -> Any:

@@ -30,7 +30,7 @@ class Options:
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
     overrides: tuple[tuple[str, Recipe | None], ...] = ()
-    quantize_head: bool = False
+    quantize_head: bool | Literal["auto"] = "auto"
     # Glob to table format. One format for all tables is under the glob "*".
     embedding: tuple[tuple[str, str | None], ...] = ()
     force: bool = False
@@ -69,10 +69,10 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
         include=_globs("include", options.get("include")),
         exclude=_globs("exclude", options.get("exclude")) or (),
         overrides=_overrides(options.get("overrides")),
-        quantize_head=check_bool("quantize_head", options.get("quantize_head", False)),
+        quantize_head=_bool_or_auto("quantize_head", options),
         embedding=_embedding(options.get("embedding")),
         force=check_bool("force", options.get("force", False)),
-        cache_weights=_cache_weights(options.get("cache_weights", "auto")),
+        cache_weights=_bool_or_auto("cache_weights", options),
         inductor=inductor,
     )
 
@@ -93,12 +93,13 @@ def _embedding(given: object) -> tuple[tuple[str, str | None], ...]:
     return tuple((glob, format and format.lower()) for glob, format in by_glob.items())
 
 
-def _cache_weights(given: object) -> bool | Literal["auto"]:
+def _bool_or_auto(key: str, options: Mapping[str, Any]) -> bool | Literal["auto"]:
+    given = options.get(key, "auto")
     if isinstance(given, bool):
         return given
     if given != "auto":
         raise ValueError(
-            f"cache_weights must be 'auto', True or False, not {given!r}.{nearest(given, ['auto'])}"
+            f"{key} must be 'auto', True or False, not {given!r}.{nearest(given, ['auto'])}"
         )
     return "auto"
 

@@ -98,7 +98,7 @@ def _why_idle(
         return (
             None if set(covered) & names.tables else "it names no nn.Embedding or nn.EmbeddingBag."
         )
-    if not options.quantize_head and all(names.roles.get(fqn) == HEAD for fqn in covered):
+    if options.quantize_head is False and all(names.roles.get(fqn) == HEAD for fqn in covered):
         return "it names only the vocabulary head, which also needs quantize_head=True."
     if key == "overrides" and all(override_for(fqn, options) != glob for fqn in covered):
         return "earlier overrides cover all that it names, and the first match wins."

@@ -39,3 +39,17 @@ def define(
 def define_from(references: ModuleType, schema: str) -> Callable[[Callable[..., Any]], Any]:
     """Decorate a function that gives an op's result shapes. The op runs its namesake reference."""
     return lambda f: define(f.__name__, schema, getattr(references, f.__name__), f)
+
+
+def define_differentiable(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    """Decorate a function as an op that autograd and AOTAutograd see through.
+
+    Torch's cache of whole compiles takes a graph with such an op, and none with a plain function.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        _LIBRARY.define(function.__name__ + schema)
+        _LIBRARY.impl(function.__name__, function, "CompositeImplicitAutograd")
+        return getattr(torch.ops.fp8, function.__name__).default
+
+    return decorate

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from fp8_compile.backend.deferred_logits import DeferredLogits
 from fp8_compile.compat.modules import COMPILED, drop_own_compile
 from fp8_compile.config.options import Options, parse_options
 from fp8_compile.model import caveats, regions
@@ -97,9 +98,12 @@ def _compiled_step(model: Any, config: Any) -> Callable[..., Any]:
 
 
 def _compiled_loss(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run eagerly, the loss writes the logits out several times in float32."""
+    """Run eagerly, the loss writes the logits out several times in float32, unless it is fused."""
     losses = sys.modules["transformers.loss.loss_utils"].LOSS_MAPPING
     loss = losses.get(getattr(model, "loss_type", None), losses["ForCausalLM"])
     region = None if torch.compiler.is_compiling() else regions.region_of(model)
-    is_token_loss = loss is losses["ForCausalLM"]
-    return (region.compiler.function(loss) if region and is_token_loss else loss)(*args, **kwargs)
+    if not region or loss is not losses["ForCausalLM"]:
+        return loss(*args, **kwargs)
+    if any(isinstance(x, DeferredLogits) and x.can_fuse for x in (*args, *kwargs.values())):
+        return loss(*args, **kwargs)
+    return region.compiler.function(loss)(*args, **kwargs)

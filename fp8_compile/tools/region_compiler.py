@@ -153,7 +153,9 @@ class Compiler:
             name, region = names[id(module)], region_of(module)
             role = region.role if region else role
             is_overridden = selection.override_for(name, self.options) is not None
-            recipe = selection.wanted(name, self.options, role)[0]
+            # A head that is fused with its loss has the recipe of any other linear.
+            counted = None if role == selection.HEAD else role
+            recipe = selection.wanted(name, self.options, counted)[0]
             format = selection.wanted_format(name, self.options)[0]
             own = role, recipe, format, is_overridden, stored_marks(module)
             has_weights = next(module.parameters(recurse=False), None) is not None

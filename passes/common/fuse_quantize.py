@@ -29,6 +29,7 @@ from fp8_compile.passes.graph.nodes import (
     evaluate,
     is_always,
     is_column_sum,
+    is_derivative,
     results,
     unpack,
     unpadded,
@@ -41,9 +42,11 @@ from fp8_compile.passes.graph.pointwise_chain import (
     Op,
     Producers,
     follows_a_reduction,
+    has_costly_step,
     in_order,
     is_written,
     leaves,
+    matmuls_reading,
 )
 from fp8_compile.passes.graph.recompute import drop_unsaved_snapshots
 
@@ -103,7 +106,19 @@ class _Source:
             or any("columns" in argument(node, "over") for node in self.amaxes)
             or any(not _is_plain(node) for node in self.casts)
             or self.is_slow_to_produce
+            or self.is_better_read
         )
+
+    @property
+    def is_better_read(self) -> bool:
+        """Whether it is an activation's gradient that an adapter's matmuls need in memory anyway.
+
+        Inductor would load all that it is made of, and work it out, a second time for the cast.
+        """
+        if not (self.takes_one_read and is_derivative(self.casts[0])):
+            return False
+        readers = matmuls_reading(self.matrix)
+        return bool(readers) and has_costly_step(self.matrix, _COSTLY)
 
     @property
     def is_slow_to_produce(self) -> bool:

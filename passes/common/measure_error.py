@@ -29,7 +29,8 @@ def hold_originals(graph: fx.Graph, context: Context) -> int:
     """Keep the arguments of each op that will be rewritten, so that it can be run again later."""
     if not context.measures_error:
         return 0
-    for (_, choice), entry in zip(in_report_order(context), context.entries or (), strict=True):
+    # The entries of fused heads come last, and those compare their own results.
+    for (_, choice), entry in zip(in_report_order(context), context.entries or (), strict=False):
         for role, node in ((site.role, site.node) for site in choice.sites()):
             result = node if isinstance(value(node), Tensor) else results(node).get(0)
             if result is not None and result.users:

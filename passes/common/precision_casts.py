@@ -1,8 +1,9 @@
-"""Make the ops around FP8 round as they do eagerly, but only in graphs that use FP8.
+"""Make the ops around FP8 round as they do eagerly, but only where that keeps gradients equal.
 
 Where Inductor skips a bfloat16 rounding depends on what it fuses, and FP8 turns a change in the
-last bit into a whole step. A checkpointed block would be recomputed with other values. The setting
-must be on while the graph is traced, which is before anything is chosen.
+last bit into a whole step. A checkpointed block would be recomputed with other values. A served
+graph recomputes nothing, and the roundings can make its norms three times slower. The setting must
+be on while the graph is traced, which is before anything is chosen.
 """
 
 from torch import fx
@@ -10,7 +11,6 @@ from torch import fx
 from fp8_compile.compat import inductor
 from fp8_compile.config.options import Options
 from fp8_compile.passes.family import Context
-from fp8_compile.passes.graph.nodes import is_fp8_op
 
 SETTING = "emulate_precision_casts"
 
@@ -22,11 +22,10 @@ def is_for_fp8(options: Options) -> bool:
 
 
 def drop_idle_precision_casts(graph: fx.Graph, context: Context) -> int:
-    """Take the marks for rounding off a joint graph in which nothing was rewritten."""
-    if not context.emulates_casts or any(map(is_fp8_op, graph.nodes)):
+    """Take the marks for rounding off a joint graph that is served, or has no FP8 in forward."""
+    choices = (choice for own in context.choices.values() for choice in own)
+    is_at_stake = not context.is_served and any(x.recipe or x.format for x in choices)
+    context.drops_casts = context.emulates_casts and not is_at_stake
+    if not context.drops_casts:
         return 0
     return sum(bool(node.meta.pop(inductor.ROUNDS, None)) for node in graph.nodes)
-
-
-def is_dropped(part: fx.GraphModule) -> bool:
-    return not any(is_fp8_op(node) or node.meta.get(inductor.ROUNDS) for node in part.graph.nodes)

@@ -9,7 +9,7 @@ from fp8_compile.compat import aot
 from fp8_compile.config.recipes import ROLES
 from fp8_compile.model.graph_inputs import GraphInputs
 from fp8_compile.passes.family import Choice, Context
-from fp8_compile.passes.graph.candidates import Candidate
+from fp8_compile.passes.graph.candidates import Candidate, levels_up
 from fp8_compile.passes.graph.nodes import matrix_key
 from fp8_compile.report import GraphOp, OpReport
 
@@ -22,8 +22,9 @@ def list_ops(graph: fx.Graph, context: Context) -> int:
         index = _weight_input(op.weight, context.inputs)
         known = parts[kind, op.fqn, index]
         part = known.setdefault(matrix_key(op.weight)[0], len(known))
-        levels_up = None if index is None else _levels_up(op, index, context.inputs)
-        context.entries.append(GraphOp(_entry(kind, choice), index, levels_up, part))
+        levels = None if index is None else levels_up(op, context.inputs.weights[index])
+        context.entries.append(GraphOp(_entry(kind, choice), index, levels, part))
+    context.entries += context.head_entries
     return 0
 
 
@@ -62,9 +63,3 @@ def _weight_input(weight: fx.Node, inputs: GraphInputs) -> int | None:
         nodes += [x for x in node.all_input_nodes if x not in seen]
         seen.update(node.all_input_nodes)
     return None
-
-
-def _levels_up(op: Candidate, index: int, inputs: GraphInputs) -> int | None:
-    own = op.fqn.split(".") if op.fqn else []
-    owners = [x.split(".") if x else [] for x in inputs.weights[index].owners]
-    return min((len(x) - len(own) for x in owners if x[: len(own)] == own), default=None)

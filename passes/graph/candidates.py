@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from fp8_compile.config.weight_format import Scheme
+from fp8_compile.model.graph_inputs import Weight
 
 Size = int | torch.SymInt
 
@@ -72,3 +73,10 @@ class WeightMatmul(Candidate):
     is_ready: bool = False
     # Whether it could be: its weight is a view of a tensor that lasts from call to call.
     could_be_ready: bool = False
+
+
+def levels_up(op: Candidate, weight: Weight) -> int | None:
+    """How many trailing parts the name of a weight's module has beyond the name of its op."""
+    own = op.fqn.split(".") if op.fqn else []
+    owners = [x.split(".") if x else [] for x in weight.owners]
+    return min((len(x) - len(own) for x in owners if x[: len(own)] == own), default=None)

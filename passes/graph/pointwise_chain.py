@@ -156,6 +156,24 @@ def is_written(node: fx.Node) -> bool:
     return is_fp8_op(base) or _packet(base) in _LIBRARY_CALLS
 
 
+def matmuls_reading(node: fx.Node) -> list[fx.Node]:
+    """The matmuls in high precision that read a node, a view of it or its multiple."""
+    readers = list(_readers(_base(node)))
+    multiples = [x for x in readers if _packet(x) is aten.mul and len(x.all_input_nodes) == 1]
+    return [x for x in (*readers, *(y for x in multiples for y in _readers(x))) if is_matmul(x)]
+
+
+def has_costly_step(node: fx.Node, names: Collection[str]) -> bool:
+    """Whether one of these is among the pointwise ops that lead up to a node."""
+    steps = [_base(node)]
+    for step in steps:
+        if is_pointwise(step) and len(steps) <= _MOST_OPS:
+            if _packet(step).__name__ in names:
+                return True
+            steps += [x for x in dict.fromkeys(map(_base, step.all_input_nodes)) if x not in steps]
+    return False
+
+
 def in_order(roots: Sequence[Expression]) -> list[Expression]:
     """Each part of the expressions once, after its arguments."""
     found: dict[Expression, None] = {}

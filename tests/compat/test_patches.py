@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import fp8, mlp, randn
+from helpers import compiles, fp8, mlp, randn
 from torch import nn
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
@@ -50,6 +50,22 @@ def test_dynamo_reads_options_only_at_the_first_call():
     options["recipe"] = "tensorwise"
     compiled(torch.ones(1))
     assert backend.options == [{"recipe": "tensorwise"}]
+
+
+def test_dynamo_breaks_the_graph_at_a_warning_that_is_given_once(monkeypatch):
+    logger = pytest.importorskip("transformers").logging.get_logger("users")
+    monkeypatch.setattr(logger, "handle", (records := []).append)
+
+    def function(x):
+        y = x + 1
+        logger.warning_once("Said once.")
+        return y + 1
+
+    fp8_graphs, backend = compiles(), OtherBackend()
+    assert fp8(function)(torch.ones(1)) == 3 and compiles() == fp8_graphs + 1
+    assert [record.msg for record in records] == ["Said once."]
+    torch.compile(function, backend=backend)(torch.ones(1))
+    assert backend.calls == 2
 
 
 def test_dynamo_shares_code_between_options_in_another_order():

@@ -61,7 +61,7 @@ def test_the_first_override_wins():
     [
         ({"exclude": "layer.0"}, "exclude pattern 'layer.0' has no effect.*layers.0.up"),
         ({"include": ["layers", "*.weight"]}, r"include pattern '\*.weight'"),
-        ({"include": ["layers", "lm_head"]}, "quantize_head"),
+        ({"include": ["layers", "lm_head"], "quantize_head": False}, "quantize_head"),
         ({"overrides": {"layers": None, "*.up": "rowwise"}}, "first match wins"),
         ({"overrides": {"*.up": "rowwise"}, "exclude": "layers"}, "leave out all"),
     ],

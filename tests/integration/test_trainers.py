@@ -85,7 +85,7 @@ def test_the_hugging_face_trainer(quick_device, tmp_path):
         losses.append(trainer.evaluate()["eval_loss"])
 
     exact, got, report = updates(job, model)
-    assert [op.matmuls for op in report.ops if op.rewritten] == [ROLES] * 7
+    assert [op.matmuls for op in report.ops if op.rewritten] == [*[ROLES] * 7, ROLES[1:]]
     assert rewritten(report)[0] == "model.layers.0.self_attn.q_proj"
     assert_fp8_noise(exact, got, least=18)
     assert losses[2:] == pytest.approx(losses[:2], rel=2e-3) and losses[1] < losses[0]
@@ -98,7 +98,7 @@ def test_peft(quick_device, tmp_path):
     model = get_peft_model(llama(), config)
     exact, got, report = updates(trainer_job(tmp_path, quick_device)[0], model)
     matmuls = {op.fqn.partition("layers.0.")[2]: op.matmuls for op in report.ops if op.rewritten}
-    assert len(matmuls) == 9 and matmuls["self_attn.q_proj.lora_B.default"] == ROLES
+    assert len(matmuls) == 10 and matmuls["self_attn.q_proj.lora_B.default"] == ROLES
     assert matmuls["mlp.down_proj"] == ("output", "grad_input")
     assert_fp8_noise(exact, got, least=16)
 

@@ -311,7 +311,7 @@ def test_lora_trains_on_top(quick_device, adapter_first):
             optimizer.zero_grad()
             losses.append(loss.item())
     assert losses[-1] < losses[0] - 0.3
-    assert len(rewritten(report)) == 7 * adapter_first
+    assert len(rewritten(report)) == 8 * adapter_first
 
 
 def with_scheme(layer, input_scale=None, **scheme):

@@ -31,6 +31,7 @@ from triton.runtime import interpreter
 
 from fp8_compile.config import devices
 from fp8_compile.config.weight_format import PLAIN_FP8, Format
+from fp8_compile.lowerings.head import softmax
 from fp8_compile.lowerings.matmul import blockwise, small_batch
 from fp8_compile.ops import linear_reference as reference
 
@@ -444,8 +445,10 @@ def simulate(name, run=True):
                 "_scaled_mm",
                 functools.partial(_vendor_scaled_mm, gpu),
             ),
-            (blockwise, "call_vendor_scaled_mm", functools.partial(_vendor_scaled_mm, gpu)),
-            (small_batch, "call_vendor_scaled_mm", functools.partial(_vendor_scaled_mm, gpu)),
+            *(
+                (caller, "call_vendor_scaled_mm", functools.partial(_vendor_scaled_mm, gpu))
+                for caller in (blockwise, small_batch, softmax)
+            ),
             (blockwise, "_launch_on_hopper", hopper),
             (triton.JITFunction, "run", lambda *args, **kw: _launch_directly(gpu, *args, **kw)),
             *((triton_heuristics, kind, heuristic(kind)) for kind in _HEURISTICS),

@@ -1,0 +1,214 @@
+"""`DeferredLogits`: a head's logits, which are computed only if something reads them.
+
+They have a real place in autograd's graph, so any use gives the usual values and gradients. Casts,
+views, scales and a cap only add a step. A cross-entropy then runs fused with the head.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from fp8_compile.compat import dynamo
+from fp8_compile.compat.modules import (
+    make_wrapper_subclass,
+    tree_map_only,
+    untraced,
+    without_torch_function,
+)
+from fp8_compile.model.logits import LOSSES, STEPS, Logits, Loss, Step, name_of
+
+# These go around torch's dispatcher, to a tensor's memory or its class.
+_NEED_MEMORY = (
+    *("data_ptr", "untyped_storage", "storage", "numpy", "tolist", "array", "dlpack", "repr"),
+    *("reduce_ex", "deepcopy", "format", "share_memory", "record_stream"),
+)
+# After these, a loss must send its gradient through the logits.
+_WATCH_GRADIENT = ("register_hook", "retain_grad")
+
+
+class _Values:
+    """A tensor that is made when it is first asked for.
+
+    It is apart from its `DeferredLogits`, which autograd may save: they would never be freed.
+    """
+
+    def __init__(self, make: Callable[[], Tensor]) -> None:
+        self._make: Callable[[], Tensor] | None = make
+
+    def get(self) -> Tensor:
+        if self._make is not None:
+            self._tensor, self._make = self._make(), None
+        return self._tensor
+
+
+@dataclass(eq=False)
+class Source:
+    """One call of a head. Its tensors are copies, so no later write can change the logits."""
+
+    # The input, the weight and the bias or None. It is empty once the logits are computed.
+    operands: Sequence[Any]
+    # Computes the logits from the operands.
+    linear: Callable[..., Tensor]
+    # Takes the operands and a `Loss`, if a loss may still be fused.
+    fused_loss: Callable[..., Tensor] | None
+    waiting: list[weakref.ref[_Values]] = field(default_factory=list)
+
+    def compute(self) -> None:
+        """Compute all that is made of the logits, before anything can write to one of them."""
+        if self.operands:
+            as_given = torch.autocast(self.operands[0].device.type, enabled=False)
+            with untraced(), torch.inference_mode(False), torch.no_grad(), as_given:
+                for values in filter(None, [reference() for reference in self.waiting]):
+                    values.get()
+            self.operands, self.fused_loss = (), None
+
+
+class DeferredLogits(Tensor):
+    source: Source
+    # How it is made of the head's result, or None if a loss could not take it.
+    form: Logits | None
+    _lazy: _Values
+
+    @staticmethod
+    def __new__(
+        cls, like: Tensor, device: torch.device, source: Source, make: Callable[[], Tensor]
+    ) -> "DeferredLogits":
+        geometry = like.shape, like.stride(), like.storage_offset()
+        with torch.inference_mode(False):
+            self = make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device=device)
+        self.source, self.form, self._lazy = source, None, _Values(make)
+        source.waiting.append(weakref.ref(self._lazy))
+        return self
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    @property
+    def computed(self) -> Tensor:
+        """The values, outside of autograd."""
+        self.source.compute()
+        return self._lazy.get()
+
+    @property
+    def can_fuse(self) -> bool:
+        return bool(self.source.fused_loss and self.form)
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["computed"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], *_: Any) -> "DeferredLogits":
+        values = parts["computed"]
+        return DeferredLogits(values, values.device, Source((), F.linear, None), lambda: values)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with without_torch_function():
+            if is_compiling():
+                return func(*args, **(kwargs or {}))
+            return _call(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _dispatch(op, args, kwargs or {})
+
+
+def defer(source: Source) -> Tensor:
+    return _Linear.apply(source, *source.operands)
+
+
+def as_plain(x: DeferredLogits) -> Tensor:
+    """The same values and gradient in a plain tensor."""
+    return _Plain.apply(x)
+
+
+@torch.compiler.disable
+def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    self, name = args[0] if args else None, name_of(func)
+    if not isinstance(self, DeferredLogits) or dynamo.is_compiling():
+        return func(*args, **kwargs)
+    if func in LOSSES and (loss := _fused_loss(self, Step(func, args[1:], kwargs))) is not None:
+        return loss
+    if name in _WATCH_GRADIENT:
+        self.source.fused_loss = None
+    return func(as_plain(self) if name in _NEED_MEMORY else self, *args[1:], **kwargs)
+
+
+def _fused_loss(logits: DeferredLogits, call: Step) -> Tensor | None:
+    fused_loss, form = logits.source.fused_loss, logits.form
+    if not (fused_loss and form and torch.is_grad_enabled()):
+        return None
+    if not isinstance(loss := form.into(call), Loss):
+        return None
+    x, *parameters = logits.source.operands
+    for step in form.slices:
+        x = step(x)
+    result = fused_loss(x, *parameters, loss)
+    return result if torch.is_autocast_enabled(x.device.type) else result.to(logits.dtype)
+
+
+@torch.compiler.disable
+def _dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    self, step = args[0] if args else None, Step(op, args[1:], kwargs)
+    is_waiting = isinstance(self, DeferredLogits) and self.source.operands
+    if not (is_waiting and name_of(op) in (*STEPS, "detach") and _reads_only(step, args[0])):
+        args, kwargs = tree_map_only(DeferredLogits, lambda x: x.computed, (args, kwargs))
+        return op(*args, **kwargs)
+    assert isinstance(self, DeferredLogits)
+    memory, values = torch.empty(2**56, dtype=self.dtype, device="meta"), self._lazy
+    like = memory.as_strided(self.shape, self.stride(), self.storage_offset())
+    like = op(like, *step.args, **{key: x for key, x in kwargs.items() if key != "device"})
+    result = DeferredLogits(like, self.device, self.source, lambda: step(values.get()))
+    # Gradients are off inside an `autograd.Function`, whose backward a fused loss would skip.
+    if self.form and torch.is_grad_enabled():
+        result.form = self.form.after(step, result)
+    return result
+
+
+def _reads_only(step: Step, x: Tensor) -> bool:
+    """Whether a step writes to nothing, reads no other tensor, and stays on the device."""
+    if step.target.overloadpacket.__name__.endswith("_"):
+        return False
+    is_here = step.kwargs.get("device", x.device) == x.device
+    return is_here and not any(isinstance(y, Tensor) for y in (*step.args, *step.kwargs.values()))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Source, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        like = torch.empty(*x.shape[:-1], len(weight), dtype=x.dtype, device="meta")
+        logits = DeferredLogits(like, x.device, source, partial(source.linear, x, weight, bias))
+        logits.form = Logits(like.shape, x.device)
+        return logits
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (_, *needs), rows = (
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+            grad.flatten(0, -2),
+        )
+        return (
+            None,
+            grad @ weight if needs[0] else None,
+            rows.T @ x.flatten(0, -2) if needs[1] else None,
+            rows.sum(0) if needs[2] else None,
+        )
+
+
+class _Plain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: DeferredLogits) -> Tensor:
+        return x.computed.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad

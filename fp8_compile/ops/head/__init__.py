@@ -1,0 +1,1 @@
+"""A vocabulary head and its cross-entropy, as one op."""

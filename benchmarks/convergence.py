@@ -1,4 +1,4 @@
-"""Train one Llama on real text in bf16, with two seeds, and under each FP8 training recipe.
+"""Train one Llama on real text in bf16 and under each FP8 training recipe, with several seeds.
 
 python -m benchmarks.convergence --json convergence.json [--text reviews.csv]
 python -m benchmarks.convergence_plot convergence.json convergence.svg
@@ -8,6 +8,7 @@ import argparse
 import math
 import multiprocessing
 import os
+import statistics
 import sys
 import time
 import traceback
@@ -60,7 +61,7 @@ class Run(NamedTuple):
     seed: int
 
     def __str__(self) -> str:
-        return f"{BF16} seed {self.seed}" if self.recipe == BF16 else self.recipe
+        return f"{self.recipe} seed {self.seed}"
 
 
 def training_recipes(device: torch.device) -> list[str]:
@@ -88,12 +89,13 @@ def make_model(size: Size) -> Any:
 def compiled_loss(model: Any, recipe: str, length: int) -> Callable[[Tensor], Tensor]:
     """All blocks share one compile. They are called from here: `model.forward` has a host sync."""
     body, device = model.model, model.device
-    fp8 = {"backend": "fp8", "options": {"recipe": recipe, "force": True}}
+    fp8: Any = {"backend": "fp8", "options": {"recipe": recipe, "force": True}}
+    settings = {"fullgraph": True, **({} if recipe == BF16 else fp8)}
     for layer in body.layers:
-        layer.compile(fullgraph=True, **({} if recipe == BF16 else fp8))
+        layer.compile(**settings)
     rotation = body.rotary_emb(body.norm.weight, torch.arange(length, device=device)[None])
 
-    @torch.compile(fullgraph=True)
+    @torch.compile(**settings)
     def head(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = model.lm_head(body.norm(hidden))
         return F.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
@@ -135,8 +137,8 @@ def train(
     with fp8_compile.capture() as report:
         loss_of(batches[0]).backward()
     optimizer.zero_grad()
-    if run.recipe != BF16 and sum(op.rewritten for op in report.ops) != 7 * size.layers:
-        raise RuntimeError(f"{run} does not run all of a block's linears in FP8:\n{report}")
+    if run.recipe != BF16 and sum(op.rewritten for op in report.ops) != 7 * size.layers + 1:
+        raise RuntimeError(f"{run} does not run all of its linears in FP8:\n{report}")
 
     losses, held_out_losses = [], {}
     stops = {math.ceil(size.steps * (n + 1) / EVALUATIONS) for n in range(EVALUATIONS)}
@@ -160,7 +162,7 @@ def train(
         **run._asdict(),
         "parameters": sum(p.numel() for p in parameters),
         "size": size._asdict(),
-        "fp8_matmuls_per_block": sum(len(op.matmuls) for op in report.ops) // size.layers,
+        "fp8_matmuls": sum(len(op.matmuls) for op in report.ops),
         "seconds": round(seconds, 1),
         "held_out_steps": list(held_out_losses),
         "held_out_losses": [round(loss.item(), 5) for loss in held_out_losses.values()],
@@ -169,11 +171,18 @@ def train(
 
 
 def table(results: list[dict[str, Any]]) -> str:
-    """The first result is the baseline."""
-    final = {result["name"]: result["held_out_losses"][-1] for result in results}
-    first, baseline = next(iter(final.items()))
-    rows = (f"{name:22}{loss:14.4f}{loss / baseline - 1:+22.2%}" for name, loss in final.items())
-    return "\n".join([f"{'':22}{'held-out loss':>14}{'against ' + first:>22}", *rows])
+    """Each recipe's final held-out loss over its seeds. The first recipe is the baseline."""
+    final: dict[str, list[float]] = {}
+    for result in results:
+        final.setdefault(result["recipe"], []).append(result["held_out_losses"][-1])
+    baseline = statistics.mean(final[first := results[0]["recipe"]])
+    rows = (
+        f"{name:22}{min(own):9.4f}{max(own):9.4f}{mean:9.4f}{mean / baseline - 1:+16.2%}"
+        for name, own in final.items()
+        for mean in [statistics.mean(own)]
+    )
+    header = f"{'held-out loss':22}{'lowest':>9}{'highest':>9}{'mean':>9}{'against ' + first:>16}"
+    return "\n".join([header, *rows])
 
 
 def main() -> None:
@@ -188,6 +197,7 @@ def main() -> None:
     )
     trainable = training_recipes(torch.device("cpu"))
     parser.add_argument("--recipes", nargs="*", choices=trainable, help="default: the card's own")
+    parser.add_argument("--seeds", type=command.positive, default=3, help="runs of each recipe")
     parser.add_argument("--jobs", type=int, help="runs that compile at once; default: by the cores")
     args = command.parse(parser, needs_gpu=False, peer=None)
     for name in ("steps", "jobs"):
@@ -200,7 +210,9 @@ def main() -> None:
         args.recipes = training_recipes(torch.device(device))
         if emulated := [name for name in trainable if name not in args.recipes]:
             print(f"Left out, since this card only emulates them: {', '.join(emulated)}")
-    runs = [Run(BF16, 0), Run(BF16, 1), *(Run(name, 0) for name in dict.fromkeys(args.recipes))]
+    runs = [
+        Run(x, seed) for x in dict.fromkeys([BF16, *args.recipes]) for seed in range(args.seeds)
+    ]
 
     try:
         corpus = make_corpus(

@@ -17,12 +17,12 @@ def draw(gpu: str, results: list[dict[str, Any]]) -> Figure:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     losses, gaps = figure.subplots(1, 2, sharex=True)
     first = results[0]
+    recipes = list(dict.fromkeys(x["recipe"] for x in results))
     for result in results:
         steps, curve = result["held_out_steps"], result["held_out_losses"]
         gap = [a / b - 1 for a, b in zip(curve, first["held_out_losses"], strict=True)]
-        style: dict[str, Any] = {}
-        if result["recipe"] == "bf16":
-            style = {"color": "black", "linestyle": "--" if result["seed"] else "-"}
+        color = "black" if result["recipe"] == "bf16" else f"C{recipes.index(result['recipe'])}"
+        style: dict[str, Any] = {"color": color, "linestyle": ("-", "--", ":")[result["seed"] % 3]}
         losses.plot(steps, curve, label=f"{result['name']}: {curve[-1]:.4f}", lw=1.2, **style)
         gaps.plot(steps, gap, lw=1.2, **style)
     losses.set(xlabel="step", ylabel="held-out loss")

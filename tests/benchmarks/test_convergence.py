@@ -54,7 +54,7 @@ def test_a_recipe_follows_the_bf16_run_of_its_seed(no_codegen, tmp_path):
 
     def only_fp8(function=None, **settings):
         if function is None:
-            return lambda function: function
+            return lambda function: only_fp8(function, **settings)
         return compile(function, **settings) if settings.get("backend") == "fp8" else function
 
     with mock.patch.object(torch, "compile", only_fp8):
@@ -62,7 +62,7 @@ def test_a_recipe_follows_the_bf16_run_of_its_seed(no_codegen, tmp_path):
             convergence.train(run, size, corpus, "cpu", nullcontext())
             for run in (Run("bf16", 0), Run("bf16", 1), Run("rowwise", 0))
         )
-    assert (bf16["fp8_matmuls_per_block"], fp8["fp8_matmuls_per_block"]) == (0, 21)
+    assert (bf16["fp8_matmuls"], fp8["fp8_matmuls"]) == (0, 2 * 21 + 2)
     assert bf16["losses"] != fp8["losses"] == pytest.approx(bf16["losses"], rel=0.004)
     assert other["losses"] != pytest.approx(bf16["losses"], rel=0.004)
     assert fp8["held_out_losses"][-1] < fp8["held_out_losses"][0] - 0.3

@@ -64,10 +64,38 @@ def test_ddp_keeps_names_in_the_pieces_of_a_split_graph(mesh):
         assert_same(expected, step(model, own_batch(mesh, 512)))
     assert len(report.graphs) > 2
     assert rewritten(report) == ["layers.0.up", "layers.0.down", "layers.1.down"]
-    assert reasons(report) == {
-        "layers.1.up": "excluded by 'layers.1.up'",
-        "output": "it is the vocabulary head; see quantize_head",
-    }
+    assert reasons(report) == {"layers.1.up": "excluded by 'layers.1.up'", "output": mock.ANY}
+
+
+class WithLoss(Net):
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        logits = self.output(x)
+        target = torch.arange(32, device=x.device) % 24
+        return F.cross_entropy(logits.flatten(0, 1), target), logits
+
+
+@on_ranks("gloo", NCCL)
+def test_a_fused_head_under_ddp_and_fsdp(mesh):
+    def net():
+        return WithLoss(512, 512).to(mesh.device_type)
+
+    def gradients(model, ranks):
+        with fp8_compile.capture() as report:
+            for rank in ranks:
+                loss, logits = model(batch(rank, mesh.device_type, 512))
+                (loss / len(ranks)).backward()
+        assert "output" in rewritten(report) and logits.isfinite().all(), report
+        return [whole(x.grad) for x in model.parameters()]
+
+    expected = gradients(fp8(net()), range(mesh.size()))
+    for model in (
+        fp8(DistributedDataParallel(net(), bucket_cap_mb=1)),
+        DistributedDataParallel(fp8_compile.enable(net(), options()), find_unused_parameters=True),
+        shard(fp8_compile.enable(net(), options()), mesh),
+    ):
+        assert min(map(sqnr, expected, gradients(model, [mesh.get_local_rank()]))) > 40
 
 
 def enabled_step(model, x):
@@ -373,6 +401,6 @@ def test_the_example_resumes_as_if_it_had_not_stopped(mesh, tmp_path):
 
     straight, _, resumed = printed(4, None), printed(2, tmp_path), printed(2, tmp_path)
     if mesh.get_local_rank() == 0:
-        assert straight[-1] == "7 of 8 ops run in FP8."
+        assert straight[-1] == "8 of 8 ops run in FP8."
         assert resumed[0] == straight[1] and resumed[0].startswith("step    3")
         assert float(straight[1].split()[-1]) < float(straight[0].split()[-1])

@@ -19,6 +19,7 @@ from torch import nn
 import fp8_compile
 from fp8_compile import enable
 from fp8_compile.backend import eager_linears
+from fp8_compile.config.selection import FUSED_HEAD
 
 FORCE = {"force": True}
 WORDS = [f"w{number}" for number in range(80)]
@@ -52,13 +53,13 @@ def arguments(folder, device):
 
 
 def assert_all_in_fp8(job, linears, heads=1):
-    """`job` runs no linear eagerly, and the report agrees that all but the heads are in FP8."""
+    """`job` runs no linear eagerly, and the report agrees that no more than the heads are left."""
     with fp8_compile.capture() as report:
         calls = profiled(job)
     assert calls["aten::linear"] == 0
     assert any(name.startswith(("fp8::", "triton_", "fp8_", "aten::_scaled_mm")) for name in calls)
     assert len(rewritten(report)) == linears and len(report.ops) <= linears + heads, report
-    assert all(op.reason is None for op in report.ops if op.rewritten), report
+    assert all(op.reason in (None, FUSED_HEAD) for op in report.ops if op.rewritten), report
     assert all(name.endswith("lm_head") for name in reasons(report)), report
     return report
 
@@ -75,7 +76,7 @@ def test_trainer_with_saving_and_resuming(quick_device, tmp_path):
         hf.Trainer(model, hf.TrainingArguments(**given), train_dataset=rows).train(**kwargs)
 
     model, resumed = enable(llama(), FORCE), enable(llama(), FORCE)
-    assert_all_in_fp8(lambda: train(model), 14)
+    assert_all_in_fp8(lambda: train(model), 15)
     train(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
     torch.testing.assert_close(resumed.state_dict(), model.state_dict())
     loaded = hf.LlamaForCausalLM.from_pretrained(tmp_path / "checkpoint-2").to(quick_device)
@@ -115,7 +116,7 @@ def test_the_example_that_fine_tunes_a_chat_model(no_codegen, tmp_path, monkeypa
 def test_the_trainers_own_compile_takes_the_backends_name(no_codegen, tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "no")
     given = hf.TrainingArguments(**arguments(tmp_path, "cpu"), torch_compile_backend="fp8")
-    assert_all_in_fp8(hf.Trainer(llama(1), given, train_dataset=ROWS).train, 7)
+    assert_all_in_fp8(hf.Trainer(llama(1), given, train_dataset=ROWS).train, 8)
 
 
 def generate(model, **kwargs):
@@ -131,7 +132,7 @@ def test_peft_trains_and_generates(quick_device):
     model = get_peft_model(llama(), LoraConfig(r=16, task_type="CAUSAL_LM")).to(quick_device)
     enable(model, FORCE)
     ids = IDS.to(quick_device)
-    report = assert_all_in_fp8(lambda: model(ids, labels=ids).loss.backward(), 22)
+    report = assert_all_in_fp8(lambda: model(ids, labels=ids).loss.backward(), 23)
     assert rewritten(report)[0] == "base_model.model.model.layers.0.self_attn.q_proj.base_layer"
     assert_all_in_fp8(lambda: generate(model.eval()), 22)
 

@@ -2,7 +2,8 @@
 
 python -m benchmarks.experts [--cases ...] [--recipes ...] [--profile] [--json FILE]
 
-They are rewritten with `force`, and served under CUDA graphs.
+They are rewritten with `force`, and served under CUDA graphs. A routed case also sorts the tokens
+by expert and adds up each token's results, as transformers does.
 """
 
 import argparse
@@ -27,6 +28,8 @@ class Case(NamedTuple):
     # Tokens times the experts that each goes to.
     rows: int
     trains: bool
+    # If it is routed, the experts that each token goes to.
+    picks: int = 0
 
 
 CASES = {
@@ -34,11 +37,12 @@ CASES = {
     # One GPU's share of the 256 experts.
     "deepseek-train": Case(8, 7168, 2048, 65536, trains=True),
     "qwen3-30b-train": Case(128, 2048, 768, 131072, trains=True),
+    "qwen3-30b-routed": Case(128, 2048, 768, 131072, trains=True, picks=8),
     "mixtral-prefill": Case(8, 4096, 14336, 16384, trains=False),
     "mixtral-decode": Case(8, 4096, 14336, 32, trains=False),
     "qwen3-30b-decode": Case(128, 2048, 768, 128, trains=False),
 }
-DEFAULT_CASES = ("mixtral-train", "mixtral-prefill", "qwen3-30b-decode")
+DEFAULT_CASES = ("mixtral-train", "qwen3-30b-routed", "mixtral-prefill", "qwen3-30b-decode")
 
 
 @dataclass
@@ -65,22 +69,42 @@ class Experts(nn.Module):
         return F.grouped_mm(F.silu(gate) * up, self.down.mT, offs=ends)
 
 
+class RoutedExperts(Experts):
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        self.gates = nn.Parameter(torch.rand(case.rows // case.picks, case.picks).bfloat16())
+
+    def forward(self, x: Tensor, picks: Tensor) -> Tensor:
+        experts, order = picks.flatten().sort()
+        counts = torch.histc(experts.float(), len(self.down), 0, len(self.down) - 1)
+        rows = super().forward(x[order // picks.size(1)], counts.cumsum(0, dtype=torch.int32))
+        rows = torch.empty_like(rows).index_copy_(0, order, rows)
+        return (rows.view(*picks.shape, -1) * self.gates.unsqueeze(-1)).sum(1)
+
+
 def compare(name: str, recipes: Sequence[str], profile: bool, device: str = "cuda") -> list[Result]:
     case = CASES[name]
     torch.compiler.reset()
     torch.manual_seed(0)
     with torch.device(device):
-        model = Experts(case)
-        x = torch.randn(case.rows, case.width, dtype=torch.bfloat16, requires_grad=True)
+        model, tokens = (
+            (RoutedExperts if case.picks else Experts)(case),
+            case.rows // (case.picks or 1),
+        )
+        x = torch.randn(tokens, case.width, dtype=torch.bfloat16, requires_grad=True)
         grad_output = torch.randn_like(x)
         # The busiest expert gets about three times the tokens of the idlest.
-        picks = torch.multinomial(0.5 + torch.rand(case.experts), case.rows, replacement=True)
-        ends = picks.bincount(minlength=case.experts).cumsum(0, dtype=torch.int32)
+        shares = 0.5 + torch.rand(case.experts)
+        if case.picks:
+            routing = torch.multinomial(shares.expand(tokens, -1), case.picks)
+        else:
+            picks = torch.multinomial(shares, case.rows, replacement=True)
+            routing = picks.bincount(minlength=case.experts).cumsum(0, dtype=torch.int32)
 
     def step(compiled: nn.Module) -> list[Tensor]:
         with torch.set_grad_enabled(case.trains):
-            output = compiled(x, ends)
-        leaves = x, model.gate_up, model.down
+            output = compiled(x, routing)
+        leaves = x, *model.parameters()
         return [output, *(torch.autograd.grad(output, leaves, grad_output) if case.trains else ())]
 
     def samples(results: list[Tensor]) -> list[Tensor]:

@@ -7,8 +7,9 @@ from typing import NamedTuple, TypeVar
 
 from fp8_compile.config.devices import Device, fits_one_read
 from fp8_compile.config.options import Options
-from fp8_compile.config.recipes import Matmul, Operand, block_of, fast_k
+from fp8_compile.config.recipes import SHORT_K, Matmul, Operand, block_of, fast_k
 from fp8_compile.config.weight_format import format_of
+from fp8_compile.ops.experts_reference import TILE
 from fp8_compile.passes.family import Choice
 from fp8_compile.passes.graph.candidates import WeightMatmul
 
@@ -21,10 +22,11 @@ QUANTIZE_FIRST = (
 
 W = TypeVar("W", bound=WeightMatmul)
 
-# The speed that a grouped matmul is taken to have, over that of a dense one.
-_GROUPED = 0.853
-# Bytes that are moved for each element of an expert's FP8 copy, its amax included.
-_COPY_BYTES = 3
+# The speed of a grouped matmul over that of a dense one: in high precision, in FP8, and in FP8 when
+# it adds up short runs of a long sum.
+_GROUPED_PLAIN, _GROUPED_FP8, _GROUPED_RUNS = 0.88, 0.96, 0.72
+# The passes over a product that are spared if a gather takes its rows back to their tokens.
+_ROUTED = 1.5
 # The speed of a matmul with precise accumulation, over that with fast accumulation.
 _PRECISE = 0.94
 # A fused head moves so many bytes for each element of its input, and takes the host so long.
@@ -125,15 +127,33 @@ def beside(rest: Rest, facts: Device) -> Time:
     return Time(gpu, rates.host_call + rest.kernels * rates.host_other)
 
 
-def expert_saving(
-    roles: Collection[str], rows: float, n: int, k: int, is_ready: bool, facts: Device
-) -> float:
-    """The GPU time that FP8 saves for one [n, k] expert with so many rows, less its quantizing."""
-    rates, lengths = facts.rates, {"output": k, "grad_input": n, "grad_weight": n + k}
-    weights = 0 if is_ready else len(set(roles) - {"grad_weight"}) * n * k
-    copied = weights + rows * sum(lengths[role] for role in roles)
-    saved = len(roles) * rows * n * k * (1 / rates.plain - 1 / (_GROUPED * rates.fp8))
-    return saved - copied * _COPY_BYTES / rates.bytes
+def experts(
+    work: Work, count: int, is_grouped: bool, routed: Collection[str], facts: Device
+) -> tuple[float, float]:
+    """The GPU time of `count` experts that share `work.tokens`, in high precision and in FP8.
+
+    `routed` has the roles whose results are scattered to their tokens.
+    """
+    rates, each = facts.rates, work.tokens / count
+    # On average, half of a group's last tile is empty.
+    rows = each + TILE / 2 if is_grouped else math.ceil(each / TILE) * TILE
+    one, stack = replace(work, tokens=round(rows)), work.out_features * count
+    before, after = 0.0, _copies([replace(work, out_features=stack)], "weight", facts).gpu
+    after += sum(_copies([work], tensor, facts).gpu for tensor in ("input", "gradient"))
+    for role, matmul in work.matmuls:
+        m, n, k = one.sides(role)
+        read, written = (m * k + n * k) / rates.bytes, m * n * work.size / rates.bytes
+        rate = rates.plain * 2 / work.size * (_GROUPED_PLAIN if is_grouped else 1)
+        time = count * _overlapped(m * n * k / rate, read * work.size + written)
+        before += rates.plain_launch + time
+        if role in routed:
+            before += _ROUTED * work.tokens * n * work.size / rates.bytes
+        if matmul is not None:
+            in_runs = k > max(SHORT_K, fast_k(matmul, role))
+            rate = rates.fp8 * (_GROUPED_RUNS if in_runs else _GROUPED_FP8)
+            time = count * _overlapped(m * n * (k + rates.fp8_terms) / rate, read + written)
+        after += rates.fp8_launch + time
+    return before, after
 
 
 def head_speedup(

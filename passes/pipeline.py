@@ -28,6 +28,7 @@ from fp8_compile.passes.common.realize_residuals import realize_residuals
 from fp8_compile.passes.common.report_entries import list_ops
 from fp8_compile.passes.common.stored_weights import reuse_stored_bytes, share_dequantizes
 from fp8_compile.passes.embedding.merge_bags import merge_bags
+from fp8_compile.passes.experts.fuse_producers import fuse_producers
 from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.weight_views import cacheable_inputs
 from fp8_compile.passes.head import fuse_heads
@@ -113,6 +114,7 @@ STEPS = (
     Step(Stage.PARTITIONED, record_graph),
     Step(Stage.PARTITIONED, realize_residuals),
     Step(Stage.PARTITIONED, small_batch),
+    Step(Stage.PARTITIONED, fuse_producers),
     Step(Stage.PARTITIONED, fuse_quantize),
 )
 

@@ -22,6 +22,11 @@ class Tile(NamedTuple):
     # The tiles that a program takes, one below the other.
     steps: int = 1
 
+    def fitted(self, columns: int) -> "Tile":
+        """A tile of as many elements that is no wider than a matrix with these columns needs."""
+        width = min(self.columns, max(16, next_power_of_two(columns)))
+        return self._replace(rows=self.rows * self.columns // width, columns=width)
+
 
 def next_power_of_two(size: int) -> int:
     """The shortest side that a tile can have and still cover `size`."""
@@ -92,6 +97,13 @@ class Device:
     shared_strip: Tile = Tile(32, 128, 4)
     # A program that holds whole rows takes several short ones, or a long one in such pieces.
     rows_tile: Tile = Tile(1, 4096, 16, 4)
+    # For experts: pairs as above, then tiles to sweep whole rows, to gather bytes and to add up.
+    group_amax_tiles: tuple[Tile, Tile] = (Tile(32, 64, 4), Tile(16, 64, 4, stages=3))
+    group_cast_tiles: tuple[Tile, Tile] = (Tile(128, 64, 8), Tile(128, 64, 16))
+    group_rows_tile: Tile = Tile(32, 256, 16)
+    group_gather_tile: Tile = Tile(128, 256, 8)
+    sum_runs_tile: Tile = Tile(1, 1024, 4)
+    sum_columns_tile: Tile = Tile(1, 1024, 4)
     fast_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
     # A precise sum needs registers for a second accumulator.
     precise_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
@@ -194,6 +206,10 @@ _GFX90A = Device(
     cast_tiles=(Tile(64, 128, 4), Tile(64, 64, 4)),
     block_tiles=(Tile(128, 128, 8), Tile(128, 128, 8)),
     rows_tile=Tile(1, 4096, 8, 2),
+    group_amax_tiles=(Tile(32, 64, 4), Tile(32, 64, 4)),
+    group_cast_tiles=(Tile(128, 64, 4), Tile(64, 64, 4)),
+    group_rows_tile=Tile(32, 256, 8),
+    group_gather_tile=Tile(128, 128, 4),
     fast_matmul_tile=MatmulTile(128, 128, 128, 8, 2),
     precise_matmul_tile=MatmulTile(128, 128, 128, 8, 2),
     block_matmul_tile=MatmulTile(128, 128, 128, 8, 2),

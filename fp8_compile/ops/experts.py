@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fp8_compile.ops import experts_reference
 from fp8_compile.ops import linear_reference as reference
-from fp8_compile.ops.library import define_from
+from fp8_compile.ops.experts_producer import Producer
+from fp8_compile.ops.library import define_from, shapes_of
 
 _define = partial(define_from, experts_reference)
 
@@ -45,11 +46,15 @@ def plan_groups(ends: Tensor, rows: int, height: int) -> tuple[Tensor, Tensor]:
     return starts.new_empty(tiles, 3), starts
 
 
-@_define(
-    "(Tensor x, Tensor? tiles, Tensor? starts, Tensor? amax, ScalarType dtype, bool power_of_two,"
+_QUANTIZING = (
+    "Tensor? tiles, Tensor? starts, Tensor? amax, ScalarType dtype, bool power_of_two,"
     " bool tensorwise, int[]? block, Tensor? plain_factor=None, Tensor? transposed_factor=None,"
     " str? unscaled=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
+_PRODUCED = "Tensor[] inputs, Tensor[] picks, str producer"
+
+
+@_define(f"(Tensor x, {_QUANTIZING}")
 def quantize_groups(
     x: Tensor,
     tiles: Tensor | None,
@@ -67,6 +72,40 @@ def quantize_groups(
 
 
 @_define(
+    "(Tensor data, Tensor picks, Tensor tiles, Tensor starts, int columns) -> (Tensor, Tensor)"
+)
+def gather_groups(
+    data: Tensor, picks: Tensor, tiles: Tensor, columns: int, **_: Any
+) -> tuple[Tensor, Tensor]:
+    transposed = data.new_empty(tiles.size(0), columns, experts_reference.TILE)
+    return data.new_empty(picks.size(0), data.size(1)), transposed
+
+
+@_define(f"({_PRODUCED}, int groups, {_QUANTIZING}")
+def quantize_produced(
+    inputs: Sequence[Tensor], picks: Sequence[Tensor], producer: str, groups: int, **rest: Any
+) -> tuple[Tensor, ...]:
+    rows, columns = Producer.parse(producer).sides(inputs, picks)
+    shape = (groups, rows // groups, columns) if groups else (rows, columns)
+    return shapes_of.quantize_groups(inputs[0].new_empty(shape), **rest)
+
+
+@_define(f"({_PRODUCED}, int run, ScalarType dtype) -> Tensor")
+def sum_runs(
+    inputs: Sequence[Tensor], picks: Sequence[Tensor], producer: str, run: int, dtype: torch.dtype
+) -> Tensor:
+    rows, columns = Producer.parse(producer).sides(inputs, picks)
+    return inputs[0].new_empty(rows // run, columns, dtype=dtype)
+
+
+@_define(f"({_PRODUCED}, ScalarType dtype) -> Tensor")
+def sum_columns(
+    inputs: Sequence[Tensor], picks: Sequence[Tensor], producer: str, dtype: torch.dtype
+) -> Tensor:
+    return inputs[0].new_empty(Producer.parse(producer).sides(inputs, picks)[0], dtype=dtype)
+
+
+@_define(
     "(Tensor weight, int[] size, int[] stride, int offset, ScalarType read_as, ScalarType dtype,"
     " bool rowwise, bool power_of_two) -> (Tensor, Tensor)"
 )
@@ -79,7 +118,7 @@ def quantize_stack(
 
 
 @_define(
-    "(Tensor left, Tensor? left_scale, Tensor right, Tensor right_scale, Tensor? tiles,"
+    "(Tensor left, Tensor? left_scale, Tensor right, Tensor? right_scale, Tensor? tiles,"
     " Tensor? starts, int height, ScalarType dtype, int fast_k, int[]? blocks) -> Tensor"
 )
 def grouped_mm(left: Tensor, right: Tensor, dtype: torch.dtype, **_: Any) -> Tensor:
@@ -87,10 +126,10 @@ def grouped_mm(left: Tensor, right: Tensor, dtype: torch.dtype, **_: Any) -> Ten
 
 
 @_define(
-    "(Tensor left, Tensor left_scale, Tensor right, Tensor right_scale, Tensor starts,"
+    "(Tensor left, Tensor left_scale, Tensor right, Tensor? right_scale, Tensor starts,"
     " ScalarType dtype, int fast_k, int[]? blocks) -> Tensor"
 )
 def grouped_sum_mm(
     left: Tensor, right: Tensor, starts: Tensor, dtype: torch.dtype, **_: Any
 ) -> Tensor:
-    return left.new_empty(starts.size(0) - 1, left.size(0), right.size(0), dtype=dtype)
+    return left.new_empty(starts.size(0) - 1, left.size(1), right.size(1), dtype=dtype)

@@ -12,12 +12,14 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile.config.weight_format import Format
 from fp8_compile.ops import linear_reference as reference
+from fp8_compile.ops.experts_producer import Producer
 
-# The rows in a tile of a plan for quantizing. Each tile fills as many columns of a transposed copy.
+# The rows in a tile of a plan for quantizing. Each tile is one matrix of a transposed copy.
 TILE = 128
 
 
@@ -67,8 +69,7 @@ def quantized_shapes(
     if stack:
         transposed = [groups, columns, reference.padded(height)], [steps(height), groups * columns]
     else:
-        k = n_tiles * TILE
-        transposed = [columns, k], [steps(k) if block else groups, columns]
+        transposed = [n_tiles, columns, TILE], [steps(n_tiles * TILE) if block else groups, columns]
     amax = 0 if block else groups if tensorwise else groups * columns + rows
     plain = [*stack, height, reference.padded(columns)], [steps(columns), rows]
     return [*plain, *transposed, [amax]]
@@ -89,9 +90,9 @@ def quantize_groups(
 ) -> tuple[Tensor, ...]:
     """`data` and `scale` of each group, the same of its transpose, and the amax behind them.
 
-    Every row of a copy has its scales, as `[blocks along K, rows]`. The transposes of a plan's
-    groups lie side by side, zero-padded to whole tiles. The amax is each group's, or each group's
-    columns' and then each row's. A call for a later copy may pass it back in.
+    Every row of a copy has its scales, as `[blocks along K, rows]`. With a plan, the transposed
+    copy holds the transpose of each tile, padded with zeros. The amax is each group's, or each
+    group's columns' and then each row's. A call for a later copy may pass it back in.
 
     A copy's factor is as for a linear: `[1, groups * columns]` for the plain one, and `[1, rows]`
     for the transposed one. The copy that is `unscaled`, "plain" or "transposed", has the other's
@@ -143,9 +144,52 @@ def quantize_groups(
             data_t[index], scale_t[:, own] = turned, turned_scale.T
         else:
             step = tile * TILE // block[1] if block else index
-            data_t[:, tile * TILE :][:, : turned.size(1)] = turned
+            _put_tiles(data_t[tile:], turned)
             scale_t[step : step + turned_scale.size(1)] = turned_scale.T
     return tuple(results)
+
+
+def _put_tiles(tiles: Tensor, transposed: Tensor) -> None:
+    for tile, piece in zip(tiles, transposed.split(TILE, 1), strict=False):
+        tile[:, : piece.size(1)] = piece
+
+
+def gather_groups(
+    data: Tensor, picks: Tensor, tiles: Tensor, starts: Tensor, columns: int
+) -> tuple[Tensor, Tensor]:
+    """The plain and the transposed copy of `data[picks]`. A pick of -1 gives a row of zeros.
+
+    Rows that have their own scales can be quantized before they are gathered, and so only once.
+    """
+    rows = F.pad(data.view(torch.uint8), (0, 0, 0, 1))[picks]
+    rows[int(starts[-1, 1]) :] = 0
+    transposed = rows.new_zeros(len(tiles), columns, TILE)
+    for (tile, start), (_, end) in pairwise(starts.tolist()):
+        _put_tiles(transposed[tile:], rows[start:end, :columns].T)
+    return rows.view(data.dtype), transposed.view(data.dtype)
+
+
+def quantize_produced(
+    inputs: Sequence[Tensor], picks: Sequence[Tensor], producer: str, groups: int, *rest: Any
+) -> tuple[Tensor, ...]:
+    """`quantize_groups` of a produced matrix. With `groups`, it is a stack of so many."""
+    x = Producer.parse(producer).matrix(inputs, picks)
+    return quantize_groups(x.view(groups, len(x) // groups, x.size(1)) if groups else x, *rest)
+
+
+def sum_runs(
+    inputs: Sequence[Tensor], picks: Sequence[Tensor], producer: str, run: int, dtype: torch.dtype
+) -> Tensor:
+    """The sum of each `run` rows of a produced matrix, such as one token's from its experts."""
+    x = Producer.parse(producer).matrix(inputs, picks)
+    return x.view(len(x) // run, run, x.size(1)).sum(1).to(dtype)
+
+
+def sum_columns(
+    inputs: Sequence[Tensor], picks: Sequence[Tensor], producer: str, dtype: torch.dtype
+) -> Tensor:
+    """The sum of each row of a produced matrix, such as the gradient of a routing weight."""
+    return Producer.parse(producer).matrix(inputs, picks).sum(1).to(dtype)
 
 
 def quantize_stack(
@@ -164,7 +208,7 @@ def grouped_mm(
     left: Tensor,
     left_scale: Tensor | None,
     right: Tensor,
-    right_scale: Tensor,
+    right_scale: Tensor | None,
     tiles: Tensor | None,
     starts: Tensor | None,
     height: int,
@@ -175,9 +219,12 @@ def grouped_mm(
     """Each group of `left` times the transpose of its matrix in the stack `right`.
 
     With `tiles` and no `starts`, `tiles` is the group of each row. A row of no group gives zeros.
-    `blocks` gives the rows and columns of `right` that one of its scales covers.
+    `blocks` gives the rows and columns of `right` that one of its scales covers. With no
+    `right_scale`, its scales are one.
     """
     rows, n = left.flatten(0, -2), right.size(1)
+    if right_scale is None:
+        right_scale = right.new_ones(1, len(right) * n, dtype=torch.float32)
     if tiles is None:
         runs = [(g, g * left.size(1), (g + 1) * left.size(1)) for g in range(len(left))]
     elif starts is None:
@@ -196,18 +243,21 @@ def grouped_sum_mm(
     left: Tensor,
     left_scale: Tensor,
     right: Tensor,
-    right_scale: Tensor,
+    right_scale: Tensor | None,
     starts: Tensor,
     dtype: torch.dtype,
     fast_k: int,
     blocks: Sequence[int] | None,
 ) -> Tensor:
     """For each group of two transposed copies, `left @ right.T`. An empty group gives zeros."""
-    product = left.new_zeros(len(starts) - 1, len(left), len(right), dtype=dtype)
-    for group, (start, end) in enumerate(pairwise((starts[:, 0] * TILE).tolist())):
+    if right_scale is None:
+        right_scale = left_scale.new_ones(len(starts) - 1, right.size(1))
+    product = left.new_zeros(len(starts) - 1, left.size(1), right.size(1), dtype=dtype)
+    for group, (start, end) in enumerate(pairwise(starts[:, 0].tolist())):
         if start < end:
-            steps = slice(start // blocks[1], end // blocks[1]) if blocks else [group]
-            a, b = left[:, start:end], right[:, start:end]
+            each = TILE // blocks[1] if blocks else 0
+            steps = slice(start * each, end * each) if blocks else [group]
+            a, b = (x[start:end].transpose(0, 1).flatten(1) for x in (left, right))
             product[group] = _product(a, left_scale[steps], b, right_scale[steps], blocks)
     return product
 

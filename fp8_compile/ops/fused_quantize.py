@@ -80,19 +80,25 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def run_steps(inputs: Sequence[Tensor], steps: Sequence[Step]) -> list[Tensor]:
+    """Every value in float32: the inputs, and then the result of each step."""
+    values = [x.float() for x in inputs]
+    for step in steps:
+        args = (
+            values[x] if isinstance(x, int) else inputs[0].new_full((), x, dtype=torch.float32)
+            for x in step.args
+        )
+        values.append(ARITHMETIC[step.op](*args).to(getattr(torch, step.dtype)).float())
+    return values
+
+
 def _run(inputs: Sequence[Tensor], vectors: Sequence[Tensor], text: str) -> list[Tensor]:
     """The first input has the whole shape. Another may have a single row or column.
 
     `vectors` are the amaxes, scales and factors that the jobs read.
     """
     program = Program.parse(text)
-    values = [x.float() for x in program.values(inputs)]
-    for step in program.steps:
-        args = (
-            values[x] if isinstance(x, int) else inputs[0].new_full((), x, dtype=torch.float32)
-            for x in step.args
-        )
-        values.append(ARITHMETIC[step.op](*args).to(getattr(torch, step.dtype)).float())
+    values = run_steps(program.values(inputs), program.steps)
     return [
         part
         for job in program.jobs

@@ -1,5 +1,6 @@
 """Kernel arguments that the quantize and matmul launchers for experts both need."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fp8_compile.compat import inductor
@@ -8,13 +9,14 @@ from fp8_compile.compat.modules import tree_leaves
 
 
 def group_arguments(
-    x: TensorBox, tiles: TensorBox | None, starts: TensorBox | None
+    shape: Sequence[Any], tiles: TensorBox | None, starts: TensorBox | None
 ) -> dict[str, Any]:
+    """`shape` is that of a stack, or of a matrix with a plan."""
     return {
         "tiles_ptr": contiguous_buffer(tiles),
         "starts_ptr": contiguous_buffer(starts),
-        "n_groups": x.get_size()[0] if starts is None else starts.get_size()[0] - 1,
-        "group_rows": x.get_size()[1] if tiles is None else 0,
+        "n_groups": shape[0] if starts is None else starts.get_size()[0] - 1,
+        "group_rows": shape[1] if tiles is None else 0,
     }
 
 

@@ -20,15 +20,18 @@ from fp8_compile.lowerings.experts.groups import (
 from fp8_compile.lowerings.matmul import long_sums
 from fp8_compile.ops.experts_reference import TILE
 
+aten = torch.ops.aten
+
 # With at most this many stages, two few-row programs fit a processor and overlap their starts.
 _FEW_ROW_STAGES = 4
+_LIST_BLOCK = 128
 
 
 def grouped_mm(
     left: TensorBox,
     left_scale: TensorBox | None,
     right: TensorBox,
-    right_scale: TensorBox,
+    right_scale: TensorBox | None,
     tiles: TensorBox | None,
     starts: TensorBox | None,
     height: int,
@@ -39,7 +42,7 @@ def grouped_mm(
     (out,), device = empty_results(), left.get_device_or_error()
     facts, (n_groups, n_columns, _) = devices.facts(device), right.get_size()
     groups, k_size = (
-        group_arguments(left, tiles, starts) | {"n_groups": n_groups},
+        group_arguments(left.get_size(), tiles, starts) | {"n_groups": n_groups},
         left.get_size()[-1],
     )
     has_few_rows = height < TILE or left_scale is None
@@ -76,7 +79,7 @@ def grouped_mm(
     else:
         tile = _tile(facts, run, blocks)
         arguments |= {"K": tile.k, "STAGES": tile.stages, "TMA": is_persistent}
-        arguments["FLATTEN"] = is_persistent and run < 0 and _stores_quickly(out)
+        arguments["FLATTEN"] = is_persistent and _can_flatten(facts, run, out)
         arguments["BLOCK_ROWS"] = blocks[0] if blocks else 0
     programs = tile_count(groups, height) * inductor.ceil_div(n_columns, tile.n)
     module = kernels("experts.matmul_kernels")
@@ -84,11 +87,16 @@ def grouped_mm(
         module.fp8_few_row_grouped_mm if has_few_rows else module.fp8_grouped_mm,
         devices.processor_count(device) if is_persistent else programs,
         tile.warps,
+        ["out_ptr"],
         **arguments,
         N=tile.n,
     )
     if is_corrected:
         left, left_scale, right, right_scale = operands.values()
+        if right_scale is None:
+            right_scale = inductor.in_memory(
+                inductor.lowerings[aten.full.default]([1], 1.0, dtype=torch.float32, device=device)
+            )
         long_sums.correct(left, left_scale, right, right_scale, None, out, groups["starts_ptr"])
     return out
 
@@ -97,7 +105,7 @@ def grouped_sum_mm(
     left: TensorBox,
     left_scale: TensorBox,
     right: TensorBox,
-    right_scale: TensorBox,
+    right_scale: TensorBox | None,
     starts: TensorBox,
     dtype: torch.dtype,
     fast_k: int,
@@ -105,32 +113,49 @@ def grouped_sum_mm(
 ) -> TensorBox:
     (out,), device = empty_results(), left.get_device_or_error()
     facts, (n_groups, n_rows, n_columns) = devices.facts(device), out.get_size()
-    run = _fast_run(left.get_size()[1], fast_k, blocks)
-    fast, precise = _tile(facts, -1, None), _tile(facts, 0, blocks)
+    n_tiles, module = left.get_size()[0], kernels("experts.matmul_kernels")
+    run = _fast_run(n_tiles * TILE, fast_k, blocks)
+    lists = inductor.empty([3 * (1 + 3 * n_groups)], torch.int32, device)
     inductor.launch(
-        kernels("experts.matmul_kernels").fp8_grouped_sum_mm,
-        # Without TMA's deep pipeline, two programs on a processor hide each other's waits.
-        devices.processor_count(device) * (1 if facts.tma else 2),
-        precise.warps,
-        **_operands(left, left_scale, right, right_scale),
+        module.fp8_list_groups,
+        3,
+        4,
+        ["lists_ptr"],
         starts_ptr=contiguous_buffer(starts),
-        out_ptr=out,
+        lists_ptr=lists,
         n_groups=n_groups,
-        n_rows=n_rows,
-        n_columns=n_columns,
-        n_tiles=inductor.FloorDiv(left.get_size()[1], TILE),
-        RUN=run,
-        BLOCK_ROWS=blocks[0] if blocks else 0,
-        TILE=TILE,
-        M=precise.m,
-        N=precise.n,
-        FAST_N=fast.n,
-        K=precise.k,
-        STAGES=precise.stages,
-        FAST_STAGES=fast.stages,
-        TMA=facts.tma,
-        FLATTEN=facts.tma and _stores_quickly(out),
+        MOST_TILES=run // TILE if run > 0 else 2**30,
+        BLOCK=_LIST_BLOCK,
     )
+    operands = _operands(left, left_scale, right, right_scale)
+    # A group that fits one run needs no second accumulator, which leaves room for a wider tile.
+    for index, own_run in enumerate([-1, run] if run > 0 else [run], 1):
+        tile = _tile(facts, own_run, blocks)
+        inductor.launch(
+            module.fp8_grouped_sum_mm,
+            # Without TMA's deep pipeline, two programs on a processor hide each other's waits.
+            devices.processor_count(device) * (1 if facts.tma else 2),
+            tile.warps,
+            ["out_ptr"],
+            **operands,
+            lists_ptr=lists,
+            out_ptr=out,
+            n_groups=n_groups,
+            n_rows=n_rows,
+            n_columns=n_columns,
+            n_tiles=n_tiles,
+            LIST=index,
+            ZEROS=index == 1,
+            RUN=own_run,
+            BLOCK_ROWS=blocks[0] if blocks else 0,
+            TILE=TILE,
+            M=tile.m,
+            N=tile.n,
+            K=tile.k,
+            STAGES=tile.stages,
+            TMA=facts.tma,
+            FLATTEN=_can_flatten(facts, own_run, out),
+        )
     return out
 
 
@@ -142,9 +167,10 @@ def _fast_run(k_size: Any, fast_k: int, blocks: Sequence[int] | None) -> int:
     return -1 if is_all_fast else min(fast_k, SHORT_K)
 
 
-def _stores_quickly(out: TensorBox) -> bool:
-    """Whether storing a tile leaves enough shared memory and registers for a flattened loop."""
-    return out.get_dtype().itemsize == 2 and inductor.known(sympy.Eq(out.get_size()[-1] % 16, 0))
+def _can_flatten(facts: devices.Device, run: int, out: TensorBox) -> bool:
+    """Whether TMA can store half a tile from the shared memory that the operands leave free."""
+    is_aligned = inductor.known(sympy.Eq(out.get_size()[-1] % 16, 0))
+    return facts.wgmma and run != 0 and out.get_dtype().itemsize == 2 and is_aligned
 
 
 def _tile(facts: devices.Device, run: int, blocks: Sequence[int] | None) -> devices.MatmulTile:

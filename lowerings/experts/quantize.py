@@ -1,6 +1,7 @@
 """The lowerings that plan the experts' groups of rows and quantize them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import sympy
@@ -10,20 +11,24 @@ from fp8_compile.compat import inductor
 from fp8_compile.compat.inductor import TensorBox
 from fp8_compile.config import devices
 from fp8_compile.lowerings.common.launch import kernels
+from fp8_compile.lowerings.experts import tiled
 from fp8_compile.lowerings.experts.groups import (
     contiguous_buffer,
     empty_results,
     group_arguments,
     tile_count,
 )
+from fp8_compile.lowerings.experts.source_builder import Source
 from fp8_compile.lowerings.quantize import inductor_ir
+from fp8_compile.ops.experts_producer import Producer
 from fp8_compile.ops.experts_reference import TILE
 
 aten = torch.ops.aten
 
 _PLAN_BLOCK = 128
-# A program of the one-read quantize takes this many rows, and holds at least this many values.
-_ROWS_PER_PROGRAM, _HELD_VALUES = 64, 8192
+# A program of the one-read quantize holds at least this many values at a time. It takes this many
+# rows, or more if it has to raise the columns' amax.
+_HELD_VALUES, _ROWS_PER_PROGRAM, _ROWS_PER_ATOMIC = 4096, 32, 128
 # A longer row does not fit a program's registers.
 _LONGEST_HELD_ROW = 16384
 
@@ -54,101 +59,169 @@ def quantize_groups(
     power_of_two: bool,
     tensorwise: bool,
     block: Sequence[int] | None,
-    plain_factor: TensorBox | None = None,
-    transposed_factor: TensorBox | None = None,
-    unscaled: str | None = None,
+    *factors: Any,
 ) -> Sequence[TensorBox]:
     """Compute only those of the op's results that this graph reads."""
-    read = {user.args[1] for user in inductor.current_node().users if user.users}
-    is_plain, is_transposed, keeps_amax = bool(read & {0, 1}), bool(read & {2, 3}), 4 in read
-    results = empty_results()
+    results, groups = empty_results(), group_arguments(x.get_size(), tiles, starts)
+    work = _work(groups, dtype, power_of_two, tensorwise, *factors)
+    if block:
+        _quantize_blocks(x, work, block, results)
+        return results
     n_rows, n_columns = results[1].get_size()[1], x.get_size()[-1]
-    takes_only_rows = not (tensorwise or block or is_transposed) and amax is None
-    takes_only_rows &= plain_factor is None and transposed_factor is None and unscaled != "plain"
-    if takes_only_rows and not keeps_amax:
+    takes_only_rows = not (tensorwise or work.is_transposed) and amax is None
+    takes_only_rows &= work.plain_factor is work.transposed_factor is None
+    takes_only_rows &= work.unscaled != "plain"
+    if takes_only_rows and not work.keeps_amax:
         # This case becomes Inductor IR, which fuses with whatever produces `x`.
         reshape = inductor.lowerings[aten.reshape]
         matrix = reshape(x, [n_rows, n_columns])
         (row_amax,) = inductor_ir.amax(matrix, ["rows"])
         data, scale = inductor_ir.quantize(matrix, row_amax, dtype, power_of_two, False)
         return [reshape(data, results[0].get_size()), reshape(scale, [1, n_rows]), *results[2:]]
-
-    device, x = x.get_device_or_error(), inductor.in_memory(x)
-    facts, groups = devices.facts(device), group_arguments(x, tiles, starts)
-    *group_stride, row_stride, column_stride = x.get_stride()
-    gap = group_stride[0] - groups["group_rows"] * row_stride if group_stride else 0
-    source = {"x_ptr": x, "n_columns": n_columns, "gap": gap, "row_stride": row_stride, **groups}
-    arithmetic = {
-        "FP8_MAX": torch.finfo(dtype).max,
-        "POWER_OF_TWO": power_of_two,
-        "TRUNCATES": facts.truncates,
-    }
-    is_known = amax is not None or block is not None
-    if amax is not None:
-        results[4] = contiguous_buffer(amax)
-    elif not block:
-        results[4] = inductor_ir.zeros(results[4].get_size(), device)
-
+    x = inductor.in_memory(x)
     is_short = sympy.sympify(n_columns).is_number and n_columns <= _LONGEST_HELD_ROW
-    if takes_only_rows and is_plain and tiles is None and is_short and column_stride == 1:
-        del source["tiles_ptr"], source["starts_ptr"]
-        _quantize_in_one_read(source | arithmetic, results, facts)
+    if takes_only_rows and work.is_plain and tiles is None and is_short and x.get_stride()[-1] == 1:
+        if work.by_columns:
+            results[4] = inductor_ir.zeros(results[4].get_size(), x.get_device_or_error())
+        _quantize_in_one_read(x, work, results)
         return results
+    return tiled.quantize(partial(Source, [x], [], Producer()), work, results, amax)
 
-    tile = facts.block_tiles[1] if block else facts.amax_tiles[0]
-    tile = tile._replace(rows=TILE, columns=TILE if block else tile.columns)
-    programs = tile_count(groups, TILE) * inductor.ceil_div(n_columns, tile.columns)
-    source |= {
-        "amax_ptr": None if block else results[4],
-        "column_stride": column_stride,
-        "plain_factor_ptr": contiguous_buffer(plain_factor),
-        "transposed_factor_ptr": contiguous_buffer(transposed_factor),
-        "TENSORWISE": tensorwise,
-        "BY_ROWS": unscaled != "plain",
-        "BY_COLUMNS": unscaled != "transposed",
-        "ROWS": tile.rows,
-        "COLUMNS": tile.columns,
-    }
-    if not is_known:
-        inductor.launch(
-            kernels("experts.quantize_kernels").fp8_group_amax, programs, tile.warps, **source
-        )
-    if is_plain or is_transposed:
-        inductor.launch(
-            kernels("experts.quantize_kernels").fp8_group_cast,
-            programs,
-            tile.warps,
-            **source,
-            **arithmetic,
-            row_data_ptr=results[0] if is_plain else None,
-            row_scale_ptr=results[1] if is_plain else None,
-            column_data_ptr=results[2] if is_transposed else None,
-            column_scale_ptr=results[3] if is_transposed else None,
-            n_rows=n_rows,
-            transposed_k=results[2].get_size()[-1],
-            BLOCK_ROWS=block[0] if block else 0,
-            BLOCK_K=block[1] if block else 0,
-        )
+
+def quantize_produced(
+    inputs: Sequence[TensorBox],
+    picks: Sequence[TensorBox],
+    producer: str,
+    groups: int,
+    tiles: TensorBox | None,
+    starts: TensorBox | None,
+    amax: TensorBox | None,
+    dtype: torch.dtype,
+    power_of_two: bool,
+    tensorwise: bool,
+    block: Sequence[int] | None,
+    *factors: Any,
+) -> Sequence[TensorBox]:
+    assert not block
+    results = empty_results()
+    layout = group_arguments(results[0].get_size(), tiles, starts)
+    work = _work(layout, dtype, power_of_two, tensorwise, *factors)
+    source = partial(Source, inputs, picks, Producer.parse(producer))
+    return tiled.quantize(source, work, results, amax)
+
+
+def gather_groups(
+    data: TensorBox, picks: TensorBox, tiles: TensorBox, starts: TensorBox, columns: int
+) -> Sequence[TensorBox]:
+    results, read = empty_results(), _read_results()
+    tile, n_tiles = devices.facts(data.get_device_or_error()).group_gather_tile, tiles.get_size()[0]
+    inductor.launch(
+        kernels("experts.quantize_kernels").fp8_gather_groups,
+        n_tiles * -(-columns // tile.columns),
+        tile.warps,
+        data_ptr=contiguous_buffer(data),
+        picks_ptr=contiguous_buffer(picks),
+        tiles_ptr=contiguous_buffer(tiles),
+        starts_ptr=contiguous_buffer(starts),
+        plain_ptr=results[0] if 0 in read else None,
+        transposed_ptr=results[1] if 1 in read else None,
+        n_groups=starts.get_size()[0] - 1,
+        n_tiles=n_tiles,
+        n_columns=columns,
+        ROWS=TILE,
+        COLUMNS=tile.columns,
+        BAND=max(1, tiled.GATHERED_COLUMNS // tile.columns),
+    )
     return results
 
 
-def _quantize_in_one_read(
-    source: dict[str, Any], results: Sequence[TensorBox], facts: devices.Device
+def _read_results() -> set[Any]:
+    return {user.args[1] for user in inductor.current_node().users if user.users}
+
+
+def _work(
+    groups: dict[str, Any],
+    dtype: torch.dtype,
+    power_of_two: bool,
+    tensorwise: bool,
+    plain_factor: TensorBox | None = None,
+    transposed_factor: TensorBox | None = None,
+    unscaled: str | None = None,
+) -> tiled.Work:
+    read = _read_results()
+    return tiled.Work(
+        groups=groups,
+        dtype=dtype,
+        power_of_two=power_of_two,
+        tensorwise=tensorwise,
+        plain_factor=plain_factor,
+        transposed_factor=transposed_factor,
+        unscaled=unscaled,
+        is_plain=bool(read & {0, 1}),
+        is_transposed=bool(read & {2, 3}),
+        keeps_amax=4 in read,
+    )
+
+
+def _arguments(x: TensorBox, work: tiled.Work) -> dict[str, Any]:
+    """The arguments that both of the hand-written kernels take. `x` is in memory."""
+    *group_stride, row_stride, _ = x.get_stride()
+    return {
+        "x_ptr": x,
+        "n_groups": work.groups["n_groups"],
+        "group_rows": work.groups["group_rows"],
+        "n_columns": x.get_size()[-1],
+        "gap": group_stride[0] - work.groups["group_rows"] * row_stride if group_stride else 0,
+        "row_stride": row_stride,
+        "FP8_MAX": torch.finfo(work.dtype).max,
+        "POWER_OF_TWO": work.power_of_two,
+        "TRUNCATES": devices.facts(x.get_device_or_error()).truncates,
+    }
+
+
+def _quantize_blocks(
+    x: TensorBox, work: tiled.Work, block: Sequence[int], results: Sequence[TensorBox]
 ) -> None:
-    width = max(16, devices.next_power_of_two(int(source["n_columns"])))
-    rows = min(_ROWS_PER_PROGRAM, max(1, _HELD_VALUES // width))
+    if not (work.is_plain or work.is_transposed):
+        return
+    x = inductor.in_memory(x)
+    inductor.launch(
+        kernels("experts.quantize_kernels").fp8_group_cast_blocks,
+        tile_count(work.groups, TILE) * inductor.ceil_div(x.get_size()[-1], TILE),
+        devices.facts(x.get_device_or_error()).block_tiles[1].warps,
+        **_arguments(x, work) | work.groups,
+        plain_factor_ptr=contiguous_buffer(work.plain_factor),
+        transposed_factor_ptr=contiguous_buffer(work.transposed_factor),
+        row_data_ptr=results[0] if work.is_plain else None,
+        row_scale_ptr=results[1] if work.is_plain else None,
+        column_data_ptr=results[2] if work.is_transposed else None,
+        column_scale_ptr=results[3] if work.is_transposed else None,
+        n_rows=results[1].get_size()[1],
+        column_stride=x.get_stride()[-1],
+        BLOCK_ROWS=block[0],
+        BLOCK_K=block[1],
+        SIDE=TILE,
+    )
+
+
+def _quantize_in_one_read(x: TensorBox, work: tiled.Work, results: Sequence[TensorBox]) -> None:
+    facts = devices.facts(x.get_device_or_error())
+    width = max(16, devices.next_power_of_two(int(x.get_size()[-1])))
+    height = _ROWS_PER_ATOMIC if work.by_columns else _ROWS_PER_PROGRAM
+    rows = min(height, max(1, _HELD_VALUES // width))
     # Rows loaded ahead wait in shared memory.
-    ahead = facts.shared_memory // (rows * width * source["x_ptr"].get_dtype().itemsize)
+    ahead = facts.shared_memory // (rows * width * x.get_dtype().itemsize)
     inductor.launch(
         kernels("experts.quantize_kernels").fp8_quantize_stack_rows,
-        tile_count(source, _ROWS_PER_PROGRAM),
-        facts.rows_tile.warps // (1 if width > _HELD_VALUES else 2),
-        **source,
+        tile_count(work.groups, height),
+        facts.rows_tile.warps // (1 if width == _LONGEST_HELD_ROW else 2),
+        **_arguments(x, work),
         data_ptr=results[0],
         scale_ptr=results[1],
         amax_ptr=results[4],
-        HEIGHT=_ROWS_PER_PROGRAM,
+        HEIGHT=height,
         ROWS=rows,
         COLUMNS=width,
         STAGES=max(1, min(4, ahead)),
+        BY_COLUMNS=work.by_columns,
     )

@@ -2,19 +2,19 @@
 
 With no `tiles_ptr`, `x` is a stack whose matrices have `group_rows` rows each. Rows are numbered
 through the whole stack, and `gap` is what a step to the next matrix adds to their stride.
-
-Without BY_COLUMNS, the transposed copy has the plain one's bytes, and without BY_ROWS the reverse.
 """
 
 import triton
 import triton.language as tl
 
 from fp8_compile.lowerings.common.cast_kernels import _to_fp8
+from fp8_compile.lowerings.common.dot_kernels import _in_bands
 from fp8_compile.lowerings.common.tile_kernels import (
     _load_tile,
     _magnitude_bits,
     _raise_amax,
     _scale_and_inverse,
+    _store_data,
 )
 
 
@@ -99,76 +99,37 @@ def _times(x: tl.tensor, factor_ptr: tl.tensor, at: tl.tensor, mask: tl.tensor, 
 
 
 @triton.jit
-def fp8_group_amax(
-    x_ptr: tl.tensor,
-    plain_factor_ptr: tl.tensor,
-    transposed_factor_ptr: tl.tensor,
-    tiles_ptr: tl.tensor,
-    starts_ptr: tl.tensor,
-    amax_ptr: tl.tensor,
-    n_groups: tl.tensor,
-    group_rows: tl.tensor,
-    n_columns: tl.tensor,
-    gap: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    TENSORWISE: tl.constexpr,
-    BY_ROWS: tl.constexpr,
-    BY_COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
-    """Raise `amax`, which starts as zeros. Like `fp8_amax`, it goes backwards to hit L2."""
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    across = (n_columns + COLUMNS - 1) // COLUMNS
-    tile = (program // across).to(tl.int32)
-    if tile < _tiles_used(starts_ptr, n_groups, group_rows, ROWS):
-        group, start, end = _locate_tile(tile, tiles_ptr, group_rows, ROWS)
-        rows = start + tl.arange(0, ROWS)
-        columns = program % across * COLUMNS + tl.arange(0, COLUMNS)
-        own_ptr = x_ptr + group.to(tl.int64) * gap
-        x = _load_tile(own_ptr, rows, columns, end, n_columns, row_stride, column_stride)
-        own, is_column = group * n_columns + columns, columns < n_columns
-        if TENSORWISE:
-            _raise_amax(amax_ptr + group, tl.max(tl.max(_magnitude_bits(x), 1), 0), start < end)
-        else:
-            if BY_ROWS:
-                bits = _magnitude_bits(_times(x, plain_factor_ptr, own, is_column, 1))
-                _raise_amax(amax_ptr + n_groups * n_columns + rows, tl.max(bits, 1), rows < end)
-            if BY_COLUMNS:
-                bits = _magnitude_bits(_times(x, transposed_factor_ptr, rows, rows < end, 0))
-                _raise_amax(amax_ptr + own, tl.max(bits, 0), is_column)
+def _size_bits(x: tl.tensor, factor: tl.tensor):
+    """The magnitude of a product, as unsigned bits. Only a NaN may keep its sign, and stays on top.
+
+    A multiplication takes its operands' magnitudes for nothing, unlike `_magnitude_bits`.
+    """
+    return (tl.abs(x) * tl.abs(factor)).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
-def _scaled_rows(
-    x: tl.tensor,
-    amax_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
-    mask: tl.tensor,
-    is_first: tl.tensor,
-    FP8_MAX: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr,
-    AXIS: tl.constexpr,
-):
-    """Divide each row of a copy by its scale, which its first tile stores. K is along AXIS."""
-    scale, inverse = _scale_and_inverse(tl.load(amax_ptr, mask, 0.0), FP8_MAX, POWER_OF_TWO)
-    tl.store(scale_ptr, scale, mask & is_first)
-    return x * tl.expand_dims(inverse, AXIS)
+def _largest(bits: tl.tensor, AXIS: tl.constexpr):
+    """The largest of `_size_bits`, in the form that `_magnitude_bits` gives."""
+    return _magnitude_bits(tl.max(bits, AXIS))
 
 
 @triton.jit
-def _scaled_columns(
-    x: tl.tensor,
-    amax_ptr: tl.tensor,
-    mask: tl.tensor,
-    FP8_MAX: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr,
-    AXIS: tl.constexpr,
+def _store_part(
+    scaled: tl.tensor,
+    data_ptr: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    end: tl.tensor,
+    width: tl.tensor,
+    pitch: tl.tensor,
+    TRUNCATES: tl.constexpr,
 ):
-    """Divide each column of a copy by the other copy's scale for it. K is along AXIS."""
-    _, inverse = _scale_and_inverse(tl.load(amax_ptr, mask, 0.0), FP8_MAX, POWER_OF_TWO)
-    return x * tl.expand_dims(inverse, 1 - AXIS)
+    """Store a tile of `width` columns of a plain copy, whose rows are `pitch` apart."""
+    tl.store(
+        data_ptr + rows.to(tl.int64)[:, None] * pitch + columns[None, :],
+        _to_fp8(scaled, data_ptr.dtype.element_ty, TRUNCATES),
+        (rows < end)[:, None] & (columns < (width + 15) // 16 * 16)[None, :],
+    )
 
 
 @triton.jit
@@ -203,13 +164,12 @@ def _scaled_blocks(
 
 
 @triton.jit
-def fp8_group_cast(
+def fp8_group_cast_blocks(
     x_ptr: tl.tensor,
     plain_factor_ptr: tl.tensor,
     transposed_factor_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     starts_ptr: tl.tensor,
-    amax_ptr: tl.tensor,
     row_data_ptr: tl.tensor,
     row_scale_ptr: tl.tensor,
     column_data_ptr: tl.tensor,
@@ -221,93 +181,91 @@ def fp8_group_cast(
     gap: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
-    transposed_k: tl.tensor,
     FP8_MAX: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     TRUNCATES: tl.constexpr,
-    TENSORWISE: tl.constexpr,
-    BY_ROWS: tl.constexpr,
-    BY_COLUMNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    SIDE: tl.constexpr,
 ):
-    """Write the plain and the transposed copy from one read, or skip one whose pointers are None.
-
-    With no `amax_ptr`, scales cover blocks. `transposed_k` is the transposed copy's width.
-    """
-    across = (n_columns + COLUMNS - 1) // COLUMNS
-    tile = (tl.program_id(0) // across).to(tl.int32)
-    if tile < _tiles_used(starts_ptr, n_groups, group_rows, ROWS):
-        group, start, end = _locate_tile(tile, tiles_ptr, group_rows, ROWS)
-        first_column = tl.program_id(0) % across * COLUMNS
-        rows, columns = start + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
-        own_ptr = x_ptr + group.to(tl.int64) * gap
+    """Write the plain and the transposed copy from one read, less one whose pointers are None."""
+    across = (n_columns + SIDE - 1) // SIDE
+    tile, first_column = (tl.program_id(0) // across).to(tl.int32), tl.program_id(0) % across * SIDE
+    lanes = tl.arange(0, SIDE)
+    columns = first_column + lanes
+    if tile < _tiles_used(starts_ptr, n_groups, group_rows, SIDE):
+        group, start, end = _locate_tile(tile, tiles_ptr, group_rows, SIDE)
+        rows, own_ptr = start + lanes, x_ptr + group.to(tl.int64) * gap
         x = _load_tile(own_ptr, rows, columns, end, n_columns, row_stride, column_stride)
         own, is_column = group * n_columns + columns, columns < n_columns
 
         if row_data_ptr is not None:
-            plain = _times(x, plain_factor_ptr, own, is_column, 1)
-            if amax_ptr is None:
-                plain = _scaled_blocks(
-                    plain, row_scale_ptr + rows, rows < end, first_column, n_columns, n_rows,
-                    FP8_MAX, POWER_OF_TWO, BLOCK_ROWS, BLOCK_K, 1,
-                )  # fmt: skip
-            elif not BY_ROWS:
-                plain = _scaled_columns(plain, amax_ptr + own, is_column, FP8_MAX, POWER_OF_TWO, 1)
-                tl.store(row_scale_ptr + rows, 1.0, (rows < end) & (first_column == 0))
-            else:
-                row_amax = group + 0 * rows if TENSORWISE else n_groups * n_columns + rows
-                plain = _scaled_rows(
-                    plain, amax_ptr + row_amax, row_scale_ptr + rows, rows < end, first_column == 0,
-                    FP8_MAX, POWER_OF_TWO, 1,
-                )  # fmt: skip
-            # `_store_data` does the same, but in this file's kernels it takes more registers.
-            padded = (n_columns + 15) // 16 * 16
-            tl.store(
-                row_data_ptr + rows.to(tl.int64)[:, None] * padded + columns[None, :],
-                _to_fp8(plain, row_data_ptr.dtype.element_ty, TRUNCATES),
-                (rows < end)[:, None] & (columns < padded)[None, :],
-            )
+            plain = _scaled_blocks(
+                _times(x, plain_factor_ptr, own, is_column, 1),
+                row_scale_ptr + rows, rows < end, first_column, n_columns, n_rows,
+                FP8_MAX, POWER_OF_TWO, BLOCK_ROWS, BLOCK_K, 1,
+            )  # fmt: skip
+            pitch = (n_columns + 15) // 16 * 16
+            _store_part(plain, row_data_ptr, rows, columns, end, n_columns, pitch, TRUNCATES)
 
         if column_data_ptr is not None:
-            turned = _times(x, transposed_factor_ptr, rows, rows < end, 0)
             if tiles_ptr is None:
-                first_k = tile % _tiles_in_group(group_rows, ROWS) * ROWS
-                out_rows, height, is_first = own, n_groups * n_columns, first_k == 0
+                first_k = tile % _tiles_in_group(group_rows, SIDE) * SIDE
+                scale_ptr, height, k_size = column_scale_ptr + own, n_groups * n_columns, group_rows
+                matrix, ks, length = group, first_k + lanes, group_rows
             else:
-                first_k = tile * ROWS
-                out_rows, height = columns, n_columns
-                is_first = tile == tl.load(starts_ptr + 2 * group)
-            if amax_ptr is None:
-                turned = _scaled_blocks(
-                    turned, column_scale_ptr + out_rows, is_column, first_k, transposed_k, height,
-                    FP8_MAX, POWER_OF_TWO, BLOCK_ROWS, BLOCK_K, 0,
-                )  # fmt: skip
-            elif not BY_COLUMNS:
-                row_amax_ptr = amax_ptr + n_groups * n_columns + rows
-                turned = _scaled_columns(turned, row_amax_ptr, rows < end, FP8_MAX, POWER_OF_TWO, 0)
-                tl.store(column_scale_ptr + own, 1.0, is_column & is_first)
-            else:
-                column_amax = group + 0 * own if TENSORWISE else own
-                turned = _scaled_rows(
-                    turned, amax_ptr + column_amax, column_scale_ptr + own, is_column, is_first,
-                    FP8_MAX, POWER_OF_TWO, 0,
-                )  # fmt: skip
-            # The same width, in a form from which Triton can tell that wide stores are safe.
-            ks, width = first_k + tl.arange(0, ROWS), transposed_k // 16 * 16
-            tl.store(
-                column_data_ptr + out_rows.to(tl.int64)[:, None] * width + ks[None, :],
-                tl.trans(_to_fp8(turned, column_data_ptr.dtype.element_ty, TRUNCATES)),
-                is_column[:, None] & (ks < width)[None, :],
+                first_k = tile * SIDE
+                scale_ptr, height, k_size = column_scale_ptr + columns, n_columns, first_k + SIDE
+                matrix, ks, length = tile, lanes, SIDE
+            turned = _scaled_blocks(
+                _times(x, transposed_factor_ptr, rows, rows < end, 0),
+                scale_ptr, is_column, first_k, k_size, height,
+                FP8_MAX, POWER_OF_TWO, BLOCK_ROWS, BLOCK_K, 0,
+            )  # fmt: skip
+            data_ptr = column_data_ptr + matrix.to(tl.int64) * n_columns * (
+                (length + 15) // 16 * 16
             )
+            _store_data(turned, data_ptr, ks, columns, length, n_columns, TRUNCATES, True)
     elif column_data_ptr is not None:
         # A tile that no group needs is padding, and padding is zeros.
-        spare = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[:, None]
-        start_of_row = spare.to(tl.int64) * (transposed_k // 16 * 16)
-        place = start_of_row + tile * ROWS + tl.arange(0, ROWS)[None, :]
-        tl.store(column_data_ptr + place, 0.0, spare < n_columns)
+        spare = (tile.to(tl.int64) * n_columns + columns)[:, None] * SIDE + lanes[None, :]
+        tl.store(column_data_ptr + spare, 0.0, (columns < n_columns)[:, None])
+
+
+@triton.jit
+def fp8_gather_groups(
+    data_ptr: tl.tensor,
+    picks_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    plain_ptr: tl.tensor,
+    transposed_ptr: tl.tensor,
+    n_groups: tl.tensor,
+    n_tiles: tl.tensor,
+    n_columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BAND: tl.constexpr,
+):
+    """Copy the picked rows' bytes to both copies, less one whose pointer is None."""
+    across, pitch = (n_columns + COLUMNS - 1) // COLUMNS, (n_columns + 15) // 16 * 16
+    column, tile = _in_bands(tl.program_id(0), across, n_tiles, BAND)
+    _, start, end = _locate_tile(tile, tiles_ptr, 0, ROWS)
+    # The entries of a tile that no group needs are not written. It is padding, and so zeros.
+    end = tl.where(tile < _tiles_used(starts_ptr, n_groups, 0, ROWS), end, start)
+    lanes, columns = tl.arange(0, ROWS)[:, None], column * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    is_row = lanes < end - start
+    picks = tl.load(picks_ptr + start + lanes, is_row, -1)
+    x = tl.load(
+        data_ptr + picks.to(tl.int64) * pitch + columns, (picks >= 0) & (columns < pitch), 0.0
+    )
+    if plain_ptr is not None:
+        rows = start.to(tl.int64) + lanes
+        tl.store(plain_ptr + rows * pitch + columns, x, is_row & (columns < pitch))
+    if transposed_ptr is not None:
+        own = tl.trans(columns)
+        place = (tile.to(tl.int64) * n_columns + own) * ROWS + tl.trans(lanes)
+        tl.store(transposed_ptr + place, tl.trans(x), own < n_columns)
 
 
 @triton.jit
@@ -328,8 +286,9 @@ def fp8_quantize_stack_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
+    BY_COLUMNS: tl.constexpr,
 ):
-    """Write a stack's plain copy and raise all its amaxes, which start as zeros, in one read.
+    """Write a stack's plain copy and its rows' amax in one read. BY_COLUMNS raises theirs too.
 
     A program holds ROWS whole rows at a time, and takes HEIGHT in all so that its atomics are few.
     """
@@ -351,4 +310,5 @@ def fp8_quantize_stack_rows(
             _to_fp8(x * inverse[:, None], data_ptr.dtype.element_ty, TRUNCATES),
             (rows < end)[:, None] & (columns < padded)[None, :],
         )
-    _raise_amax(amax_ptr + group * n_columns + columns, tl.max(largest, 0), columns < n_columns)
+    if BY_COLUMNS:
+        _raise_amax(amax_ptr + group * n_columns + columns, tl.max(largest, 0), columns < n_columns)

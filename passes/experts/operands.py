@@ -13,6 +13,7 @@ from fp8_compile.ops import experts as expert_ops
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops.experts_reference import TILE
 from fp8_compile.ops.linear_reference import padded
+from fp8_compile.passes.experts.routing import positions_like
 from fp8_compile.passes.graph.nodes import (
     CAST,
     argument,
@@ -99,9 +100,7 @@ class Operands:
         return self._once(("sorting", picks, count), sort)
 
     def _range(self, length: int | fx.Node, like: fx.Node) -> fx.Node:
-        settings = {"dtype": torch.int32, "device": value(like).device, "requires_grad": False}
-        with aot.detect_fake_mode([value(like)]):  # type: ignore[union-attr]
-            return self.op(torch.ops.prims.iota.default, length, start=0, step=1, **settings)
+        return follow_checkpoint(positions_like(self.matmul, length, like), self.matmul)
 
     def in_order(self, rows: fx.Node, order: fx.Node) -> fx.Node:
         return self._once(
@@ -208,10 +207,17 @@ class Operands:
             never_save_copies_of(x)
             forward = self._made.get(("forward", key, not transposed))
             # For blocks the amax is empty, and still keeps the partitioner from merging two nodes.
-            results = self._quantize(x, [None, None], self._made.get(("amax", key)), operand)
+            first, side = self._made.get(("amax", key)), transposed ^ is_unscaled
+            results = self._quantize(x, [None, None], first, operand)
             copy, other = (results[2:4], results[:2])[:: 1 if transposed else -1]
             if is_unscaled:
                 _move_scales(results, {transposed: _UNSCALED})
+            if operand.granularity == "rowwise" and not self.is_backward and first is None:
+                # Until a later copy needs them, it takes no amaxes for the other direction.
+                _move_scales(results, {not side: _UNSCALED})
+                self._made["side", key] = side
+            elif first is not None and self._made.get(("side", key), side) != side:
+                argument(first, 0).args = arguments(argument(first, 0), unscaled=None)
             if self.is_backward or "recompute" in self.matmul.meta:
                 never_save(*results[0].all_input_nodes, *copy, *other)
             if not self.is_backward:

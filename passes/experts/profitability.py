@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
-from fp8_compile.compat import aot
+from fp8_compile.compat import aot, inductor
 from fp8_compile.config import devices
 from fp8_compile.config.recipes import block_of
 from fp8_compile.passes import cost_model, token_counts
 from fp8_compile.passes.experts.match import Experts
+from fp8_compile.passes.experts.producers import looks_traceable
+from fp8_compile.passes.experts.routing import is_routed
 from fp8_compile.passes.family import Choice, Context
 from fp8_compile.passes.graph.candidates import Size
+from fp8_compile.passes.graph.nodes import operands, value
+from fp8_compile.passes.graph.stacked_weights import group_ends
 from fp8_compile.passes.token_counts import Sizes
 
 # Below these, FP8 saves less than its launches cost.
@@ -17,6 +21,43 @@ _FEWEST_FEATURES = 512
 _FEWEST_WEIGHT_ELEMENTS = 1024 * 1024
 # Picking copies a weight for every row. From this many rows an expert, quantizing costs less.
 _FEWEST_PICKS = 4
+# A smaller gain is within the estimate's usual error.
+_LEAST_SPEEDUP = 1.05
+# The mean microseconds that a graph's matmuls by experts must take in training. A slow host needs
+# 3 ms to launch the step of a layer with six.
+_SHORTEST_MATMUL = 500
+_TOO_SHORT = "more launches would cost what FP8 saves; see mode='reduce-overhead', or force"
+
+
+class _Estimate:
+    """What the cost model needs to know of the graph around some experts."""
+
+    def __init__(self, choice: Choice[Experts]) -> None:
+        sites, recipes = choice.op.sites, {site.role: x for site, x in choice.matmuls()}
+        self.matmuls = tuple((site.role, recipes.get(site.role)) for site in sites)
+        self.routed = [site.role for site in sites if site.role in recipes and is_routed(site.node)]
+        tensors = {"output": "input", "grad_input": "gradient"}
+        self.fused = frozenset(
+            tensors[site.role]
+            for site in sites
+            if site.role in tensors and looks_traceable(operands(site.node)[1 - site.right])
+        )
+
+    def times(self, op: Experts, sizes: Sizes) -> tuple[float, float]:
+        """In high precision and in FP8."""
+        count, n, k = (aot.size_hint(x) or 1 for x in (op.count, op.out_features, op.in_features))
+        work = cost_model.Work(
+            tokens=sizes(op.estimated_tokens) or token_counts.MANY,
+            in_features=k,
+            out_features=n,
+            size=value(op.sites[0].node).element_size(),
+            matmuls=self.matmuls,
+            is_served=op.is_served,
+            is_ready=op.is_ready,
+            fused=self.fused,
+        )
+        is_grouped, facts = group_ends(op.sites[0].node) is not None, devices.facts(op.device)
+        return cost_model.experts(work, count, is_grouped, self.routed, facts)
 
 
 def rows_each(experts: Experts, tokens: Size, sizes: Sizes = aot.size_hint) -> float | None:
@@ -34,17 +75,32 @@ def review(choices: Sequence[Choice[Experts]], context: Context) -> list[Choice[
         if choice.recipe and devices.facts(choice.op.device).native and not force
     }
 
+    estimates = {index: _Estimate(choice) for index, choice in judged.items()}
+    is_captured = context.is_served or context.options.inductor.get(
+        "triton.cudagraphs", inductor.inductor_config.triton.cudagraphs
+    )
+
+    def reasons(sizes: Sizes) -> dict[int, str | None]:
+        found = {index: _no_gain(x, estimates[index], sizes) for index, x in judged.items()}
+        # Picked experts copy their weights, which takes far longer than the estimate has it.
+        timed = [index for index, x in judged.items() if not (is_captured or x.op.is_picked)]
+        plain = [estimates[index].times(judged[index].op, sizes)[0] for index in timed]
+        if sum(plain) < _SHORTEST_MATMUL * sum(len(estimates[index].matmuls) for index in timed):
+            found |= {index: found[index] or _TOO_SHORT for index in timed}
+        return found
+
     def choose(sizes: Sizes) -> frozenset[int]:
-        return frozenset(index for index, x in judged.items() if not _no_gain(x, sizes))
+        return frozenset(index for index, reason in reasons(sizes).items() if not reason)
 
     ops = [choice.op for choice in judged.values()]
     verdict = token_counts.decide(
         ops, choose, lambda sizes, _, long: choose(sizes) == long, context, keeps_short=False
     )
+    turned_down = reasons(verdict.sizes)
     for index in judged.keys() - verdict.chosen:
         choice = judged[index]
-        reason = _no_gain(choice, verdict.sizes) or verdict.below_threshold(index)
-        would_gain = not _no_gain(cost_model.as_ready(choice), aot.size_hint)
+        reason = turned_down[index] or verdict.below_threshold(index)
+        would_gain = not _no_gain(cost_model.as_ready(choice), estimates[index], aot.size_hint)
         if would_gain and cost_model.is_quantized_in_each_call(choice.op, context.options):
             way = "Experts need the latter: quantize_ skips them."
             reason = f"{reason}. {cost_model.QUANTIZE_FIRST} {way}"
@@ -65,7 +121,7 @@ def _missing_kernel(choice: Choice[Experts], force: bool) -> str | None:
     return None
 
 
-def _no_gain(choice: Choice[Experts], sizes: Sizes) -> str | None:
+def _no_gain(choice: Choice[Experts], estimate: _Estimate, sizes: Sizes) -> str | None:
     """Why these experts would gain nothing in a batch of these sizes, on a card with FP8."""
     op, matmuls = choice.op, [matmul for _, matmul in choice.matmuls()]
     rows, facts = rows_each(op, op.estimated_tokens, sizes), devices.facts(op.device)
@@ -87,8 +143,8 @@ def _no_gain(choice: Choice[Experts], sizes: Sizes) -> str | None:
             return None
         return "weight-only experts are faster only when served to few tokens each; see force"
     else:
-        roles = {site.role for site, _ in choice.matmuls()}
-        pays = is_cached or cost_model.expert_saving(roles, rows, n, k, op.is_ready, facts) > 0
+        before, after = estimate.times(op, sizes)
+        pays = is_cached or before >= _LEAST_SPEEDUP * after
     if pays:
         return None
     each = f"{rows:.3g}" if rows < 100 else round(rows)

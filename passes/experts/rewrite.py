@@ -14,6 +14,7 @@ from fp8_compile.config import devices
 from fp8_compile.config.recipes import FAST_K, SHORT_K, Matmul, block_of, moves_scales
 from fp8_compile.ops import experts as expert_ops
 from fp8_compile.ops.experts_reference import TILE
+from fp8_compile.passes.experts import routing
 from fp8_compile.passes.experts.match import Experts
 from fp8_compile.passes.experts.operands import Operands
 from fp8_compile.passes.experts.profitability import rows_each
@@ -49,6 +50,9 @@ def rewrite_experts(graph: fx.Graph, choices: Sequence[Choice[Experts]], context
             old, new = _Rewrite(*planned[node], made).replacement()
         old.replace_all_uses_with(new)
     if planned:
+        graph.eliminate_dead_code()
+        routing.gather_scatters(graph)
+        routing.save_only_products(graph)
         graph.eliminate_dead_code()
     return len(planned)
 
@@ -109,7 +113,7 @@ class _Rewrite:
             copy = [self.made.op(aten.select.int, data, 0, 0), scale]
         else:
             copy = self.made.activation(x, ends, self.matmul.left, factor=factor)
-        copies = [*copy, *other_copy] if right else [*other_copy, *copy]
+        copies = self.in_order(copy, other_copy, right, factor)
         height = self.height()
         plan = self.made.plan(ends, a, height) if picks is None else [picks, None]
         return self.multiply(expert_ops.grouped_mm, right, *copies, *plan, height)
@@ -120,9 +124,18 @@ class _Rewrite:
         gradient, x = (a, b) if right else (b, a)
         second, factor = self.right_copy(x, ends, transposed=True)
         first = self.made.activation(gradient, ends, self.matmul.left, True, factor)
-        first, second = (first, second) if right else (second, first)
         _, starts = self.made.plan(ends, a, TILE)
-        return self.multiply(expert_ops.grouped_sum_mm, right, *first, *second, starts)
+        copies = self.in_order(first, second, right, factor)
+        return self.multiply(expert_ops.grouped_sum_mm, right, *copies, starts)
+
+    def in_order(
+        self, copy: list[Any], other: list[Any], right: int, factor: fx.Node | None
+    ) -> list[Any]:
+        """The copies of the recipe's two operands, as the op takes them."""
+        if not right:
+            return [*other, *copy]
+        is_unscaled = factor is not None and not block_of(self.matmul.right)
+        return [*copy, other[0], None if is_unscaled else other[1]]
 
     def right_copy(
         self, lines: fx.Node, ends: fx.Node | None, transposed: bool = False

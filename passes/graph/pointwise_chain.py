@@ -125,7 +125,7 @@ class Producers:
             return self._trace(argument(node, 0), columns, depth)
         if node.target is aten.expand.default:
             return self._operand(argument(node, 0), node, columns, depth)
-        if (step := _as_step(node)) is None:
+        if (step := as_step(node)) is None:
             return None
         name, given = step
         args: list[Any] = [
@@ -220,7 +220,7 @@ def steps_from_saved(matrix: fx.Node, steady: Collection[fx.Node]) -> list[fx.No
             loads.add(node)
             return True
         found[node] = None
-        is_step = node.target in RESHAPES or _as_step(node) is not None
+        is_step = node.target in RESHAPES or as_step(node) is not None
         return is_step and len(found) <= _MOST_OPS and all(map(walk, node.all_input_nodes))
 
     return list(found) if walk(matrix) and 0 < len(loads) <= 2 else []
@@ -249,7 +249,7 @@ def _outlasts_forward(operand: fx.Node, steady: Collection[fx.Node]) -> bool:
     return True
 
 
-def _as_step(node: fx.Node) -> tuple[str, Sequence[Any]] | None:
+def as_step(node: fx.Node) -> tuple[str, Sequence[Any]] | None:
     """The name and operands of an op that `fused` can do as torch would."""
     if getattr(node.target, "namespace", None) != "aten" and node.target is not CAST:
         return None

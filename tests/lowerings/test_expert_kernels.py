@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-from expert_helpers import decibels, exact, experts
+import torch.nn.functional as F
+from expert_helpers import ROUTINGS, decibels, exact, experts, routed
 from helpers import assert_close, fp8, results, sqnr
 from torch._functorch.aot_autograd import make_boxed_func
 
@@ -22,6 +23,13 @@ CASES = {
     "one token": ("picked", {"sizes": (1, 0, 0, 1)}, "rowwise", False, "sm90"),
     "few tokens": ("F.grouped_mm", {"sizes": (20, 0, 3, 1)}, "weight_only", False, "sm90"),
 }
+SLOW = pytest.mark.slow
+ROUTED = {
+    "masked": ("by_inverse", {"tokens": 40, "hidden": 16}, "rowwise", True, "sm90"),
+    "uneven": ("by_index_copy", {"tokens": 200, "width": 72}, "rowwise", True, "gfx942"),
+    "tensors": ("by_scatter_add", {"width": 200, "hidden": 80}, "tensorwise", True, "sm90"),
+    "strided": ("by_index_add", {}, "rowwise_with_gw_hp", True, "sm89"),
+}
 LARGE = {"k": 528, "n": 1040}
 GPU_CASES = {
     "wide": ("F.grouped_mm", {"sizes": (700, 0, 4500, 129, 1), **LARGE}, "rowwise", True),
@@ -31,6 +39,8 @@ GPU_CASES = {
     "mxfp8": ("bmm, weight first", {"sizes": (130,) * 4, "k": 200}, "mxfp8", True),
     "long rows": ("bmm", {"sizes": (130,) * 4, "k": 16400, "n": 64}, "rowwise", True),
     "float32": ("picked", {"dtype": torch.float32}, "rowwise", True),
+    "routed": ("by_inverse", {"tokens": 1500, "width": 528, "hidden": 272}, "rowwise", True),
+    "routed, served": ("by_inverse", {"tokens": 900, "width": 200}, "rowwise", False),
     "served": ("F.grouped_mm", {"sizes": (700, 0, 300), **LARGE}, "rowwise", False),
     "served few": ("F.grouped_mm", {"sizes": (40, 0, 3, 1), **LARGE}, "tensorwise", False),
     "weight only": ("bmm", {"sizes": (130,) * 4, "dtype": torch.float16}, "weight_only", False),
@@ -45,7 +55,8 @@ def run(model, x, recipe, trains):
 
 
 def assert_as_reference(spelling, settings, recipe, trains, card=None):
-    model, x = experts(spelling, **settings, device="cpu" if card else "cuda")
+    build = routed if spelling in ROUTINGS else experts
+    model, x = build(spelling, **settings, device="cpu" if card else "cuda")
     with simulator.simulate(card) if card else nullcontext() as gpu:
         got = run(model, x, recipe, trains)
         with (
@@ -66,10 +77,32 @@ def test_on_a_simulated_card(case):
     assert len(matmuls) == (3 if CASES[case][3] else 1) and all("group" in x for x in matmuls)
 
 
+@pytest.mark.parametrize(
+    "case", [name if name == "masked" else pytest.param(name, marks=SLOW) for name in ROUTED]
+)
+def test_routing_on_a_simulated_card(case):
+    gpu = assert_as_reference(*ROUTED[case])
+    assert gpu.names().count("fp8_sum_runs") == 2 and "fp8_sum_columns" in gpu.names()
+
+
+def test_a_row_out_of_range_is_never_gathered():
+    model, x = experts("F.grouped_mm", (20, 12))
+    model.function = lambda m, x: F.grouped_mm(x[m.order] * 2, m.w.mT, offs=m.ends)
+    model.w.requires_grad = False
+    with simulator.simulate("sm90") as gpu:
+        compiled = fp8(model)
+        expected = compiled(x)
+        model.order -= len(x)
+        assert torch.equal(compiled(x), expected) and "fp8_group_quantize_rows" in gpu.names()
+        model.order[5] = len(x)
+        with pytest.raises(Exception, match="index out of bounds"):
+            compiled(x)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", CASES | GPU_CASES)
+@pytest.mark.parametrize("case", CASES | ROUTED | GPU_CASES)
 def test_on_the_gpu(case):
-    assert_as_reference(*(CASES | GPU_CASES)[case][:4])
+    assert_as_reference(*(CASES | ROUTED | GPU_CASES)[case][:4])
 
 
 @pytest.mark.gpu

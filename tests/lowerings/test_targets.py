@@ -82,6 +82,8 @@ def expected_kernels(facts):
         }
     names = hand_written_kernels("*") - (set() if facts.wgmma else hand_written_kernels("*_sm90"))
     written_for_a_graph = {"fp8_amax", "fp8_cast", "fp8_cast_blocks", "fp8_quantize_rows"}
+    written_for_a_graph |= {f"fp8_group_{name}" for name in ("amax", "cast", "quantize_rows")}
+    written_for_a_graph |= {"fp8_sum_runs", "fp8_sum_columns"}
     return names | written_for_a_graph | {"template", "pointwise", "reduction"}
 
 

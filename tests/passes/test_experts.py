@@ -3,7 +3,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from expert_helpers import SIZES, SPELLINGS, STACKED, K, N, as_loop, decibels, exact, experts
+from expert_helpers import (
+    SIZES,
+    SPELLINGS,
+    STACKED,
+    K,
+    N,
+    as_loop,
+    decibels,
+    exact,
+    experts,
+    routed,
+)
 from helpers import (
     E4M3_DB,
     ONE_OPERAND_DB,
@@ -290,3 +301,39 @@ def test_without_force_experts_must_repay_their_quantizing(
         fp8(model, recipe=recipe, force=False, cache_weights=not backward)(x.requires_grad_())
     (op,) = report.ops
     assert op.rewritten if reason is None else reason in op.reason
+
+
+def plan(model, x, **options):
+    """The choices for a model on the meta device. It gets memory that is never touched."""
+    with planned() as report:
+        x = torch.empty_like(x, device="cpu", requires_grad=True)
+        fp8(model.to_empty(device="cpu"), force=False, **options)(x)
+    return report.ops
+
+
+@pytest.mark.parametrize(
+    ("routing", "tokens", "pays"),
+    [("by_inverse", 16384, True), ("by_index_copy", 16384, True), ("by_index_copy", 8192, False)],
+)
+def test_fine_grained_experts_pay_by_what_their_routing_saves(routing, tokens, pays, pretend_to_be):
+    pretend_to_be("sm90")
+    with torch.device("meta"):
+        model, x = routed(routing, tokens, width=2048, hidden=768, count=128, k=8, device="meta")
+    assert [op.rewritten for op in plan(model, x)] == [pays] * 2
+
+
+def test_fine_grained_experts_do_not_pay_by_their_matmuls_alone(pretend_to_be):
+    pretend_to_be("sm90")
+    with torch.device("meta"):
+        model = Model(SPELLINGS["F.grouped_mm"], w=torch.empty(128, 1536, 2048)).bfloat16()
+        model.register_buffer("ends", torch.empty(128, dtype=torch.int32))
+        x = torch.empty(128 * 1024, 2048, dtype=torch.bfloat16)
+    assert "1024 tokens for each 1536 x 2048 expert do not repay" in plan(model, x)[0].reason
+
+
+def test_quick_experts_need_a_cuda_graph(pretend_to_be):
+    pretend_to_be("sm90")
+    with torch.device("meta"):
+        model, x = routed("by_index_copy", 16384, width=1024, hidden=2048, count=16, device="meta")
+    assert all("more launches" in op.reason for op in plan(model, x))
+    assert all(op.rewritten for op in plan(model, x, mode="reduce-overhead"))

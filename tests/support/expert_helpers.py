@@ -70,3 +70,66 @@ def exact(model, x, grad_output=None):
 
 def decibels(expected, got):
     return {name: sqnr(expected[name], got[name]) for name in expected}
+
+
+def sorted_by_expert(m, x):
+    """The order that sorts each token's picks by expert, and where each expert's rows end."""
+    picks, order = m.picks.flatten().sort()
+    return order, (picks <= torch.arange(len(m.up), device=x.device)[:, None]).sum(1).int()
+
+
+def swiglu(m, rows, ends, mask=lambda y: y):
+    gate, up = mask(F.grouped_mm(mask(rows), m.up.mT, offs=ends)).chunk(2, -1)
+    return mask(F.grouped_mm(F.silu(gate) * up, m.down.mT, offs=ends))
+
+
+def by_inverse(m, x):
+    """As transformers 5.17 writes it. A pick past the last expert belongs to another rank."""
+    (order, ends), k = sorted_by_expert(m, x), m.picks.size(1)
+    elsewhere = (m.picks.flatten()[order] >= len(m.up)).unsqueeze(-1)
+    rows = swiglu(m, x[order // k], ends, lambda y: y.masked_fill(elsewhere, 0.0))
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(order.size(0), device=x.device)
+    return (rows * m.gates.flatten()[order].unsqueeze(-1))[inverse].view(-1, k, x.size(1)).sum(1)
+
+
+def by_index_copy(m, x):
+    """As transformers 5.27 writes it."""
+    (order, ends), k = sorted_by_expert(m, x), m.picks.size(1)
+    rows = swiglu(m, x[order // k], ends)
+    rows = torch.empty_like(rows).index_copy_(0, order, rows)
+    return (rows.view(-1, k, x.size(1)) * m.gates.unsqueeze(-1)).sum(1)
+
+
+def by_scatter_add(m, x):
+    """With an index for every element, and onto the input, as for a shared expert's result."""
+    order, ends = sorted_by_expert(m, x)
+    index = (order // m.picks.size(1)).reshape(-1, 1).expand(-1, x.size(1))
+    rows = swiglu(m, x.gather(0, index), ends) * m.gates.flatten()[order].unsqueeze(-1)
+    return (x / 8).scatter_add(0, index, rows)
+
+
+def by_index_add(m, x):
+    """With a bias for each expert, and with the gate's columns between the others."""
+    (order, ends), k = sorted_by_expert(m, x), m.picks.size(1)
+    tokens = torch.arange(x.size(0), device=x.device).repeat_interleave(k)[order]
+    both = F.grouped_mm(x.index_select(0, tokens), m.up.mT, offs=ends)
+    both = both + m.up.detach()[:, :, 0].contiguous()[m.picks.flatten()[order]]
+    rows = F.grouped_mm(F.gelu(both[:, ::2]) * both[:, 1::2], m.down.mT, offs=ends)
+    return torch.zeros_like(x).index_add(0, tokens, rows * m.gates.view(-1, 1)[order])
+
+
+ROUTINGS = {f.__name__: f for f in (by_inverse, by_index_copy, by_scatter_add, by_index_add)}
+
+
+def routed(routing, tokens=70, width=K, hidden=48, count=4, k=2, device="cpu"):
+    """A layer of experts with its routing, and its input. The second expert gets no token."""
+    model = Model(
+        ROUTINGS[routing],
+        up=torch.randn(count, 2 * hidden, width) / width**0.5,
+        down=torch.randn(count, width, hidden) / hidden**0.5,
+        gates=torch.rand(tokens, k),
+    )
+    choices = torch.tensor([0, *range(2, count + (routing == "by_inverse"))])
+    model.register_buffer("picks", choices[torch.rand(tokens, len(choices)).argsort()[:, :k]])
+    return model.to(device, torch.bfloat16), randn(tokens, width, device=device)

@@ -21,13 +21,16 @@ from fp8_compile.check.cases.common import (
 from fp8_compile.config import devices
 from fp8_compile.config.weight_format import Format
 from fp8_compile.ops import experts as expert_ops
+from fp8_compile.ops.experts_producer import Producer
 from fp8_compile.ops.experts_reference import TILE
+from fp8_compile.ops.fused_quantize import Step
 
 
 def cases(facts: devices.Device, thorough: bool) -> Iterator[tuple[str, Case]]:
     if not facts.native:
         return
     yield "experts", partial(training, ROWS, 256)
+    yield "experts, routing", routing
     few, weight_only = ([x.m for x in facts.tiles(flag) if x.m < TILE] for flag in (False, True))
     yield "experts, few tokens", partial(few_rows, few if thorough else few[-1:], False)
     if thorough:
@@ -65,6 +68,34 @@ def training(format: Format, fast_k: int, device: torch.device) -> Iterator[Outc
         )
 
     yield compiled(function, *_routed_tokens(device), tolerance=SUMS)
+
+
+def routing(device: torch.device) -> Iterator[Outcome]:
+    """The kernels that gather rows and work out a matrix as they read it."""
+    x, _, ends = _routed_tokens(device)
+    picks, gates = torch.randint(len(x), (len(x),)).to(device), random_matrix(len(x), 1, device)
+    steps = [Step("mul", "bfloat16", [0, 1]), Step("relu", "bfloat16", [2])]
+    whole, halves = (Producer([0, -1], steps, parts).text() for parts in ([2], [2, 3]))
+    settings = devices.facts(device).e4m3, True, False, None
+    data, _ = quantized(x, ROWS)
+
+    def copies(x: Tensor, gates: Tensor, picks: Tensor, data: Tensor, ends: Tensor) -> Any:
+        plan = expert_ops.plan_groups(ends, len(x), TILE)
+        given = [x, gates], [picks]
+        by_rows = expert_ops.quantize_produced(
+            *given, whole, 0, *plan, None, *settings, None, None, "transposed"
+        )
+        both = expert_ops.quantize_produced(
+            *given, halves, 0, *plan, None, *settings, None, by_rows[1]
+        )
+        return by_rows[:3], both[:3], expert_ops.gather_groups(data, picks - 1, *plan, x.size(1))
+
+    def sums(x: Tensor, gates: Tensor, picks: Tensor) -> Any:
+        given = [x, gates], [picks], whole
+        return expert_ops.sum_runs(*given, 4, BF16), expert_ops.sum_columns(*given, BF16)
+
+    yield compiled(copies, x, gates, picks, data, ends)
+    yield compiled(sums, x, gates, picks, tolerance=SUMS)
 
 
 def few_rows(heights: Sequence[int], weight_only: bool, device: torch.device) -> Iterator[Outcome]:

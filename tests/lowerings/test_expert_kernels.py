@@ -66,7 +66,11 @@ def assert_as_reference(spelling, settings, recipe, trains, card=None):
             expected = run(model, x, recipe, trains)
     found = decibels(expected, got)
     # The tensor cores' fast accumulation drops low bits, and FP8's own noise is at 28 dB.
-    assert min(found.values()) > (60 if card else 40), found
+    least = 60 if card else 40
+    if spelling in ROUTINGS and not trains:
+        # In inference Inductor does not round the SiLU, and FP8 makes a step of some last bits.
+        least = 36
+    assert min(found.values()) > least, found
     return gpu
 
 

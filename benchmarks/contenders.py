@@ -49,8 +49,13 @@ def trains_with_torchao(recipe: str, device: str = "cuda") -> bool:
     return command.HAS_TORCHAO and command.peer_runs(f"torchao {recipe}", trial)
 
 
-def prepare(name: str, model: nn.Module, mode: str | None = None) -> dict[str, Any]:
-    """Convert `model` in place if this contender does, and give its arguments to torch.compile."""
+def prepare(
+    name: str, model: nn.Module, mode: str | None = None, least_side: int = 0
+) -> dict[str, Any]:
+    """Convert `model` in place if this contender does, and give its arguments to torch.compile.
+
+    torchao gets only the weights with no side under `least_side`, since it is slow on narrow ones.
+    """
     way, recipe = name.split()
     if way == "fp8":
         return {"backend": "fp8", "options": {"recipe": recipe, "mode": mode}}
@@ -62,15 +67,16 @@ def prepare(name: str, model: nn.Module, mode: str | None = None) -> dict[str, A
         fp8_compile.quantize_(model, {"recipe": recipe})
         return {"backend": "fp8", "mode": mode}
     if way == "torchao":
-        _convert_with_torchao(model, recipe)
+        _convert_with_torchao(model, recipe, least_side)
     return {"mode": mode}
 
 
-def _convert_with_torchao(model: nn.Module, recipe: str) -> None:
+def _convert_with_torchao(model: nn.Module, recipe: str, least_side: int = 0) -> None:
     from torchao import quantization as ao
 
     def is_selected(module: nn.Module, fqn: str) -> bool:
-        return isinstance(module, nn.Linear) and fqn != "lm_head"
+        is_wide = isinstance(module, nn.Linear) and min(module.weight.shape) >= least_side
+        return is_wide and fqn != "lm_head"
 
     if recipe == "weight_only":
         config = ao.Float8WeightOnlyConfig(set_inductor_config=False)

@@ -9,12 +9,12 @@ from typing import Any
 
 from fp8_compile.compat import inductor
 from fp8_compile.config import devices
-from fp8_compile.lowerings import embedding, experts, head, matmul, quantize
+from fp8_compile.lowerings import attention, embedding, experts, head, matmul, quantize
 from fp8_compile.lowerings.common.launch import Lowering
 
 LOWERINGS = {
     op: lowering
-    for folder in (quantize, matmul, experts, head, embedding)
+    for folder in (quantize, matmul, experts, head, attention, embedding)
     for op, lowering in folder.LOWERINGS.items()
 }
 

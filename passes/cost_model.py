@@ -9,6 +9,7 @@ from fp8_compile.config.devices import Device, fits_one_read
 from fp8_compile.config.options import Options
 from fp8_compile.config.recipes import SHORT_K, Matmul, Operand, block_of, fast_k
 from fp8_compile.config.weight_format import format_of
+from fp8_compile.ops.attention.reference import WIDTHS
 from fp8_compile.ops.experts_reference import TILE
 from fp8_compile.passes.family import Choice
 from fp8_compile.passes.graph.candidates import WeightMatmul
@@ -31,6 +32,8 @@ _ROUTED = 1.5
 _PRECISE = 0.94
 # A fused head moves so many bytes for each element of its input, and takes the host so long.
 _HEAD_INPUT_BYTES, _HEAD_HOST = 40, 2000
+# Quantizing keys and values takes so many launches, and so many bytes for each element of a key.
+_ATTENTION_LAUNCHES, _ATTENTION_BYTES = 14, 12
 # The matmuls that read each tensor, and on which side.
 _READERS = {
     "input": (("output", "left"), ("grad_weight", "right")),
@@ -171,6 +174,22 @@ def head_speedup(
     moved = (2 * size + 1 + {None: 0, True: 1, False: size}[grad_weight]) * logits
     moved += (4 * size + 1) * n_words * width + _HEAD_INPUT_BYTES * tokens * width
     return before / max(after + moved / rates.bytes, _HEAD_HOST)
+
+
+def attention_speedup(
+    query: Sequence[int], key: Sequence[int], is_causal: bool, facts: Device
+) -> float:
+    """The gain from FP8 attention. Both shapes are `[batch, heads, tokens, width]`."""
+    (*heads, n_queries, width), n_keys, rates = query, key[2], facts.rates
+    side = facts.attention_tile.rows
+    scores = math.prod(heads) * math.ceil(n_queries / side) * side
+    scores *= math.ceil((min(n_queries, n_keys) / 2 if is_causal else n_keys) / side) * side
+    before = 2 * scores * width / rates.attention
+    # The exponentials take as long for a narrow head as for the widest.
+    after = 2 * scores * (width + 2 * max(WIDTHS)) / 3 / rates.fp8_attention
+    before *= (width + max(WIDTHS) / 4) / (1.25 * width)
+    extra = _launches(_ATTENTION_LAUNCHES, facts, _ATTENTION_BYTES * math.prod(key))
+    return before / max(after + extra.gpu + rates.fp8_launch * 2, extra.host / 2)
 
 
 def is_quantized_in_each_call(op: WeightMatmul, options: Options) -> bool:

@@ -58,6 +58,8 @@ class Family:
     profitability: Callable[[Sequence[Choice[Any]], "Context"], list[Choice[Any]]]
     # Replaces the nodes of the ops that are left, and returns how many it has replaced.
     rewrite: Callable[[fx.Graph, Sequence[Choice[Any]], "Context"], int]
+    # Applies the options to one op, where that is not by the recipe or the row format for its name.
+    select: Callable[[Any, "Context"], Choice[Any]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

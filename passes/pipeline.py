@@ -18,7 +18,7 @@ from typing import NamedTuple
 from torch import fx
 
 from fp8_compile.compat import aot
-from fp8_compile.passes import embedding, experts, family, linear
+from fp8_compile.passes import attention, embedding, experts, family, linear
 from fp8_compile.passes.common.decompose import decompose
 from fp8_compile.passes.common.fuse_quantize import fuse_quantize
 from fp8_compile.passes.common.hoist_weights import hoist_weights
@@ -36,7 +36,7 @@ from fp8_compile.passes.linear.merge_backward import merge_backward
 from fp8_compile.passes.linear.small_batch import small_batch
 
 # A node belongs to the first of these that claims it.
-FAMILIES = (linear.FAMILY, experts.FAMILY, embedding.FAMILY)
+FAMILIES = (linear.FAMILY, experts.FAMILY, embedding.FAMILY, attention.FAMILY)
 
 
 class Stage(Enum):
@@ -72,8 +72,8 @@ def match(graph: fx.Graph, context: Context) -> int:
 
 
 def select(graph: fx.Graph, context: Context) -> int:
-    for choices in context.choices.values():
-        choices[:] = [family.select(choice.op, context) for choice in choices]
+    for kind, choices in context.choices.items():
+        choices[:] = [(kind.select or family.select)(choice.op, context) for choice in choices]
     return _chosen(context)
 
 

@@ -13,7 +13,7 @@ PASSES = [
     ["graph"],
     ["family"],
     ["cost_model", "token_counts"],
-    ["common", "linear", "experts", "head", "embedding"],
+    ["common", "linear", "experts", "head", "attention", "embedding"],
     ["pipeline"],
 ]
 # Within `lowerings`, what any folder may build on.

@@ -1,11 +1,13 @@
 """Inductor's private APIs: its entry points, its IR and its launches of Triton kernels."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import config as inductor_config
 from torch._inductor import ir, list_mode_options
@@ -26,6 +28,7 @@ from torch._inductor.select_algorithm import (
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch._inductor.virtualized import ops as scalar_ops
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._sympy.functions import FloorDiv, Max
 
 from fp8_compile.compat import patches
@@ -61,6 +64,15 @@ def reset_cuda_graphs() -> None:
 def custom_passes(setting: Any) -> Iterable[Any]:
     """The passes in one of Inductor's custom pass settings: none, one or a list."""
     return setting if isinstance(setting, list | tuple) else filter(None, [setting])
+
+
+def trace(function: Callable[..., Any], values: Sequence[Any]) -> fx.Graph:
+    """The graph of a function on a graph's fake tensors, in the ops that Inductor lowers."""
+    fake_mode: Any = detect_fake_mode(values)
+    with fake_mode, enable_python_dispatcher(), torch.no_grad():
+        traced = make_fx(lambda *args: function(*args), select_decomp_table())(*values)
+    traced.graph.eliminate_dead_code()
+    return traced.graph
 
 
 def generate_code(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:

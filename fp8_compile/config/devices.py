@@ -117,6 +117,8 @@ class Device:
         MatmulTile(16, 32, 256, 4, 3),
         MatmulTile(32, 32, 128, 4, 3),
     )
+    # The queries of a program of attention, and a tile's keys.
+    attention_tile: Tile = Tile(128, 128, 8, 2)
     bag_tile: BagTile = BagTile()
     unpack_tile: UnpackTile = UnpackTile()
     rates: Rates = Rates()
@@ -210,6 +212,7 @@ _GFX90A = Device(
     group_cast_tiles=(Tile(128, 64, 4), Tile(64, 64, 4)),
     group_rows_tile=Tile(32, 256, 8),
     group_gather_tile=Tile(128, 128, 4),
+    attention_tile=Tile(128, 128, 4, 1),
     fast_matmul_tile=MatmulTile(128, 128, 128, 8, 2),
     precise_matmul_tile=MatmulTile(128, 128, 128, 8, 2),
     block_matmul_tile=MatmulTile(128, 128, 128, 8, 2),

@@ -15,6 +15,7 @@ KEYS = (
     "exclude",
     "overrides",
     "quantize_head",
+    "attention",
     "embedding",
     "force",
     "cache_weights",
@@ -31,6 +32,7 @@ class Options:
     exclude: tuple[str, ...] = ()
     overrides: tuple[tuple[str, Recipe | None], ...] = ()
     quantize_head: bool | Literal["auto"] = "auto"
+    attention: bool = False
     # Glob to table format. One format for all tables is under the glob "*".
     embedding: tuple[tuple[str, str | None], ...] = ()
     force: bool = False
@@ -70,6 +72,7 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
         exclude=_globs("exclude", options.get("exclude")) or (),
         overrides=_overrides(options.get("overrides")),
         quantize_head=_bool_or_auto("quantize_head", options),
+        attention=check_bool("attention", options.get("attention", False)),
         embedding=_embedding(options.get("embedding")),
         force=check_bool("force", options.get("force", False)),
         cache_weights=_bool_or_auto("cache_weights", options),

@@ -12,6 +12,9 @@ class Rates(NamedTuple):
     blocks: float = 5.71e8
     few_tokens: float = 2.09e8
     weight_only: float = 1.28e8
+    # The same for attention with heads of 128, in 16-bit floats and in FP8.
+    attention: float = 3.3e8
+    fp8_attention: float = 4.8e8
     # A matmul with fewer results, or a weight with fewer rows, leaves a part of the card idle and
     # takes as long as with these.
     plain_results: float = 4.15e5

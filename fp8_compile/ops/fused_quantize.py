@@ -14,7 +14,13 @@ from fp8_compile.config.weight_format import Format
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops.library import define, shapes_of
 
-# On float32 values, with 0 and 1 for booleans. The names are ATen's.
+
+def _in_columns(inside: Tensor, outside: Tensor, start: Tensor, stop: Tensor) -> Tensor:
+    columns = torch.arange(outside.size(1), device=outside.device)
+    return torch.where((columns >= start) & (columns < stop), inside, outside)
+
+
+# On float32 values, with 0 and 1 for booleans. The names are ATen's, except the last.
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(torch, name)
@@ -25,6 +31,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     },
     "clone": lambda x: x,
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
+    "in_columns": _in_columns,
 }
 
 

@@ -160,7 +160,8 @@ class Compiler:
             own = role, recipe, format, is_overridden, stored_marks(module)
             has_weights = next(module.parameters(recurse=False), None) is not None
             inner = [(child, key(x, role)) for child, x in module.named_children()]
-            digest = _digest((own if has_weights else None, inner))
+            attends = self.options.attention and not selection.not_selected(name, self.options)
+            digest = _digest((own if has_weights else None, attends, inner))
             if region and region.compiler is self:
                 region.key = digest
             return digest

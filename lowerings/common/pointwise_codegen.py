@@ -29,6 +29,7 @@ _FORMULAS = {
     "relu": "tl.where({0} < 0, 0.0, {0})",
     "sigmoid": "libdevice.fast_dividef(1.0, 1.0 + libdevice.fast_expf({0} * -1.0))",
     "where": "tl.where({0} != 0, {1}, {2})",
+    "in_columns": "tl.where(((columns >= {2}) & (columns < {3}))[None, :], {0}, {1})",
 }
 # For a divisor of at least 1, these omit the guard against tiny divisors. A divisor above 2^126
 # gives zero, which is close enough unless the dividend is an exponential too.

@@ -127,12 +127,12 @@ def _launch_on_hopper(
     by_steps = left_scale.T if m % 4 == 0 else F.pad(left_scale.T, (0, -m % 4))
     tiles = -(-m // height) * -(-n // width)
     sm90.fp8_hopper_block_mm[(min(tiles, devices.processor_count(out.device)),)](
-        _tiles_of(left, height, depth),
-        _tiles_of(aligned(by_steps).view(-1), height),
-        _tiles_of(right, width, depth),
-        _tiles_of(aligned(right_scale.T).view(-1), width) if per_row else aligned(right_scale),
+        tiles_of(left, height, depth),
+        tiles_of(aligned(by_steps).view(-1), height),
+        tiles_of(right, width, depth),
+        tiles_of(aligned(right_scale.T).view(-1), width) if per_row else aligned(right_scale),
         bias,
-        _tiles_of(out, wave, width // 2),
+        tiles_of(out, wave, width // 2),
         by_steps.size(1),
         n,
         left.size(1),
@@ -143,14 +143,17 @@ def _launch_on_hopper(
     )
 
 
-def _tiles_of(x: Tensor, *shape: int) -> Any:
+def tiles_of(x: Tensor, *shape: int) -> Any:
+    """A descriptor with which a Gluon kernel copies tiles of this shape."""
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-    return TensorDescriptor.from_tensor(x, list(shape), _shared_layout(x.dim(), x.element_size()))
+    swizzle = min(128, shape[-1] * x.element_size()) if x.dim() == 2 else 0
+    layout = _shared_layout(swizzle, x.element_size(), x.dim())
+    return TensorDescriptor.from_tensor(x, list(shape), layout)
 
 
 @functools.cache
-def _shared_layout(rank: int, size: int) -> Any:
+def _shared_layout(swizzle: int, size: int, rank: int) -> Any:
     from triton.experimental.gluon.language import NVMMASharedLayout
 
-    return NVMMASharedLayout(128 if rank == 2 else 0, 8 * size, rank)
+    return NVMMASharedLayout(swizzle, 8 * size, rank)

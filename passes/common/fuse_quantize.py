@@ -97,7 +97,11 @@ class _Source:
 
     @property
     def root(self) -> Expression:
-        return self.producer or Leaf(self.matrix, True, True)
+        return (
+            self.producer
+            or (self.joined and self.joined.activation)
+            or Leaf(self.matrix, True, True)
+        )
 
     @property
     def is_tiled(self) -> bool:
@@ -107,7 +111,14 @@ class _Source:
             or any(not _is_plain(node) for node in self.casts)
             or self.is_slow_to_produce
             or self.is_better_read
+            or self.activated_part() is not None
         )
+
+    def activated_part(self) -> Joined | None:
+        """For a `cat` with an activation in it, which Inductor would work out twice."""
+        if not self.takes_one_read:
+            return None
+        return Producers(self.jobs).before_activation(self.matrix, _COSTLY)
 
     @property
     def is_better_read(self) -> bool:
@@ -188,7 +199,7 @@ def fuse_quantize(graph: fx.Graph, context: Context) -> int:
     producers = Producers({node for source in sources for node in source.jobs})
     for source in sources:
         source.producer = producers.of(source.matrix)
-        source.joined = producers.parts_of(source.matrix)
+        source.joined = source.activated_part() or producers.parts_of(source.matrix)
     # A fused node's results take the place of nodes that a later group may read.
     replaced: dict[fx.Node, fx.Node] = {}
     for related in _sharing_inputs(sources):
@@ -418,14 +429,14 @@ def _emit(
     place = last_input.next
     waiting = dependents(nodes, last_input)
     with first.graph.inserting_before(place):
-        if steps:
+        if joined:
+            inputs = [emit(first, aten.view.default, x, [-1, value(x).size(-1)]) for x in inputs]
+        elif steps:
             columns = value(argument(first, 0)).size(1)
             shapes = ([-1 if x.has_rows else 1, columns if x.has_columns else 1] for x in loaded)
             inputs = [
                 emit(first, aten.view.default, *pair) for pair in zip(inputs, shapes, strict=True)
             ]
-        elif joined:
-            inputs = [emit(first, aten.view.default, x, [-1, value(x).size(-1)]) for x in inputs]
         parts = unpack(emit(first, fused_ops.fused, inputs, list(vectors), program.text()))
     for node in waiting:
         place.prepend(node)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp8_compile.compat import aot
+from fp8_compile.compat import aot, inductor
 from fp8_compile.config.selection import DTYPES
 
 aten = torch.ops.aten
@@ -172,6 +172,17 @@ def emit(beside: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any)
         node.meta["original_aten"] = target
     evaluate(node)
     return node
+
+
+def emit_traced(beside: fx.Node, function: Callable[..., Any], *args: fx.Node | None) -> fx.Node:
+    """`emit` for each op of a function that returns one tensor."""
+    traced = inductor.trace(function, [x and value(x) for x in args])
+    given = zip(traced.find_nodes(op="placeholder"), args, strict=True)
+    made: dict[fx.Node, Any] = dict(given)
+    for node in (x for x in traced.nodes if x.op == "call_function"):
+        made[node] = beside.graph.node_copy(node, made.__getitem__)
+        made[node].meta.update((key, beside.meta[key]) for key in _ORIGIN if key in beside.meta)
+    return made[argument(traced.output_node(), 0)]
 
 
 def evaluate(node: fx.Node) -> None:

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -61,6 +61,8 @@ class Joined:
 
     parts: Sequence[fx.Node]
     dim: int
+    # The steps that remain to be run on some of the columns, if a part is not yet activated.
+    activation: Op | None = None
 
 
 Expression = Op | Leaf
@@ -106,6 +108,31 @@ class Producers:
             for part, x in zip(parts, map(value, parts), strict=True)
         )
         return Joined(parts, int(is_across)) if is_readable else None
+
+    def before_activation(self, matrix: fx.Node, names: Collection[str]) -> Joined | None:
+        """`parts_of`, where one part is an activation with one of these steps, and is not written.
+
+        The activation's input takes that part's place.
+        """
+        joined, start = self.parts_of(matrix), 0
+        for index, part in enumerate(joined.parts if joined and joined.dim else ()):
+            stop = start + value(part).size(-1)
+            root = Producers({*self._jobs, *part.users})._trace(part, stop - start, 0)
+            if len(part.users) == 1 and isinstance(root, Op) and has_costly_step(part, names):
+                leaf, *others = leaves([root])
+                given, made = value(leaf.node), value(part)
+                if (
+                    not others
+                    and given.dtype == made.dtype
+                    and is_always(given.size(-1) == made.size(-1))
+                ):
+                    assert joined
+                    whole = Leaf(matrix, True, True)
+                    args = [_with_leaf(root, whole), whole, float(start), float(stop)]
+                    parts = [*joined.parts[:index], leaf.node, *joined.parts[index + 1 :]]
+                    return Joined(parts, 1, Op("in_columns", made.dtype, args))
+            start = stop
+        return None
 
     def is_in_memory(self, node: fx.Node) -> bool:
         readers = _readers(_base(node))
@@ -187,6 +214,14 @@ def in_order(roots: Sequence[Expression]) -> list[Expression]:
     for root in roots:
         visit(root)
     return list(found)
+
+
+def _with_leaf(root: Op, leaf: Leaf) -> Expression:
+    """An expression of one leaf, with another in its place."""
+    made: dict[Any, Any] = {}
+    for x in in_order([root]):
+        made[x] = replace(x, args=[made.get(y, y) for y in x.args]) if isinstance(x, Op) else leaf
+    return made[root]
 
 
 def leaves(roots: Sequence[Expression]) -> list[Leaf]:

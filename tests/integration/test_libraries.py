@@ -113,6 +113,19 @@ def test_the_example_that_fine_tunes_a_chat_model(no_codegen, tmp_path, monkeypa
     assert "7 of 8 ops run in FP8.\n" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_the_example_that_denoises_with_flux(no_codegen, monkeypatch, capsys):
+    pytest.importorskip("diffusers")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("sys.argv", ["", "--side", "4", "--steps", "2"])
+    runpy.run_path(
+        str(Path(__file__).parents[2] / "examples" / "diffusion.py"), run_name="__main__"
+    )
+    *rows, total, agreement = capsys.readouterr().out.splitlines()
+    assert total == "37 of 37 ops run in FP8." and 22 < float(agreement.split()[-2]) < 40
+    assert sum(row.split()[1] == "attention" for row in rows) == 2
+
+
 def test_the_trainers_own_compile_takes_the_backends_name(no_codegen, tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "no")
     given = hf.TrainingArguments(**arguments(tmp_path, "cpu"), torch_compile_backend="fp8")

@@ -271,6 +271,31 @@ def test_a_slow_activation_is_not_left_to_inductor(
     assert [x.jobs[0].op for x in programs if x.steps] == jobs
 
 
+@ONE_CARD
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_activation_inside_a_cat_runs_in_the_kernel(kernel_device, programs, order):
+    def function(m, other, x):
+        return m.out(torch.cat([other, F.gelu(x, approximate="tanh")][::order], -1))
+
+    model = Model(function, out=nn.Linear(560, 32)).to(kernel_device, torch.bfloat16)
+    given = [randn(2, 65, width, device=kernel_device) for width in (112, 448)]
+    with torch.no_grad():
+        assert 27 < sqnr(model(*given), fp8(model)(*given)) < 30
+    assert [(x.joined, x.steps[-1].op) for x in programs] == [(1, "in_columns")]
+
+
+def test_a_gradient_that_an_adapter_reads_is_quantized_from_memory(pretend_to_be, programs):
+    def function(m, x):
+        return F.silu(m.base(x) + 2 * m.up(m.down(x)))
+
+    pretend_to_be("sm90")
+    parts = {"base": (32, 512), "down": (32, 8), "up": (8, 512)}
+    model = Model(function, **{name: nn.Linear(*x, bias=False) for name, x in parts.items()})
+    model.base.requires_grad_(False)
+    results(fp8(model.bfloat16(), include="base"), randn(128, 32))
+    assert [x.steps for x in programs if x.jobs[0].op == "quantize_rows"] == [[]]
+
+
 def test_a_costly_producer_is_not_run_twice(pretend_to_be, programs):
     pretend_to_be("sm90")
     results(fp8(nn.Sequential(nn.Linear(48, 80), nn.GELU(), nn.GELU()).bfloat16()), randn(150, 48))

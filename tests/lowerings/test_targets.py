@@ -81,6 +81,7 @@ def expected_kernels(facts):
             "pointwise"
         }
     names = hand_written_kernels("*") - (set() if facts.wgmma else hand_written_kernels("*_sm90"))
+    names -= {"fp8_attention"} if facts.wgmma else set()
     written_for_a_graph = {"fp8_amax", "fp8_cast", "fp8_cast_blocks", "fp8_quantize_rows"}
     written_for_a_graph |= {f"fp8_group_{name}" for name in ("amax", "cast", "quantize_rows")}
     written_for_a_graph |= {"fp8_sum_runs", "fp8_sum_columns"}

@@ -19,6 +19,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton
+import triton.experimental.gluon.language  # Before the interpreter patches what this one wraps.
 import triton.language as tl
 from torch._inductor import async_compile, config, graph, lowering, scheduler, select_algorithm
 from torch._inductor.codecache import PyCodeCache
@@ -31,6 +32,7 @@ from triton.runtime import interpreter
 
 from fp8_compile.config import devices
 from fp8_compile.config.weight_format import PLAIN_FP8, Format
+from fp8_compile.lowerings.attention import launcher
 from fp8_compile.lowerings.head import softmax
 from fp8_compile.lowerings.matmul import blockwise, small_batch
 from fp8_compile.ops import linear_reference as reference
@@ -214,6 +216,8 @@ def _to_torch(handle):
 
 
 def _cast(builder, source, target, *_):
+    if source.data.dtype == bool:  # The interpreter gives a comparison the type of its operands.
+        source = interpreter.TensorHandle(source.data, tl.int1)
     if source.dtype.scalar not in _FLOATS or target.scalar not in _FLOATS:
         return _INTERPRETER_CAST(builder, source, target)
     x, dtype = _to_torch(source).double(), _FLOATS[target.scalar]
@@ -317,6 +321,8 @@ def _interpreting():
         (builder, "create_assert", _assert),
         # The interpreter has no libdevice, and runs a custom reduction element by element.
         (libdevice, "exp", lambda x: tl.exp(x)),
+        (libdevice, "exp2", lambda x: tl.exp2(x)),
+        (libdevice, "log2", lambda x: tl.log2(x)),
         (libdevice, "fast_expf", lambda x: tl.exp(x)),
         (libdevice, "fast_dividef", lambda x, y: x / tl.where(y > 2.0**126, float("inf"), y)),
         (libdevice, "tanh", _tanh),
@@ -450,6 +456,7 @@ def simulate(name, run=True):
                 for caller in (blockwise, small_batch, softmax)
             ),
             (blockwise, "_launch_on_hopper", hopper),
+            *[(launcher, "_launch_on_hopper", launcher._launch_anywhere)] * run,
             (triton.JITFunction, "run", lambda *args, **kw: _launch_directly(gpu, *args, **kw)),
             *((triton_heuristics, kind, heuristic(kind)) for kind in _HEURISTICS),
         ),

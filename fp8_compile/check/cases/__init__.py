@@ -3,11 +3,11 @@
 An `fp8` op that is called eagerly is its own reference. The sizes are not multiples of any tile.
 """
 
-from fp8_compile.check.cases import embedding, experts, head, linear
+from fp8_compile.check.cases import attention, embedding, experts, head, linear
 from fp8_compile.check.cases.common import Case
 from fp8_compile.config.devices import Device
 
-FAMILIES = (linear, experts, head, embedding)
+FAMILIES = (linear, experts, head, attention, embedding)
 
 
 def all_cases(facts: Device, thorough: bool = True) -> dict[str, Case]:

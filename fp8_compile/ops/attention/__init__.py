@@ -1,0 +1,1 @@
+"""Attention without gradients, on FP8 keys and values."""

@@ -12,7 +12,9 @@ from fp8_compile.backend import eager_linears
 from fp8_compile.backend.recorder import Recorder
 from fp8_compile.compat import dynamo, patches
 from fp8_compile.compat.modules import in_backward
+from fp8_compile.config.recipes import Recipe
 from fp8_compile.report import GraphOp, Report
+from fp8_compile.stored import eager_linear
 
 # Shared by all threads: a model may be called from a worker of the thread that is capturing.
 _recorders: list[Recorder] = []
@@ -38,6 +40,8 @@ def recording() -> Iterator[Recorder]:
     with _lock:
         if not _recorders:
             _watching.enter_context(patches.watching_matmuls(_note_matmul))
+            eager_linear.watchers.append(_note_matmul)
+            _watching.callback(eager_linear.watchers.clear)
         _recorders.append(recorder)
     try:
         yield recorder
@@ -80,9 +84,9 @@ def running(entries: Sequence[GraphOp], inputs: Any) -> Iterator[None]:
         _thread.in_graph = outer
 
 
-def _note_matmul(left: Tensor, right: Tensor) -> None:
+def _note_matmul(left: Tensor, right: Tensor, recipe: Recipe | None = None) -> None:
     if getattr(_thread, "in_graph", False) or in_backward() or dynamo.is_compiling():
         return
-    if found := eager_linears.find(left, right):
+    if found := eager_linears.find(left, right, recipe):
         for recorder in list(_recorders):
             recorder.note_eager(*found)

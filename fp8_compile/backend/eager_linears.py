@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from fp8_compile.compat import dynamo
 from fp8_compile.compat.modules import local_part, modules_on_stack, viewed
 from fp8_compile.compat.patches import TracedBackend
+from fp8_compile.config.recipes import Recipe
 from fp8_compile.model.regions import region_of
 from fp8_compile.report import OpReport
+from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 NOT_COMPILED = (
     "no compiled forward calls it (generate, PEFT and Lightning go around a model's own compile); "
@@ -29,8 +31,11 @@ AROUND_BLOCKS = (
 OTHER_BACKEND = "another backend runs it; use backend='fp8' or fp8_compile.enable(model)"
 
 
-def find(left: Tensor, right: Tensor) -> tuple[OpReport, Tensor] | None:
-    """The entry of the linear whose matmul this is, with no name yet, and its weight."""
+def find(left: Tensor, right: Tensor, recipe: Recipe | None) -> tuple[OpReport, Tensor] | None:
+    """The entry of the linear whose matmul this is, with no name yet, and its weight.
+
+    It has a `recipe` if it has run on the bytes of a quantized weight.
+    """
     caller = next(modules_on_stack(), None)
     for operand, features, tokens in ((right, -2, left), (left, -1, right)):
         if operand.dim() >= 2 and (weight := next(_sources(operand, caller), None)) is not None:
@@ -41,12 +46,12 @@ def find(left: Tensor, right: Tensor) -> tuple[OpReport, Tensor] | None:
             op = OpReport(
                 fqn="",
                 kind="linear",
-                rewritten=False,
-                reason=_cause(caller),
+                rewritten=recipe is not None,
+                reason=f"it is not fused: {_cause(caller)}" if recipe else _cause(caller),
                 input_shape=(tokens.numel() // max(in_features, 1), in_features),
                 weight_shape=(out_features, in_features),
-                recipe=None,
-                matmuls=(),
+                recipe=recipe,
+                matmuls=("output",) if recipe else (),
             )
             return op, weight
     return None
@@ -56,6 +61,8 @@ def _sources(operand: Tensor, caller: nn.Module | None) -> Iterator[Tensor]:
     """The parameter that a matrix is a view of, or else one of which it is a converted copy."""
     if isinstance(base := viewed(operand), nn.Parameter):
         yield base
+    if caller is not None and isinstance(operand, QuantizedWeight):
+        yield from (x for x in caller.parameters() if getattr(x, "qdata", None) is operand.qdata)
     if caller is None or type(operand) is not Tensor:
         return
     # Inference tensors and the code of another backend keep no record of what a view is of.

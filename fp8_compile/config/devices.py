@@ -269,7 +269,7 @@ DEVICES = {
 def facts(device: torch.device) -> Device:
     """The table's row for a device. One that is not listed is taken to have no FP8."""
     name = _architecture(device)
-    return DEVICES.get(name, Device(name=name))
+    return DEVICES.get(name) or Device(name=name)
 
 
 def processor_count(device: torch.device) -> int:

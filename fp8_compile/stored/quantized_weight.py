@@ -14,6 +14,7 @@ from fp8_compile.config.recipes import parse_recipe
 from fp8_compile.config.weight_format import Scheme
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops import linear_reference as reference
+from fp8_compile.stored import eager_linear
 from fp8_compile.stored.base import StoredTensor, also_makes_parameters, geometry
 
 aten = torch.ops.aten
@@ -167,6 +168,9 @@ class QuantizedWeight(StoredTensor):
 
     @classmethod
     def _dispatch(cls, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op in eager_linear.MATMULS and not kwargs and isinstance(weight := args[-1], cls):
+            is_linear = weight.dim() == 2 and weight.is_transposed and weight._is_whole()
+            return eager_linear.run(args) if is_linear else None
         table = args[0] if op is aten.embedding.default else None
         if isinstance(table, cls) and table._is_whole() and table.stride() == (table.columns, 1):
             return _look_up(table, args[1])

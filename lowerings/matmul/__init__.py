@@ -1,10 +1,13 @@
 """Lowerings of the scaled matmuls."""
 
 from fp8_compile.lowerings.common.launch import Lowering
-from fp8_compile.lowerings.matmul import scaled_mm, small_batch
+from fp8_compile.lowerings.matmul import eager, scaled_mm, small_batch
 from fp8_compile.ops import linear as linear_ops
+from fp8_compile.ops.library import launchers
 
 LOWERINGS = {
     linear_ops.scaled_mm: Lowering(scaled_mm.scaled_mm),
     linear_ops.serving_mm: Lowering(small_batch.serving_mm, needs_fp8=False),
 }
+
+launchers.linear = eager.linear

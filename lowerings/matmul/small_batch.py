@@ -121,7 +121,7 @@ def _decoding(data: Any, scale: Any, format: Format) -> dict[str, int]:
     }
 
 
-def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> list[Tensor]:
+def run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> list[Tensor]:
     left, rights, scales, biases, dtype, fast_accum, format = tree_map_only(
         Tensor, aligned, [left, *args]
     )
@@ -139,19 +139,24 @@ def _run_by_token_count(left: Tensor, left_scale: Tensor | None, *args: Any) -> 
                     _vendor_mm(left, left_scale, *weight, dtype, fast_accum, kind)
                     for weight, kind in zip(weights, kinds, strict=True)
                 ]
-        outs = [left.new_empty(left.size(0), right.size(0), dtype=dtype) for right in rights]
-        programs, warps, arguments = _plan(
-            left, left_scale, rights, scales, biases, outs, fast_accum, Format.parse(format), facts
+        given = rights, scales, biases, dtype, fast_accum, Format.parse(format), facts
+        return launch(left, left_scale, *given)
+
+
+def launch(left: Tensor, left_scale: Tensor | None, *args: Any) -> list[Tensor]:
+    """Our kernel, on aligned tensors of the current device. `args` are as for `_plan`."""
+    rights, scales, biases, dtype, *settings = args
+    outs = [left.new_empty(left.size(0), right.size(0), dtype=dtype) for right in rights]
+    programs, warps, arguments = _plan(left, left_scale, rights, scales, biases, outs, *settings)
+    if programs:
+        kernels("matmul.small_batch_kernels").fp8_few_token_mm[(programs,)](
+            **arguments, num_warps=warps
         )
-        if programs:
-            kernels("matmul.small_batch_kernels").fp8_few_token_mm[(programs,)](
-                **arguments, num_warps=warps
-            )
     return outs
 
 
 by_token_count = define(
-    "mm_by_token_count", linear_ops.SERVING_SCHEMA, _run_by_token_count, linear_ops.serving_shapes
+    "mm_by_token_count", linear_ops.SERVING_SCHEMA, run_by_token_count, linear_ops.serving_shapes
 )
 
 

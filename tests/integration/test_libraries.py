@@ -5,6 +5,7 @@ Torch's profiler is the judge: an eager linear is an `aten::linear`, and a compi
 
 import copy
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -111,6 +112,37 @@ def test_the_example_that_fine_tunes_a_chat_model(no_codegen, tmp_path, monkeypa
     monkeypatch.setattr("sys.argv", ["", "--model", str(tmp_path), "--steps", "1", "--force"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "finetune.py"), run_name="__main__")
     assert "7 of 8 ops run in FP8.\n" in capsys.readouterr().out
+
+
+def test_the_example_that_generates(no_codegen, tmp_path, monkeypatch, capsys):
+    for part in (llama(1), tokenizer()):
+        part.save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("sys.argv", ["", "--model", str(tmp_path), "--tokens", "1", "w5 w6"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"), run_name="__main__")
+    first, *_, last = capsys.readouterr().out.splitlines()
+    assert first.startswith("w5 w6 w") and last == "7 of 8 ops run in FP8."
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_new_lengths_and_batch_sizes_stop_compiling(no_codegen, cache):
+    fp8_compile.quantize_(model := llama().eval())
+    enable(model)
+
+    def run(*shapes):
+        for ids in map(partial(torch.randint, 3, len(WORDS)), shapes):
+            mask = torch.ones_like(ids)
+            model.generate(
+                ids,
+                attention_mask=mask,
+                min_new_tokens=3,
+                max_new_tokens=3,
+                cache_implementation=cache,
+            )
+        return compiles()
+
+    assert run((1, 5), (1, 9), (2, 7)) == run((1, 30), (3, 11), (5, 3), (9, 60))
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ from fp8_compile.lowerings.matmul import blockwise, long_sums, small_batch
 from fp8_compile.lowerings.weight_cache import requantize
 from fp8_compile.ops import fused_quantize
 from fp8_compile.ops import linear as linear_ops
+from fp8_compile.ops.library import launchers
 
 # For each case: whether only the weight is FP8, its format, and the output's dtype.
 _FEW_TOKENS = {
@@ -50,6 +51,7 @@ def cases(facts: devices.Device, thorough: bool) -> Iterator[tuple[str, Case]]:
         yield "quantize by blocks", partial(quantize_blocks, thorough)
         yield "quantize in one read", partial(quantize_in_one_read, lengths, BF16)
         yield "quantize in Inductor's code", quantize_rows
+        yield "eager linears", eager_linears
         if thorough or facts.wgmma:
             yield "matmuls by runs of 128", partial(block_matmuls, RUNS)
         if thorough:
@@ -179,6 +181,15 @@ def quantize_rows(device: torch.device) -> Iterator[Outcome]:
         )
 
     yield compiled(function, _edge_cases(21, 4096, device, BF16), random_matrix(21, 256, device))
+
+
+def eager_linears(device: torch.device) -> Iterator[Outcome]:
+    """They have enough tokens for their inputs to be quantized."""
+    x, weight = random_matrix(130, 200, device), random_matrix(48, 200, device)
+    for format in (ROWS, BLOCKS):
+        right, left = quantized(weight, format), quantized(x, format.by_single_rows())
+        expected = partial(linear_ops.scaled_mm, *left, *right, None, BF16, None, format.text)
+        yield Outcome(launchers.linear(x, *right, None, format, False), expected, SUMS)
 
 
 def matmuls(device: torch.device) -> Iterator[Outcome]:

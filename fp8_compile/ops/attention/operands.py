@@ -42,7 +42,11 @@ def attention(query: Tensor, order: Sequence[int], **_: Any) -> Tensor:
     return reference.empty_result(query, order)
 
 
-def quantized_attention(
+def quantized_attention(*tensors: Any, **settings: Any) -> Tensor:
+    return attention(*operands(*tensors, **settings))
+
+
+def operands(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -51,8 +55,11 @@ def quantized_attention(
     scale: float,
     is_causal: bool,
     order: Sequence[int],
-) -> Tensor:
-    """The operands are `[batch, heads, tokens, width]`. `mask` is added to each query's scores."""
+) -> tuple[Any, ...]:
+    """The arguments of `attention`, from tensors of `[batch, heads, tokens, width]`.
+
+    `mask` is added to each query's scores.
+    """
     (batch, n_heads, _, width), n_keys = query.shape, key.size(2)
     dtype, padding = devices.facts(query.device).e4m3, (n_keys + KEYS - 1) // KEYS * KEYS - n_keys
     bias = visible = None
@@ -80,7 +87,7 @@ def quantized_attention(
     value = centred(value, value_centre)
     by_group = direction.view(batch, key.size(1), -1, 1, width)
     along = (key[:, :, None] * by_group).sum(4) / key_scale
-    return attention(
+    return (
         query,
         direction[:, :, 0],
         in_column_order(cast(key, key_scale), 2).to(dtype),

@@ -1,0 +1,56 @@
+"""A quantized linear in a call that is not compiled."""
+
+import copy
+
+import pytest
+import torch
+from helpers import E4M3_DB, ONE_CARD, ONE_OPERAND_DB, profiled, randn, results, sqnr
+from torch import nn
+
+import fp8_compile
+from fp8_compile import quantize_
+
+
+def quantized(device, recipe="rowwise"):
+    plain = nn.Sequential(nn.Linear(200, 48)).to(device, torch.bfloat16)
+    quantize_(model := copy.deepcopy(plain), {"recipe": recipe})
+    return plain, model
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise", "blockwise"])
+@pytest.mark.parametrize(("tokens", "expected"), [(3, ONE_OPERAND_DB), (65, E4M3_DB)])
+def test_it_runs_on_the_bytes_and_is_reported(recipe, tokens, expected, kernel_device):
+    (plain, model), x = (
+        quantized(kernel_device, recipe),
+        randn(2, tokens, 200, device=kernel_device),
+    )
+    with torch.inference_mode(tokens == 3):
+        with fp8_compile.capture() as report:
+            got = model(x.detach())
+        assert sqnr(plain(x), got) == pytest.approx(expected, abs=1.5)
+    (op,) = report.ops
+    assert (op.fqn, str(op.recipe)) == ("0", "weight_only" if tokens == 3 else recipe)
+    assert op.rewritten and "fp8_compile.enable" in op.reason
+
+
+@ONE_CARD
+def test_no_dequantized_weight_is_written_and_gradients_pass(kernel_device):
+    (plain, model), x = quantized(kernel_device), randn(5, 200, device=kernel_device)
+    assert not profiled(lambda: model(x))["fp8::dequantize_weight"]
+    assert sqnr(results(plain, x)["input"], results(model, x)["input"]) > ONE_OPERAND_DB - 1.5
+
+
+@ONE_CARD
+def test_other_uses_and_wrong_operands_behave_as_for_a_float_weight(kernel_device):
+    (_, model), x = quantized(kernel_device), randn(5, 200, device=kernel_device).detach()
+    weight, added = model[0].weight, torch.ones(5, 48).to(x)
+    for use in (
+        lambda w: x @ w[16:32].T,
+        lambda w: added @ w,
+        lambda w: torch.addmm(added, x, w.T),
+        lambda w: torch.addmm(added[0], x, w.T, alpha=2),
+    ):
+        assert torch.equal(use(weight), use(weight.dequantize()))
+    for wrong in (x.float(), x[:, :100]):
+        with pytest.raises(RuntimeError):
+            model(wrong)

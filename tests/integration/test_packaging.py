@@ -69,7 +69,8 @@ def test_an_install_works_with_no_import(checkout, tmp_path, source):
     site = tmp_path / "site"
     install = (sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation")
     run(*install, "--target", site, source(checkout), cwd=tmp_path)
-    assert [p.name for p in site.iterdir() if p.suffix != ".dist-info"] == ["fp8_compile"]
+    assert {p.name for p in site.iterdir() if p.suffix != ".dist-info"} == {"fp8_compile", "bin"}
+    assert [p.name for p in (site / "bin").iterdir()] == ["fp8-compile"]
     assert (site / f"fp8_compile-{fp8_compile.__version__}.dist-info").is_dir()
     assert (site / "fp8_compile" / "lowerings" / "matmul" / "scaled_mm.py.jinja").is_file()
     found = run(sys.executable, "-c", PROGRAM, cwd=tmp_path, PYTHONPATH=str(site))

@@ -11,13 +11,14 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from fp8_compile.compat import dynamo
+from fp8_compile.compat import patches
 from fp8_compile.compat.modules import (
     make_wrapper_subclass,
+    refuse_raw_access,
+    return_and_correct_aliasing,
+    saved_tensor_hooks,
     tree_map_only,
     untraced,
     without_torch_function,
@@ -29,6 +30,7 @@ _NEED_MEMORY = (
     *("data_ptr", "untyped_storage", "storage", "numpy", "tolist", "array", "dlpack", "repr"),
     *("reduce_ex", "deepcopy", "format", "share_memory", "record_stream"),
 )
+_GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 # After these, a loss must send its gradient through the logits.
 _WATCH_GRADIENT = ("register_hook", "retain_grad")
 
@@ -56,8 +58,9 @@ class Source:
     operands: Sequence[Any]
     # Computes the logits from the operands.
     linear: Callable[..., Tensor]
-    # Takes the operands and a `Loss`, if a loss may still be fused.
-    fused_loss: Callable[..., Tensor] | None
+    # Takes the operands and a `Loss`, if a loss may still be fused. It gives None to decline.
+    fused_loss: Callable[..., Tensor | None] | None
+    hooks: object = field(default_factory=saved_tensor_hooks)
     waiting: list[weakref.ref[_Values]] = field(default_factory=list)
 
     def compute(self) -> None:
@@ -75,6 +78,7 @@ class DeferredLogits(Tensor):
     # How it is made of the head's result, or None if a loss could not take it.
     form: Logits | None
     _lazy: _Values
+    _plain: tuple[object, Tensor] | None = None
 
     @staticmethod
     def __new__(
@@ -83,6 +87,7 @@ class DeferredLogits(Tensor):
         geometry = like.shape, like.stride(), like.storage_offset()
         with torch.inference_mode(False):
             self = make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device=device)
+        refuse_raw_access(self)
         self.source, self.form, self._lazy = source, None, _Values(make)
         source.waiting.append(weakref.ref(self._lazy))
         return self
@@ -100,75 +105,103 @@ class DeferredLogits(Tensor):
     def can_fuse(self) -> bool:
         return bool(self.source.fused_loss and self.form)
 
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["computed"], None
-
-    @staticmethod
-    def __tensor_unflatten__(parts: dict[str, Tensor], *_: Any) -> "DeferredLogits":
-        values = parts["computed"]
-        return DeferredLogits(values, values.device, Source((), F.linear, None), lambda: values)
+    @property
+    @torch.compiler.disable
+    def plain(self) -> Tensor:
+        """The same values and gradient in a plain tensor, which is what compiled code reads."""
+        # An op in place gives this tensor another `grad_fn`, and new data gives it other values.
+        state = self.grad_fn, self._lazy
+        if self._plain is None or self._plain[0] != state:
+            with torch.inference_mode(False), torch.enable_grad():
+                self._plain = state, _Plain.apply(self)
+        return self._plain[1]
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_torch_function():
-            if is_compiling():
-                return func(*args, **(kwargs or {}))
             return _call(func, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _dispatch(op, args, kwargs or {})
+
+
+patches.patch_graph_inputs(DeferredLogits, "plain")
 
 
 def defer(source: Source) -> Tensor:
     return _Linear.apply(source, *source.operands)
 
 
-def as_plain(x: DeferredLogits) -> Tensor:
-    """The same values and gradient in a plain tensor."""
-    return _Plain.apply(x)
-
-
-@torch.compiler.disable
 def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     self, name = args[0] if args else None, name_of(func)
-    if not isinstance(self, DeferredLogits) or dynamo.is_compiling():
+    if func == _SET_DATA:
+        return _set_data(*args)
+    if not isinstance(self, DeferredLogits):
         return func(*args, **kwargs)
     if func in LOSSES and (loss := _fused_loss(self, Step(func, args[1:], kwargs))) is not None:
         return loss
     if name in _WATCH_GRADIENT:
         self.source.fused_loss = None
-    return func(as_plain(self) if name in _NEED_MEMORY else self, *args[1:], **kwargs)
+    # Whoever detaches logits is about to read them, and may keep the result for long.
+    is_plain = name in (*_NEED_MEMORY, "detach") or func == _GET_DATA
+    return func(_Plain.apply(self) if is_plain else self, *args[1:], **kwargs)
+
+
+def _set_data(self: DeferredLogits, values: Tensor) -> None:
+    if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+        raise RuntimeError(
+            "The .data of a fused head's logits can only be given a tensor of the same shape, "
+            "dtype and device. Make a new tensor instead, or set quantize_head to False."
+        )
+    self.source.compute()
+    own = values.new_empty_strided(self.shape, self.stride()).copy_(values.detach())
+    self._lazy = _Values(lambda: own)
 
 
 def _fused_loss(logits: DeferredLogits, call: Step) -> Tensor | None:
-    fused_loss, form = logits.source.fused_loss, logits.form
-    if not (fused_loss and form and torch.is_grad_enabled()):
+    source, form = logits.source, logits.form
+    # A checkpoint runs its loss again in backward, when the logits may have been read.
+    is_repeated = saved_tensor_hooks() != source.hooks
+    if not (source.fused_loss and form and torch.is_grad_enabled()) or is_repeated:
         return None
     if not isinstance(loss := form.into(call), Loss):
         return None
-    x, *parameters = logits.source.operands
+    x, *parameters = source.operands
     for step in form.slices:
         x = step(x)
-    result = fused_loss(x, *parameters, loss)
-    return result if torch.is_autocast_enabled(x.device.type) else result.to(logits.dtype)
+    result = source.fused_loss(x, *parameters, loss)
+    is_upcast = torch.is_autocast_enabled(x.device.type)
+    return result if result is None or is_upcast else result.to(logits.dtype)
 
 
-@torch.compiler.disable
 def _dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     self, step = args[0] if args else None, Step(op, args[1:], kwargs)
-    is_waiting = isinstance(self, DeferredLogits) and self.source.operands
-    if not (is_waiting and name_of(op) in (*STEPS, "detach") and _reads_only(step, args[0])):
-        args, kwargs = tree_map_only(DeferredLogits, lambda x: x.computed, (args, kwargs))
-        return op(*args, **kwargs)
-    assert isinstance(self, DeferredLogits)
-    memory, values = torch.empty(2**56, dtype=self.dtype, device="meta"), self._lazy
-    like = memory.as_strided(self.shape, self.stride(), self.storage_offset())
-    like = op(like, *step.args, **{key: x for key, x in kwargs.items() if key != "device"})
-    result = DeferredLogits(like, self.device, self.source, lambda: step(values.get()))
+    if isinstance(self, DeferredLogits) and (later := _after(self, step)) is not None:
+        return later
+    plain = tree_map_only(DeferredLogits, lambda x: x.computed, (args, kwargs))
+    result = op(*plain[0], **plain[1])
+    if torch.Tag.inplace_view in op.tags:
+        return return_and_correct_aliasing(op, args, kwargs, result)
+    return result
+
+
+def _after(logits: DeferredLogits, step: Step) -> DeferredLogits | None:
+    """The result of a step that need not be computed yet."""
+    is_step = name_of(step.target) in (*STEPS, "detach") and _reads_only(step, logits)
+    if not (logits.source.operands and is_step):
+        return None
+    memory, values = torch.empty(2**56, dtype=logits.dtype, device="meta"), logits._lazy
+    like = memory.as_strided(logits.shape, logits.stride(), logits.storage_offset())
+    like = step._replace(kwargs={k: x for k, x in step.kwargs.items() if k != "device"})(like)
+    if like.dim() < 2:
+        return None
+    result = DeferredLogits(like, logits.device, logits.source, lambda: step(values.get()))
     # Gradients are off inside an `autograd.Function`, whose backward a fused loss would skip.
-    if self.form and torch.is_grad_enabled():
-        result.form = self.form.after(step, result)
+    if logits.form and torch.is_grad_enabled():
+        result.form = logits.form.after(step, result)
     return result
 
 

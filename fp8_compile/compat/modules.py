@@ -27,6 +27,8 @@ FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+# C++ code that asks for such a tensor's memory then gets an error, and not a null pointer.
+refuse_raw_access = torch._C._set_throw_on_mutable_data_ptr
 call_vendor_scaled_mm = torch._scaled_mm
 # FSDP sets this attribute on each module whose weights it shards.
 SHARDED = "_is_fsdp_managed_module"
@@ -138,6 +140,11 @@ def local_part(x: Any) -> Any:
 def with_local_part(x: Any, part: Tensor) -> Tensor:
     """`part`, as a DTensor that is placed like `x` if that is one."""
     return part if local_part(x) is x else type(x)(part, x._spec, requires_grad=False)
+
+
+def saved_tensor_hooks() -> object:
+    """The hooks for saved tensors that are in force, as inside an activation checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def in_backward() -> bool:

@@ -26,8 +26,11 @@ from torch._dynamo.eval_frame import (
     innermost_backend,
     set_code_exec_strategy,
 )
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import AttrSource
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import LoggingLoggerVariable
 from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchSubclassWrapper
 from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
@@ -184,6 +187,23 @@ def patch_logging_once() -> None:
         return ConstantVariable.create(None)
 
     LoggingLoggerVariable.call_method = call_method  # type: ignore[method-assign]
+
+
+def patch_graph_inputs(kind: type[Tensor], attribute: str) -> None:
+    """Have Dynamo read this attribute of a tensor of the class `kind`, and never that tensor.
+
+    It would otherwise break the graph at each use of the tensor, which `fullgraph` refuses.
+    """
+    original = VariableBuilder._wrap
+
+    def wrap(self: Any, value: Any) -> Any:
+        if type(value) is not kind:
+            return original(self, value)
+        self.install_guards(GuardBuilder.TYPE_MATCH)
+        builder = VariableBuilder(self.tx, AttrSource(self.source, attribute))
+        return builder(getattr(value, attribute))
+
+    VariableBuilder._wrap = wrap  # type: ignore[method-assign]
 
 
 def _copy_in_order(value: Any) -> Any:

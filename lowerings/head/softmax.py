@@ -62,6 +62,7 @@ class _Call:
     bias: Tensor | None
     offset: Tensor
     target: Tensor
+    dither: Tensor
     scale: float
     cap: float | None
     weight_t: Tensor | None
@@ -143,6 +144,7 @@ class _Call:
         tile, truncates = _COPIES_TILE, devices.facts(x.device).truncates
         units = (1.0 if copy is None else reference.unit(copy.dtype) for copy in (rows, kept))
         own.fp8_softmax_copies[(-(-n_words // tile.rows) * -(-width // tile.columns),)](
-            *logits, *figures[2:], rows, kept, *sizes, 0 if kept is None else kept.stride(0),
+            *logits, self.dither[chunk], *figures[2:], rows, kept,
+            *sizes, 0 if kept is None else kept.stride(0),
             self.scale, self.cap, *units, truncates, *tile[:2], num_warps=tile.warps,
         )  # fmt: skip

@@ -139,6 +139,7 @@ def fp8_softmax_copies(
     z_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     target_ptr: tl.tensor,
+    dither_ptr: tl.tensor,
     share_ptr: tl.tensor,
     top_ptr: tl.tensor,
     rows_ptr: tl.tensor,
@@ -164,7 +165,7 @@ def fp8_softmax_copies(
     target = tl.load(target_ptr + tokens, is_token, 0).to(tl.int32)
     # The tokens that pad the chunk get zeros.
     top = tl.load(top_ptr + tokens, is_token, 1e30)
-    share = tl.load(share_ptr + tokens, is_token, 0.0)
+    share = tl.load(share_ptr + tokens, is_token, 0.0) * tl.load(dither_ptr + tokens, is_token, 0.0)
     z, slopes = _other_logits(z_ptr, bias_ptr, words, tokens, target, n_words, width, SCALE, CAP)
     others = tl.exp2(z - top[None, :]) * slopes
     if kept_ptr is not None:

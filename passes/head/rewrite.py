@@ -18,6 +18,8 @@ from fp8_compile.passes.graph.candidates import levels_up
 from fp8_compile.passes.head.match import Head, example
 from fp8_compile.report import GraphOp, OpReport
 
+aten = torch.ops.aten
+
 
 def rewrite_head(graph: fx.Graph, choice: Choice[Head], context: Context) -> None:
     head, inputs = choice.op, graph.find_nodes(op="placeholder")
@@ -29,7 +31,7 @@ def rewrite_head(graph: fx.Graph, choice: Choice[Head], context: Context) -> Non
         settings = settings._replace(watched=(next(keys), next(keys)))
     # This copy is taken where the head read x, since Dynamo's graph may write to it later.
     with graph.inserting_before(min(x for x in head.x.users if x is logits or logits in x.users)):
-        x = graph.call_method("to", (head.x, dtype), {"copy": True})
+        x = graph.call_function(aten.to.dtype, (head.x, dtype), {"copy": True})
     with example(head.x).fake_mode, torch.enable_grad():
         x.meta["example_value"] = example(head.x).to(dtype, copy=True)
     for node, found, loss in head.losses:
@@ -38,12 +40,18 @@ def rewrite_head(graph: fx.Graph, choice: Choice[Head], context: Context) -> Non
             for step in found.slices:
                 op = "call_method" if isinstance(step.target, str) else "call_function"
                 rows = graph.create_node(op, step.target, (rows, *step.args), dict(step.kwargs))
-            weight = graph.call_method("t", (head.weight,)) if head.is_transposed else head.weight
-            cast = (y and graph.call_method("to", (y, dtype)) for y in (weight, head.bias))
+            weight = (
+                graph.call_function(aten.t.default, (head.weight,))
+                if head.is_transposed
+                else head.weight
+            )
+            cast = (
+                y and graph.call_function(aten.to.dtype, (y, dtype)) for y in (weight, head.bias)
+            )
             text = loss.settings.with_recipe_of(settings).text()
             arguments = rows, *cast, loss.target, loss.class_weights, text
             result = graph.call_function(head_loss, arguments)
-            result = graph.call_method("to", (result, example(node).dtype))
+            result = graph.call_function(aten.to.dtype, (result, example(node).dtype))
         node.replace_all_uses_with(result, propagate_meta=True)
         graph.erase_node(node)
         context.head_entries.append(entry)
@@ -54,7 +62,9 @@ def rewrite_head(graph: fx.Graph, choice: Choice[Head], context: Context) -> Non
             rewritten=False,
             recipe=None,
             matmuls=(),
-            reason=unfused_head("its logits are read by something other than a cross-entropy"),
+            reason=unfused_head(
+                "its logits are read by something other than a cross-entropy with fixed settings"
+            ),
         )
         deferral = Deferral(
             results={i: head.returned[y] for i, y in enumerate(results) if y in head.returned},

@@ -8,8 +8,9 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Model, fp8, profiled, reasons, rewritten, sqnr, unreported
+from helpers import Model, compiles, fp8, profiled, reasons, rewritten, sqnr, unreported
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fp8_compile
 from fp8_compile.backend.deferred_logits import DeferredLogits
@@ -96,7 +97,22 @@ def written_after_a_copy(z):
     return doubled + first + z
 
 
+def with_new_data(z):
+    z.data = z.data / 4
+    return z + 1
+
+
+def as_anothers_data(z):
+    other = torch.zeros(1)
+    other.data = z.data
+    return other
+
+
 READERS = {
+    "new data": with_new_data,
+    "as another's data": as_anothers_data,
+    "new shape": lambda z: torch.tensor(z.clone().unsqueeze_(0).shape),
+    "elements": lambda z: torch.tensor([z[0, 0, 3].item(), z[0, 0][7].detach()]),
     "numpy": lambda z: torch.from_numpy(z.detach().numpy()),
     "tolist": lambda z: torch.tensor(z.tolist()),
     "save": saved,
@@ -133,6 +149,7 @@ def masked(z):
 
 
 BETWEEN = {
+    "new data": lambda z: (with_new_data(z), z)[1],
     "function": Reversed.apply,
     "hook": hooked,
     "in place": masked,
@@ -152,6 +169,31 @@ def test_enable_skips_nothing_between_the_head_and_its_loss(name, given):
         got = torch.autograd.grad(loss_of(BETWEEN[name](logits), y), x)
     torch.testing.assert_close(got, wanted)
     assert "something other than a cross-entropy" in reasons(report)["lm_head"]
+
+
+def enabled(given):
+    model = Model(lambda m, x: m.lm_head(x), lm_head=given[0].lm_head, blocks=stack())
+    return fp8_compile.enable(model, {"force": True})
+
+
+def test_a_checkpointed_loss_runs_the_same_way_twice(given):
+    def loss(z, y):
+        return loss_of(z, y) + z.logsumexp(-1).square().mean()
+
+    (model, x, y), logits = given, enabled(given)(given[1])
+    got = torch.autograd.grad(checkpoint(loss, logits, y, use_reentrant=False), x)
+    torch.testing.assert_close(got, torch.autograd.grad(loss(original(model).lm_head(x), y), x))
+
+
+def test_a_temperature_on_a_schedule_stops_compiling(given):
+    model, before = enabled(given), compiles()
+    for step in range(9):
+        loss_of(model(given[1]) / (1 + step), given[2]).backward()
+    assert compiles() == before + 5
+
+
+def test_detached_logits_hold_no_copy_of_the_weight(given, fused):
+    assert type(fused(*given[1:])[1][:, -1].detach()) is torch.Tensor
 
 
 def test_the_copy_of_the_weight_is_freed_without_a_collection(given, fused):

@@ -68,6 +68,17 @@ def test_dynamo_breaks_the_graph_at_a_warning_that_is_given_once(monkeypatch):
     assert backend.calls == 2
 
 
+def test_dynamo_breaks_the_graph_at_a_tensor_subclass_that_it_cannot_flatten():
+    class Opaque(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise NotImplementedError
+
+    x = torch.Tensor._make_wrapper_subclass(Opaque, (2,))
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(lambda x: x.sin(), backend=OtherBackend(), fullgraph=True)(x)
+
+
 def test_dynamo_shares_code_between_options_in_another_order():
     backend, model = OtherBackend(), mlp(2, 2)
     for overrides in ({"a": 1, "b": 2}, {"b": 2, "a": 1}):

@@ -206,6 +206,33 @@ def test_nan_is_not_hidden_and_an_ignored_token_spoils_nothing(kernel_device):
     assert grad_input.isnan().any(2).nonzero().tolist() == [[1, 1]]
 
 
+@pytest.mark.parametrize("length", [21, 75])
+def test_a_batch_with_no_target_has_zero_gradients(length, quick_device, small_chunks):
+    x, y = batch(length, device=quick_device)
+    loss, *gradients = outcome(fp8(head(device=quick_device)), x, torch.full_like(y, -100))
+    assert loss.isnan() and not any(gradient.any() for gradient in gradients)
+
+
+def test_equal_probabilities_do_not_bias_the_sum_over_tokens(quick_device):
+    model = head(bias=True, dtype=torch.float32, device=quick_device)
+    prior, (x, _) = 1 / torch.arange(1.0, WORDS + 1), batch(4096, torch.float32, quick_device)
+    with torch.no_grad():
+        model.lm_head.weight.normal_(0, 1e-3), model.lm_head.bias.copy_(prior.log()), x.add_(1)
+    y = torch.multinomial(prior, 8192, True).view(2, -1).to(quick_device)
+    assert min(map(sqnr, exact(model, x, y), outcome(fp8(model), x, y))) > 22
+
+
+@pytest.mark.slow
+def test_a_second_compile_comes_from_the_cache():
+    model, given, counts = head(shifted), batch(), torch._dynamo.utils.counters["aot_autograd"]
+    before = counts["autograd_cache_bypass"]
+    outcome(fp8(model), *given)
+    torch.compiler.reset()
+    hits = counts["autograd_cache_hit"]
+    outcome(fp8(model), *given)
+    assert (counts["autograd_cache_bypass"], counts["autograd_cache_hit"]) == (before, hits + 1)
+
+
 def test_a_target_outside_the_vocabulary_is_an_error(no_codegen):
     x, y = batch()
     with pytest.raises(RuntimeError, match="neither a row of the head nor ignore_index"):

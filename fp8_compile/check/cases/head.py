@@ -26,9 +26,10 @@ def softmax(cap: float | None, device: torch.device) -> Iterator[Outcome]:
     x, weight = torch.randn(75, 48).to(device, BF16), (torch.randn(301, 48) / 8).to(device, BF16)
     bias = cap and torch.randn(301).to(device, BF16)
     offset, target = torch.randn(75).to(device, BF16), torch.randint(301, (75,), device=device)
+    dither = 1 - torch.rand(75, device=device) / 2
     weight_t, input_t = (quantized(y.T, ROWS)[0] for y in (weight, x))
 
     def function(*operands: Tensor) -> tuple[Tensor, ...]:
         return head_softmax(*operands, 0.5, cap, weight_t, facts.e4m3, facts.e5m2, input_t)
 
-    yield compiled(function, x, weight, bias, offset, target, tolerance=_ONE_STEP)
+    yield compiled(function, x, weight, bias, offset, target, dither, tolerance=_ONE_STEP)

@@ -20,10 +20,12 @@ from fp8_compile.ops.linear_reference import padded
 
 # So many of a weight's rows give a mean that is close enough to centre it.
 _SAMPLED_ROWS = 512
+# Neighbouring Fibonacci numbers, which spread the factors of any run of tokens evenly.
+_DITHER_STEP, _DITHER_PERIOD = 610, 987
 SOFTMAX_SCHEMA = (
-    "(Tensor x, Tensor weight, Tensor? bias, Tensor offset, Tensor target, float scale, float? cap,"
-    " Tensor? weight_t, ScalarType rows_dtype, ScalarType? kept_dtype, Tensor? input_t)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor offset, Tensor target, Tensor dither,"
+    " float scale, float? cap, Tensor? weight_t, ScalarType rows_dtype, ScalarType? kept_dtype,"
+    " Tensor? input_t) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 
 
@@ -124,11 +126,11 @@ class _HeadLoss(torch.autograd.Function):
             weight_t, weight_scale = _transposed(weight.float() - mean, "columns")
         if needs[1] or needs[2]:
             kept_dtype = facts.e5m2 if settings.quantizes_grad_weight else x.dtype
-        input_scale = None
+        input_scale, dither = None, _dither(target)
         if needs[1] and adds_early:
-            input_t, input_scale = _input_operand(x, counts, settings)
+            input_t, input_scale = _input_operand(x, counts / dither, settings)
         losses, own, share, product, kept = head_softmax(
-            *(x, weight, bias, offset, target, settings.scale, settings.cap),
+            *(x, weight, bias, offset, target, dither, settings.scale, settings.cap),
             *(weight_t, facts.dtype(settings.gradient), kept_dtype, input_t),
         )
         own, centred = own * settings.slope + smoothing, weight[target].float() - mean
@@ -150,22 +152,25 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, target, counts, own, grad_input, kept, input_scale, *compared = ctx.saved_tensors
-        settings, needs, grads = ctx.settings, ctx.needs_input_grad, grad * counts
+        # Where no token counts, a mean's gradient is infinite, and torch still gives zeros.
+        grads = torch.where(counts == 0, 0.0, grad * counts)
+        settings, needs, undithered = ctx.settings, ctx.needs_input_grad, grads / _dither(target)
         grad_weight = grad_bias = None
         evenly = settings.label_smoothing * settings.scale / max(1, kept.size(0))
         if needs[0]:
             grad_input = (grad_input * grads[:, None]).to(x.dtype)
         if needs[1]:
             if ctx.adds_early:
-                grad_weight = (kept.float() * (grad * input_scale)).to(x.dtype)
+                factor = torch.where((counts != 0).any(), grad, 0.0) * input_scale
+                grad_weight = (kept.float() * factor).to(x.dtype)
             else:
-                grad_weight = _weight_product(kept, x, grads, settings)
+                grad_weight = _weight_product(kept, x, undithered, settings)
             weighted = x.float() * grads[:, None]
             if evenly:
                 grad_weight = (grad_weight - evenly * weighted.sum(0)).to(x.dtype)
             grad_weight = _add_rows(grad_weight, target, weighted * own[:, None])
         if needs[2]:
-            sums = (kept[:, : x.size(0)].float() * grads).sum(1)
+            sums = (kept[:, : x.size(0)].float() * undithered).sum(1)
             sums = sums * (settings.slope / reference.unit(kept.dtype)) - evenly * grads.sum()
             grad_bias = sums.index_add(0, target, own * grads).to(x.dtype)
         if settings.watched:
@@ -177,6 +182,16 @@ class _HeadLoss(torch.autograd.Function):
                 )
             )
         return grad_input, grad_weight, grad_bias, None, None, None, None
+
+
+def _dither(target: Tensor) -> Tensor:
+    """A factor for each token's probabilities, spread evenly over one power of two.
+
+    A new head gives all tokens nearly the same ones. They would all be rounded the same way, in a
+    sum that nearly cancels against the targets.
+    """
+    places = torch.arange(target.size(0), device=target.device) % _DITHER_PERIOD
+    return ((places * _DITHER_STEP % _DITHER_PERIOD).float() / -_DITHER_PERIOD).exp2()
 
 
 def _mean_row(weight: Tensor, settings: Settings) -> Tensor:

@@ -5,7 +5,7 @@ by far the largest, so it is kept apart in float32, as `own`. Only the other ent
 and the softmax bounds them, so they need no amax:
 
     for grad_input     over the token's largest, in the recipe's type
-    for grad_weight    as they are and transposed, in e5m2, whose range keeps those down to 2e-10
+    for grad_weight    as they are and transposed, in e5m2, whose range keeps those down to 5e-10
 """
 
 import math
@@ -39,6 +39,7 @@ def head_softmax(
     bias: Tensor | None,
     offset: Tensor,
     target: Tensor,
+    dither: Tensor,
     scale: float,
     cap: float | None,
     weight_t: Tensor | None,
@@ -52,8 +53,8 @@ def head_softmax(
     `offset` has an entry for each token, and is added before z is rounded to the type of `x`.
 
     With g the other entries of the gradient of z, `share * product` is g @ weight_t.T, and `kept`
-    is g.T in `kept_dtype`, times that type's `unit`. Given `input_t`, `kept` is g.T @ input_t.T
-    instead. Both results leave out `scale` and `cap`. One that is not asked for is empty.
+    is g.T * dither in `kept_dtype`, times that type's `unit`. Given `input_t`, `kept` is instead
+    (g.T * dither) @ input_t.T. Both leave out `scale` and `cap`. One that is not wanted is empty.
     """
     step = max(_FEWEST_AT_ONCE, PIECE_ELEMENTS // len(weight))
     found: list[tuple[Tensor, ...]] = []
@@ -69,7 +70,7 @@ def head_softmax(
                 left = _stored(others, rows_dtype).float()
                 product = left @ right[:, : len(weight)].T / unit(rows_dtype)
             if kept_dtype is not None:
-                kept = _stored(others * share[:, None], kept_dtype)
+                kept = _stored(others * (share * dither[rows])[:, None], kept_dtype)
             if input_t is not None:
                 total.addmm_(kept.T.float(), input_t[:, start : start + len(z)].T.float())
                 kept = kept[:0]

@@ -75,7 +75,8 @@ def grouped_mm(
             # Float32 is multiplied outside the tensor cores, with the whole tile in registers. With
             # a larger N, Triton 3.6 would round it to TF32 on sm100.
             tile = tile._replace(n=min(tile.n, 32), k=min(tile.k, 64 if height < TILE else 16))
-        arguments |= {"K": tile.k, "STAGES": min(tile.stages, _FEW_ROW_STAGES)}
+        arguments |= {"K": blocks[1] if blocks else tile.k, "BY_BLOCKS": bool(blocks)}
+        arguments["STAGES"] = min(tile.stages, _FEW_ROW_STAGES)
     else:
         tile = _tile(facts, run, blocks)
         arguments |= {"K": tile.k, "STAGES": tile.stages, "TMA": is_persistent}

@@ -227,6 +227,7 @@ def fp8_few_row_grouped_mm(
     n_columns: tl.tensor,
     k_size: tl.tensor,
     RUN: tl.constexpr,
+    BY_BLOCKS: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -235,7 +236,8 @@ def fp8_few_row_grouped_mm(
     """`fp8_grouped_mm` where reading the weights is the cost, with a program for each tile.
 
     With no `left_scale_ptr`, left is in high precision and right is decoded in registers. With
-    `tiles_ptr` and no `starts_ptr`, each row is a tile, and `tiles_ptr` has its group.
+    `tiles_ptr` and no `starts_ptr`, each row is a tile, and `tiles_ptr` has its group. With
+    BY_BLOCKS, each step of K columns has scales of its own.
     """
     across = (n_columns + N - 1) // N
     tile, column = (tl.program_id(0) // across).to(tl.int32), tl.program_id(0) % across * N
@@ -252,11 +254,18 @@ def fp8_few_row_grouped_mm(
         width = (k_size + 15) // 16 * 16
         # The weight is the dot's left operand, since x has fewer rows than that operand's minimum.
         acc, total = tl.zeros((N, M), tl.float32), tl.zeros((N, M), tl.float32)
+        rows, columns = start + tl.arange(0, M)[None, :], column + tl.arange(0, N)[:, None]
         for k in tl.range(0, k_size, K, num_stages=STAGES):
             w = _read(right_ptr, own, own_end, k, width, N, K, False)
             x = _read(left_ptr, start, end, k, k_size, M, K, False)
             if left_scale_ptr is None:
                 acc = tl.dot(_decode(w, x.dtype), x.T, acc, input_precision="ieee")
+            elif BY_BLOCKS:
+                block = tl.cast(k // K, tl.int64)
+                step_ptr = right_scale_ptr + (block * n_groups + group) * n_columns
+                w_scale = tl.load(step_ptr + columns, columns < n_columns, 0.0)
+                x_scale = tl.load(left_scale_ptr + block * n_rows + rows, rows < end, 0.0)
+                acc += tl.dot(w, x.T) * (w_scale * x_scale)
             elif RUN == 0:
                 acc = _precise_dot(w, x.T, acc)
             else:
@@ -266,11 +275,10 @@ def fp8_few_row_grouped_mm(
                     acc = tl.zeros_like(acc)
         if RUN > 0:
             acc += total
-        rows, columns = start + tl.arange(0, M)[None, :], column + tl.arange(0, N)[:, None]
         scale = 1.0
-        if right_scale_ptr is not None:
+        if right_scale_ptr is not None and not BY_BLOCKS:
             scale = tl.load(right_scale_ptr + group * n_columns + columns, columns < n_columns, 0.0)
-        if left_scale_ptr is not None:
+        if left_scale_ptr is not None and not BY_BLOCKS:
             scale *= tl.load(left_scale_ptr + rows, rows < end, 0.0)
         tl.store(
             out_ptr + rows.to(tl.int64) * n_columns + columns,

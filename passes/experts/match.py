@@ -34,6 +34,7 @@ def find_experts(graph: fx.Graph, context: Context) -> list[Experts]:
         found.append(op := Experts(**fields, count=value(stack).size(0), is_picked=bool(picked)))
         if not op.obstacle and origin(stack).target is linear_ops.dequantize_weight:
             op.scheme = stored_scheme(origin(stack), context.inputs)
+            op.is_ready, op.estimated_tokens = True, op.tokens
             if not (op.scheme and op.scheme.matrix_rows):
                 op.obstacle = "its weight is stored in FP8 as one matrix, and is read as a stack"
     matmuls.add_backward(found, _backward_site)

@@ -9,6 +9,7 @@ from torch import fx
 from fp8_compile.compat import aot
 from fp8_compile.config import devices
 from fp8_compile.config.recipes import Operand, block_of
+from fp8_compile.config.weight_format import Format
 from fp8_compile.ops import experts as expert_ops
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops.experts_reference import TILE
@@ -167,6 +168,22 @@ class Operands:
         if self.is_saved:
             return self.activation(self._saved(stack, read_as), None, operand)
         return self._weight(stack, read_as, operand, False)[0]
+
+    def stored(self, stack: fx.Node) -> list[fx.Node] | None:
+        """`data` and `scale` of quantized experts, if `stack` is all of them, row by row."""
+        view, (count, lines, terms) = as_view(stack), value(stack).shape
+        if view is None or (view.stride, view.offset) != ((terms, 1), 0):
+            return None
+        second = as_view(self.op(aten.select.int, stack, 0, 1)) if count > 1 else None
+        is_dense = count == 1 or (second is not None and second.offset == lines * terms)
+        if not is_dense or value(view.base).shape != (count * lines, terms):
+            return None
+        data, scale = (argument(view.base, name) for name in ("data", "scale"))
+        scale = self.op(aten.permute.default, scale, [1, 0])
+        if Format.parse(argument(view.base, "format")).scale == "e8m0":
+            bits = self.op(aten.mul.Tensor, self.op(CAST, scale, torch.int32), 2**23)
+            scale = self.op(aten.view.dtype, bits, torch.float32)
+        return [self.op(aten.view.default, data, [count, lines, -1]), scale]
 
     def weight_without_scales(
         self, stack: fx.Node, read_as: torch.dtype, operand: Operand

@@ -72,7 +72,10 @@ def review(choices: Sequence[Choice[Experts]], context: Context) -> list[Choice[
     judged = {
         index: choice
         for index, choice in enumerate(result)
-        if choice.recipe and devices.facts(choice.op.device).native and not force
+        # Quantized experts are always rewritten, or every call would dequantize all of them.
+        if choice.recipe
+        and devices.facts(choice.op.device).native
+        and not (force or choice.op.scheme)
     }
 
     estimates = {index: _Estimate(choice) for index, choice in judged.items()}
@@ -102,8 +105,7 @@ def review(choices: Sequence[Choice[Experts]], context: Context) -> list[Choice[
         reason = turned_down[index] or verdict.below_threshold(index)
         would_gain = not _no_gain(cost_model.as_ready(choice), estimates[index], aot.size_hint)
         if would_gain and cost_model.is_quantized_in_each_call(choice.op, context.options):
-            way = "Experts need the latter: quantize_ skips them."
-            reason = f"{reason}. {cost_model.QUANTIZE_FIRST} {way}"
+            reason = f"{reason}. {cost_model.QUANTIZE_FIRST}"
         result[index] = choice.declined(reason)
     return result
 
@@ -116,7 +118,8 @@ def _missing_kernel(choice: Choice[Experts], force: bool) -> str | None:
         role = site.role
         if matmul.right is None or (matmul.left is None and role == "grad_weight"):
             return f"experts have no {role} kernel that quantizes only an activation or a gradient"
-        if matmul.left is None and block_of(matmul.right):
+        scheme = choice.op.scheme
+        if matmul.left is None and (block_of(matmul.right) or (scheme and scheme.block)):
             return f"experts have no {role} kernel that quantizes only the weight, by blocks"
     return None
 

@@ -14,6 +14,7 @@ from fp8_compile.config import devices
 from fp8_compile.config.recipes import FAST_K, SHORT_K, Matmul, block_of, moves_scales
 from fp8_compile.ops import experts as expert_ops
 from fp8_compile.ops.experts_reference import TILE
+from fp8_compile.ops.linear_reference import BLOCK
 from fp8_compile.passes.experts import routing
 from fp8_compile.passes.experts.match import Experts
 from fp8_compile.passes.experts.operands import Operands
@@ -143,6 +144,8 @@ class _Rewrite:
         """The copy of the recipe's right operand, and the factor that it gives the left one."""
         operand, moves = self.matmul.right, moves_scales(self.matmul, self.site.role)
         assert operand is not None
+        if self.site.role == "output" and self.experts.scheme and (copy := self.made.stored(lines)):
+            return copy, None
         if self.site.role != "grad_weight":
             if moves:
                 return self.made.weight_without_scales(lines, self.dtype, operand)
@@ -155,6 +158,9 @@ class _Rewrite:
         default = SHORT_K if self.site.role == "grad_weight" else FAST_K
         fast_k = {None: default, True: -1, False: 0}[self.matmul.fast_accum]
         block = block_of(self.matmul.right if right else self.matmul.left)
+        # In quantized experts, blocks start anew in each matrix. A ragged one shifts the next's.
+        if block and (scheme := self.experts.scheme) and (scheme.matrix_rows or 1) % block[0]:
+            block = 1, block[1]
         product = emit(self.node, target, *arguments, self.dtype, fast_k, block and list(block))
         return copy_checkpoint_tags(product, self.node)
 
@@ -164,7 +170,8 @@ class _Rewrite:
             rows_each(self.experts, self.experts.tokens),
             self.matmul.left is None,
         )
-        if rows is None or block_of(self.matmul.right):
+        block = block_of(self.matmul.right)
+        if rows is None or (block and (block[1] != BLOCK or not self.experts.scheme)):
             return TILE
         if not (self.experts.is_served or is_weight_only):
             return TILE
@@ -180,6 +187,8 @@ class _Rewrite:
         )
         rows = self.made.op(aten.select.int, x, 1, 0)
         by_row = self.matmul.left is None or self.matmul.left.granularity == "rowwise"
+        # The kernel for single rows takes blocks too, at the heights that it has tiles for.
+        by_row = by_row or (bool(block_of(self.matmul.right)) and self.height() < TILE)
         if (
             self.experts.is_served
             and by_row

@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from expert_helpers import as_loop, experts
-from helpers import Model, explain, fp8, mlp, results, sqnr
+from helpers import ONE_CARD, Model, explain, fp8, mlp, nodes, results, sqnr
 from tiny_models import EXPERT_MODELS, output, stored, stored_bytes, tiny
 from torch import nn
 
@@ -111,13 +111,61 @@ def test_compiled_experts_follow_their_scheme_in_serving_and_under_an_adapter(
 ):
     model, x = quantized_experts(spelling, recipe, spelling == "bmm", k=144, n=160)
     assert {op.recipe for op in explain(model, x).ops if op.rewritten} == {RECIPES[recipe]}
-    with torch.no_grad():
-        assert sqnr(model(x), fp8(model)(x)) > 27
+    with torch.no_grad(), fp8_compile.capture() as report:
+        got = fp8(model)(x)
+    # Only the inputs are rounded, and no float copy of the weights is made.
+    assert sqnr(model(x), got) > 29 and not nodes(report, torch.ops.fp8.dequantize_weight)
     if spelling != "F.grouped_mm":
         floats = copy.deepcopy(model)
         dequantize_(floats)
         exact, got = results(floats, x), results(fp8(model), x)
         assert min(sqnr(exact[name], got[name]) for name in got) > 23
+
+
+def with_uneven_scales(device, spelling, recipe, sizes, n):
+    """Experts in which a wrong row's or block's scale would show at once."""
+    model, x = experts(spelling.replace("loop", "bmm"), sizes, k=272, n=n)
+    model = as_loop(model) if spelling == "loop" else model
+    stack = model.w.detach() * 2 ** torch.randint(-3, 3, (len(sizes), n, 1)).bfloat16()
+    stack[:, n // 2 :] *= 8
+    stack[:, :, 128:256] *= 4
+    weight = QuantizedWeight.of(stack, Scheme(recipe=RECIPES[recipe], matrix_rows=n // 2))
+    model.w = nn.Parameter(weight.to(device, copy=True), requires_grad=False)
+    return model.to(device), x.detach().to(device)
+
+
+@ONE_CARD
+@pytest.mark.parametrize(
+    ("spelling", "recipe", "sizes", "n"),
+    [
+        ("picked", "blockwise", (1, 0, 0, 1), 144),
+        ("F.grouped_mm", "blockwise", (9, 0, 3), 144),
+        ("F.grouped_mm", "blockwise", (150, 0, 70), 144),
+        pytest.param("F.grouped_mm", "blockwise", (150, 70), 256, marks=pytest.mark.slow),
+        pytest.param("picked", "rowwise", (1, 0, 0, 1), 144, marks=pytest.mark.slow),
+        pytest.param("bmm", "tensorwise", (3, 3, 3, 3), 48, marks=pytest.mark.slow),
+        pytest.param("F.grouped_mm", "weight_only", (9, 0, 3), 48, marks=pytest.mark.slow),
+        pytest.param("loop", "blockwise", (3, 200), 144, marks=pytest.mark.slow),
+        pytest.param("loop", "tensorwise", (3, 200), 48, marks=pytest.mark.slow),
+    ],
+)
+@torch.no_grad()
+def test_the_kernels_read_the_bytes_of_quantized_experts(kernel_device, spelling, recipe, sizes, n):
+    model, x = with_uneven_scales(kernel_device, spelling, recipe, sizes, n)
+    with fp8_compile.capture() as report:
+        got = torch.compile(model, backend="fp8")(x)
+    assert all(op.rewritten for op in report.ops)
+    assert not nodes(report, torch.ops.fp8.dequantize_weight)
+    halves = zip(as_loop(model)(x).chunk(2, 1), got.chunk(2, 1), strict=True)
+    assert min(sqnr(*pair) for pair in halves) > 28
+
+
+def test_block_scales_with_no_kernel_are_dequantized_and_never_rounded_again(pretend_to_be):
+    pretend_to_be("sm90")
+    model, x = with_uneven_scales("cpu", "F.grouped_mm", "mxfp8", (9, 3), 64)
+    with torch.no_grad(), fp8_compile.capture() as report:
+        got = torch.compile(model, backend="fp8")(x)
+    assert "only the weight, by blocks" in report.ops[0].reason and torch.equal(got, model(x))
 
 
 def test_the_report_gives_each_weights_bytes_and_why_it_was_left():

@@ -37,6 +37,7 @@ def cases(facts: devices.Device, thorough: bool) -> Iterator[tuple[str, Case]]:
         yield "experts, weight-only", partial(few_rows, [*weight_only, TILE], True)
         yield "experts, precise sums", partial(training, ROWS, 0)
         yield "experts by blocks", partial(training, RUNS, 0)
+        yield "experts by blocks, few tokens", partial(few_rows_by_blocks, few)
 
 
 def _routed_tokens(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,5 +108,17 @@ def few_rows(heights: Sequence[int], weight_only: bool, device: torch.device) ->
 
     def function(*operands: Any) -> list[Tensor]:
         return [expert_ops.grouped_mm(*operands, *plan, BF16, -1, None) for plan in plans]
+
+    yield compiled(function, *operands, tolerance=SUMS)
+
+
+def few_rows_by_blocks(heights: Sequence[int], device: torch.device) -> Iterator[Outcome]:
+    x, stack, ends = _routed_tokens(device)
+    (data, scale), (x_data, x_scale) = quantized(stack.flatten(0, 1), RUNS), quantized(x, RUNS)
+    operands = x_data, x_scale.T.contiguous(), data.view(stack.shape), scale.T.contiguous()
+    plans = [(*expert_ops.plan_groups(ends, len(x), height), height) for height in heights]
+
+    def function(*operands: Any) -> list[Tensor]:
+        return [expert_ops.grouped_mm(*operands, *plan, BF16, 0, RUNS.block) for plan in plans]
 
     yield compiled(function, *operands, tolerance=SUMS)

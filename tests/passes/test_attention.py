@@ -1,6 +1,7 @@
 """Attention in FP8: its forms, its accuracy on hard inputs, and what stays in high precision."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from helpers import ONE_CARD, Model, compiles, fp8, planned, sqnr
 from torch import nn
 
 import fp8_compile
+from fp8_compile.config import devices
 
 attend = F.scaled_dot_product_attention
 # Queries, keys, weights and values each add the noise of one operand.
@@ -201,7 +203,12 @@ def test_explain_measures_it(no_codegen):
         (256, False, []),
     ],
 )
-def test_it_is_chosen_and_suggested_only_where_it_pays(tokens, option, expected, pretend_to_be):
+def test_it_is_chosen_and_suggested_only_where_it_pays(
+    tokens, option, expected, pretend_to_be, monkeypatch
+):
+    facts = devices.DEVICES["sm90"]
+    rates = facts.rates._replace(fp8_attention=1.5 * facts.rates.attention)
+    monkeypatch.setitem(devices.DEVICES, "sm90", replace(facts, rates=rates))
     pretend_to_be("sm90")
     x = torch.zeros(1, 1, 1, 128, dtype=torch.bfloat16).expand(1, 16, tokens, 128)
     with planned() as report:

@@ -19,6 +19,7 @@ EMBEDDING_BAGS = (
     torch.ops.aten._embedding_bag_forward_only.default,
 )
 assert_on_device = torch.ops.aten._assert_async.msg
+FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention.default
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 PIN_MEMORY = torch.ops.aten._pin_memory.default

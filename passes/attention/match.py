@@ -105,6 +105,9 @@ def _obstacle(op: Attention, given: dict[str, Any]) -> str | None:
         return "its scale is not a constant above zero"
     if mask and (given["is_causal"] or not _is_padding(mask)):
         return "its mask may differ between queries or heads, as a padding mask does not"
+    is_flash_causal = op.sites[0].node.target is aot.FLASH_ATTENTION and given["is_causal"]
+    if is_flash_causal and not is_always(query.size(2) == key.size(2)):
+        return "its causal mask ends at the last key, as that of causal_lower_right does"
     if not all(aot.size_hint(x.numel()) for x in (query, key)):
         return "it is empty, or its sizes depend on data"
     if not all(is_always(x.size(0) == query.size(0)) for x in (key, values)):

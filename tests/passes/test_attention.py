@@ -156,6 +156,15 @@ def test_what_has_no_kernel_is_reported_and_unchanged(reason, no_codegen):
     torch.testing.assert_close(got, LEFT[reason](*given))
 
 
+def test_a_causal_mask_from_the_lower_right_is_left_alone():
+    def function(*given):
+        return torch.ops.aten._scaled_dot_product_flash_attention(*given, is_causal=True)[0]
+
+    with planned() as report:
+        fp8(function, attention=True)(*operands("cpu"))
+    assert ["causal_lower_right" in op.reason for op in report.ops] == [True]
+
+
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()

@@ -33,6 +33,16 @@ def test_it_runs_on_the_bytes_and_is_reported(recipe, tokens, expected, kernel_d
     assert op.rewritten and "fp8_compile.enable" in op.reason
 
 
+@pytest.mark.parametrize(("card", "tokens"), [("sm80", 3), ("gfx90a", 200)])
+def test_a_card_without_fp8_runs_weight_only(card, tokens):
+    simulator = pytest.importorskip("simulator")
+    (_, model), x = quantized("cpu"), randn(tokens, 200)
+    with simulator.simulate(card) as gpu:
+        got = model(x)
+    assert gpu.names() == ["fp8_few_token_mm" if tokens == 3 else "fp8_dequantize"]
+    assert sqnr(model(x), got) > 45
+
+
 @ONE_CARD
 def test_no_dequantized_weight_is_written_and_gradients_pass(kernel_device):
     (plain, model), x = quantized(kernel_device), randn(5, 200, device=kernel_device)

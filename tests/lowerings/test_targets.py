@@ -301,7 +301,8 @@ def test_stored_weights_run_weight_only_where_their_recipe_cannot(card, recipe, 
         warnings.filterwarnings("ignore", "There are no FP8 matmuls")
         quantize_(model, {"recipe": recipe})
         with torch.no_grad():
-            assert sqnr(model(x), served(model)(x)) > 45
+            got = served(model)(x)
+    assert sqnr(model(x), got) > 45
     (op,) = report.ops
     assert op.rewritten and str(op.recipe) == "weight_only"
     assert op.reason.startswith("it runs weight-only: there") and card in op.reason

@@ -322,6 +322,7 @@ def _interpreting():
         # The interpreter has no libdevice, and runs a custom reduction element by element.
         (libdevice, "exp", lambda x: tl.exp(x)),
         (libdevice, "exp2", lambda x: tl.exp2(x)),
+        (libdevice, "floor", lambda x: tl.floor(x)),
         (libdevice, "log2", lambda x: tl.log2(x)),
         (libdevice, "fast_expf", lambda x: tl.exp(x)),
         (libdevice, "fast_dividef", lambda x, y: x / tl.where(y > 2.0**126, float("inf"), y)),

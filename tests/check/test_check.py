@@ -91,6 +91,7 @@ def test_an_unknown_gpu_runs_nothing(command, pretend_to_be):
     assert status == 2 and "no kernels for sm75, so nothing was run" in output
 
 
+@pytest.mark.slow
 def test_a_worker_may_fail_crash_or_hang(monkeypatch):
     others = multiprocessing.active_children()
     jobs = {"ends": partial(os._exit, 3), "passes": partial(str, 7), "raises": partial(int, "x")}

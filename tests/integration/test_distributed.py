@@ -271,6 +271,7 @@ def test_fsdp_with_experts(mesh, spelling):
     assert largest_saved(model, own_batch(mesh)) < 64 * 512
 
 
+@pytest.mark.slow
 @on_ranks("gloo", NCCL)
 def test_fsdp_takes_the_memory_that_it_does_in_bfloat16(mesh):
     device, weight_bytes = mesh.device_type, 2048 * 2048 * 2
@@ -387,6 +388,7 @@ def test_tensor_parallel_with_one_shard_100_times_larger(mesh, recipe, use_local
     torch.testing.assert_close(found, expected, rtol=0.02, atol=0)
 
 
+@pytest.mark.slow
 @on_ranks()
 def test_the_example_resumes_as_if_it_had_not_stopped(mesh, tmp_path):
     folder = Path(__file__).parents[2] / "examples"

@@ -10,12 +10,8 @@ from typing import Any
 from torch import nn
 
 from fp8_compile.checkpoints.files import CONFIG, DIFFUSERS_STEM, Folder, write_json
-from fp8_compile.checkpoints.model_state import (
-    is_diffusers,
-    is_hugging_face,
-    plain_name,
-    without_peft,
-)
+from fp8_compile.checkpoints.model_state import is_diffusers, is_hugging_face, without_peft
+from fp8_compile.model.parameters import plain_name
 
 GENERATION_CONFIG = "generation_config.json"
 # With this, diffusers reads the shards through our quantizer, or refuses them if it has none.

@@ -7,14 +7,9 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
-from fp8_compile.checkpoints.model_state import (
-    Held,
-    is_diffusers,
-    is_hugging_face,
-    plain_name,
-    without_peft,
-)
+from fp8_compile.checkpoints.model_state import Held, is_diffusers, is_hugging_face, without_peft
 from fp8_compile.checkpoints.saved_weight import FLOATS
+from fp8_compile.model.parameters import plain_name
 
 
 def dtypes_after_load(

@@ -14,13 +14,7 @@ from fp8_compile.checkpoints.dtypes import dtypes_after_load
 from fp8_compile.checkpoints.files import Entry, Folder, folder_path
 from fp8_compile.checkpoints.key_mapping import keys_for, loading_steps, to_model
 from fp8_compile.checkpoints.meta_buffers import rebuild_buffers
-from fp8_compile.checkpoints.model_state import (
-    Held,
-    declared_ties,
-    held_tensors,
-    plain_name,
-    without_wrappers,
-)
+from fp8_compile.checkpoints.model_state import Held, declared_ties, held_tensors, without_wrappers
 from fp8_compile.checkpoints.reader import Reader, same
 from fp8_compile.checkpoints.saved_table import SavedTable
 from fp8_compile.checkpoints.saved_tbe import SavedModule, is_batched, take_modules
@@ -29,7 +23,7 @@ from fp8_compile.checkpoints.unused import check_unused, first_few, unplaced_not
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.model import freezing, tied_tables
 from fp8_compile.model.graph_inputs import mark_if_stored
-from fp8_compile.model.parameters import Slot
+from fp8_compile.model.parameters import Slot, plain_name
 from fp8_compile.stored.base import StoredTensor
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 

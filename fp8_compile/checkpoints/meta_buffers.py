@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8_compile.checkpoints.model_state import Held, is_hugging_face, join
-from fp8_compile.model.parameters import Slot
+from fp8_compile.checkpoints.model_state import Held, is_hugging_face
+from fp8_compile.model.parameters import Slot, join
 
 _WAY_OUT = (
     "Build the model under accelerate.init_empty_weights(), which puts only parameters on the "

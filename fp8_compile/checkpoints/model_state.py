@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fp8_compile.compat.modules import COMPILED, is_sharded
+from fp8_compile.compat.modules import is_sharded
 from fp8_compile.embeddings.stored_tables import PackedTable
-from fp8_compile.model.parameters import Slot, unwrapped
+from fp8_compile.model.parameters import Slot, join, plain_name, unwrapped
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 
@@ -53,15 +53,6 @@ def held_tensors(model: nn.Module) -> list[Held]:
             )
         held.names[plain_name(name)] = by_name.get(name, held.slots[0])
     return list(found.values())
-
-
-def plain_name(name: str) -> str:
-    """A name without the parts that `torch.compile` adds."""
-    return ".".join(part for part in name.split(".") if part != COMPILED)
-
-
-def join(fqn: str, name: str) -> str:
-    return f"{fqn}.{name}" if fqn else name
 
 
 def owner(name: str) -> str:

@@ -15,7 +15,7 @@ from fp8_compile.checkpoints.metadata import (
     read_records,
     version_of,
 )
-from fp8_compile.checkpoints.model_state import join, owner, plain_name
+from fp8_compile.checkpoints.model_state import owner
 from fp8_compile.checkpoints.quantization_config import (
     QUANTIZATION_KEY,
     Form,
@@ -24,7 +24,7 @@ from fp8_compile.checkpoints.quantization_config import (
 )
 from fp8_compile.checkpoints.saved_table import SavedTable
 from fp8_compile.checkpoints.saved_weight import FLOATS, SavedWeight
-from fp8_compile.model.parameters import Slot
+from fp8_compile.model.parameters import Slot, join, plain_name
 
 _SCALES = ("weight_scale", "weight_scale_inv")
 _INPUT_SCALES = ("input_scale", "activation_scale")

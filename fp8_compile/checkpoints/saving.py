@@ -18,11 +18,11 @@ from fp8_compile.checkpoints.model_state import (
     held_tensors,
     is_diffusers,
     is_hugging_face,
-    plain_name,
     without_wrappers,
 )
 from fp8_compile.checkpoints.saved_tbe import is_batched
 from fp8_compile.checkpoints.writer import Item, Writer
+from fp8_compile.model.parameters import plain_name
 from fp8_compile.stored.base import StoredTensor
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 
-from fp8_compile.checkpoints.model_state import join, owner
+from fp8_compile.checkpoints.model_state import owner
 from fp8_compile.checkpoints.reader import Reader
 from fp8_compile.checkpoints.saved_weight import FLOATS
+from fp8_compile.model.parameters import join
 
 # These scales are for tensors that we keep in high precision or scale dynamically.
 _IGNORED_SCALES = (

@@ -24,13 +24,13 @@ from fp8_compile.checkpoints.files import (
     write_json,
 )
 from fp8_compile.checkpoints.metadata import Record, TableRecord, to_metadata
-from fp8_compile.checkpoints.model_state import join, owner
+from fp8_compile.checkpoints.model_state import owner
 from fp8_compile.checkpoints.quantization_config import QUANTIZATION_KEY, Form, quantization_config
 from fp8_compile.checkpoints.saved_table import fused_rows, rows_to_write
 from fp8_compile.checkpoints.saved_weight import exponents, tensors_of
 from fp8_compile.checkpoints.servers import server_caveats
 from fp8_compile.embeddings.stored_tables import PackedTable
-from fp8_compile.model.parameters import Slot
+from fp8_compile.model.parameters import Slot, join
 from fp8_compile.model.tied_tables import is_saved_as_rows
 from fp8_compile.ops import linear_reference as reference
 from fp8_compile.stored.base import StoredTensor

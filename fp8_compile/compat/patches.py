@@ -43,7 +43,7 @@ from torch.utils._ordered_set import OrderedSet
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8_compile.compat.aot import boxed
-from fp8_compile.compat.modules import modules_on_stack
+from fp8_compile.compat.modules import modules_on_stack, saved_tensor_hooks
 
 
 @contextmanager
@@ -125,7 +125,7 @@ class _FrameCallback(CatchErrorsWrapper):
             _tracing.backend = outer
         if not result.guarded_code:
             _skipped[frame.f_code] = None
-        elif torch._C._autograd._top_saved_tensors_default_hooks(True):
+        elif saved_tensor_hooks():
             _yield_to_earlier_versions(result.guarded_code.guard_manager, frame, self)
         return result
 

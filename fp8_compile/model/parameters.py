@@ -12,6 +12,15 @@ TABLES = (nn.Embedding, nn.EmbeddingBag)
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
+def plain_name(name: str) -> str:
+    """A name without the parts that `torch.compile` adds."""
+    return ".".join(part for part in name.split(".") if part != COMPILED)
+
+
+def join(fqn: str, name: str) -> str:
+    return f"{fqn}.{name}" if fqn else name
+
+
 @dataclass(frozen=True)
 class Slot:
     """A place where a module holds a parameter. A tied parameter has several."""
@@ -22,12 +31,11 @@ class Slot:
 
     @property
     def path(self) -> str:
-        return f"{self.fqn}.{self.name}" if self.fqn else self.name
+        return join(self.fqn, self.name)
 
     @property
     def plain_fqn(self) -> str:
-        """Its module's name, without the parts that `torch.compile` adds."""
-        return ".".join(part for part in self.fqn.split(".") if part != COMPILED)
+        return plain_name(self.fqn)
 
     def get(self) -> Tensor:
         return getattr(self.module, self.name)

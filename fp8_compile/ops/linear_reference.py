@@ -8,6 +8,7 @@ A `factor` is float32 `[K, 1]`. It multiplies each column before the rows are me
 is how a gradient takes over the scales of a matmul's other operand.
 """
 
+import math
 import struct
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -37,6 +38,11 @@ NAN = 0x7FC00000
 
 def padded(size: int) -> int:
     return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
+def unit_exponent(dtype: torch.dtype) -> int:
+    """A softmax stores its largest term as 2 to this power, the highest that the type holds."""
+    return math.floor(math.log2(torch.finfo(dtype).max))
 
 
 def scale_shape(size: Sequence[Any], rowwise: bool, format: Format) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from fp8_compile.lowerings.common.launch import kernels
 from fp8_compile.lowerings.matmul.blockwise import aligned, tiles_of
 from fp8_compile.ops.attention import operands, reference
 from fp8_compile.ops.library import define, shapes_of
+from fp8_compile.ops.linear_reference import unit_exponent
 
 _HOPPER_STAGES = 4
 
@@ -38,7 +39,7 @@ def _run(query: Tensor, *args: Any) -> Tensor:
         "WIDTH": query.size(3),
         "KEYS": reference.KEYS,
         "FP8_MAX": torch.finfo(key.dtype).max,
-        "UNIT": reference.unit_exponent(key.dtype),
+        "UNIT": unit_exponent(key.dtype),
         "REACH": reference.REACH,
     }
     if out.numel():

@@ -11,7 +11,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8_compile.ops.linear_reference import PIECE_ELEMENTS, saturating_cast, scale_of
+from fp8_compile.ops.linear_reference import (
+    PIECE_ELEMENTS,
+    saturating_cast,
+    scale_of,
+    unit_exponent,
+)
 
 KEYS = 128
 WIDTHS = (64, 128)
@@ -20,11 +25,6 @@ LOG2_E = math.log2(math.e)
 LOWEST = -1e30
 # A tile is quantized against no less than the largest score so far, less this.
 REACH = 40
-
-
-def unit_exponent(dtype: torch.dtype) -> int:
-    """A tile's largest weight is stored as 2 to this power."""
-    return math.floor(math.log2(torch.finfo(dtype).max))
 
 
 def in_column_order(x: Tensor, dim: int) -> Tensor:

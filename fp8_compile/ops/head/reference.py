@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8_compile.ops.linear_reference import PIECE_ELEMENTS, padded, saturating_cast
+from fp8_compile.ops.linear_reference import PIECE_ELEMENTS, padded, saturating_cast, unit_exponent
 
 # The most tokens whose probabilities are held at once, where the caller only needs their sum.
 GROUP = 8192
@@ -25,7 +25,7 @@ LOWEST = -1e30
 
 def unit(dtype: torch.dtype) -> float:
     """How a probability of one is stored: in FP8, as the type's largest power of two."""
-    return 2.0 ** math.floor(math.log2(torch.finfo(dtype).max)) if dtype.itemsize == 1 else 1.0
+    return 2.0 ** unit_exponent(dtype) if dtype.itemsize == 1 else 1.0
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

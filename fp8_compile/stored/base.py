@@ -126,8 +126,7 @@ class StoredTensor(Tensor):
         return self._parts()[0].data_ptr()
 
     def pin_memory(self, *args: Any) -> Self:  # type: ignore[override]
-        fields = (x.pin_memory(*args) if isinstance(x, Tensor) else x for x in self._fields())
-        return type(self)(*fields, self.dtype, geometry(self))
+        return self._with_parts(lambda part: part.pin_memory(*args))
 
     def is_pinned(self, *args: Any) -> bool:  # type: ignore[override]
         return all(part.is_pinned(*args) for part in self._parts())
@@ -153,6 +152,10 @@ class StoredTensor(Tensor):
 
     def _parts(self) -> list[Tensor]:
         return [x for x in self._fields() if isinstance(x, Tensor)]
+
+    def _with_parts(self, change: Callable[[Tensor], Tensor]) -> Self:
+        fields = (change(x) if isinstance(x, Tensor) else x for x in self._fields())
+        return type(self)(*fields, self.dtype, geometry(self))
 
     def _rows(self) -> int:
         """The number of rows in the whole matrix, whichever part this view covers."""
@@ -223,7 +226,11 @@ class StoredTensor(Tensor):
             if op.is_view:
                 return _lazy_view(op, args, kwargs)
             if op in (aot.TO_COPY, aten.clone.default) and _stays_stored(first, kwargs):
-                return first._copy(kwargs.get("device"), kwargs.get("dtype"))
+                device = kwargs.get("device")
+                if kwargs.get("non_blocking") and first.is_cpu:
+                    # Offloading with streams relies on this to fetch weights while others run.
+                    first = first._with_parts(lambda part: part.to(device, non_blocking=True))
+                return first._copy(device, kwargs.get("dtype"))
             if op is aten.embedding.default and args[1].is_nested:
                 # A nested tensor calls again with its values.
                 return NotImplemented

@@ -138,26 +138,38 @@ def test_accelerates_offloading(tmp_path, name, way, device):
 
 
 @pytest.mark.parametrize("level", ["block_level", "leaf_level"])
-@pytest.mark.parametrize("way", ["memory", "disk", "stream"])
+@pytest.mark.parametrize("way", ["memory", "disk", "stream", "record_stream", "disk_stream"])
 def test_diffusers_group_offloading(tmp_path, level, way, device):
-    if way == "stream" and device == "cpu":
+    if "stream" in way and device == "cpu":
         pytest.skip("streams need a GPU")
     model, inputs = tiny("flux")
     quantize_(model)
     inputs = {name: x.to(device) for name, x in inputs.items()}
     expected = output(copy.deepcopy(model).to(device), inputs)
     settings = {
-        "offload_to_disk_path": str(tmp_path) if way == "disk" else None,
-        **dict.fromkeys(["use_stream", "record_stream"], way == "stream"),
+        "offload_to_disk_path": str(tmp_path) if "disk" in way else None,
+        "use_stream": "stream" in way,
+        "record_stream": way == "record_stream",
     }
     model.enable_group_offload(
         torch.device(device), offload_type=level, num_blocks_per_group=1, **settings
     )
-    for _ in range(2):
+    for _ in range(3):
         assert torch.equal(output(model, inputs), expected)
-    if way == "disk":
+    assert all(x.qdata.is_cpu for x in stored(model).values())
+    if "disk" in way:
         on_disk = sum(path.stat().st_size for path in tmp_path.iterdir())
         assert 0.5 < on_disk / sum(x.nbytes for x in model.parameters()) < 0.7
+
+
+def test_a_copy_that_does_not_block_keeps_the_bytes(device):
+    model, _ = tiny("gpt2")
+    quantize_(model, {"embedding": {"*.wpe": "int8"}})
+    for weight in stored(model).values():
+        source = weight.data.pin_memory() if device == "cuda" else weight.data
+        moved = source.to(device, non_blocking=True, copy=True)
+        assert type(moved) is type(weight) and moved.device.type == device
+        assert moved.data_ptr() != source.data_ptr() and torch.equal(moved.cpu(), weight)
 
 
 def test_diffusers_other_memory_savers():

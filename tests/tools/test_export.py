@@ -174,6 +174,8 @@ assert (got - expected).float().norm() < 0.02 * expected.float().norm()
     ],
 )
 def test_its_aotinductor_package_runs_with_torch_alone(device, recipe, tmp_path):
+    if device == "cpu" and torch.__version__ < "2.12":
+        pytest.skip("this torch's C++ wrapper for the CPU does not declare the FP8 types")
     model = nn.Sequential(nn.Linear(100, 64), nn.GELU(), nn.Linear(64, 40)).to(
         device, torch.bfloat16
     )

@@ -3,8 +3,7 @@
 Either each tensor was simply cast to FP8, or each weight has one `scale_weight` beside it.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -25,14 +24,6 @@ _SCHEMES: dict[object, Scheme] = {
 }
 
 
-@dataclass(frozen=True)
-class _Computed(Entry):
-    compute: Callable[[], Tensor]
-
-    def read(self) -> Tensor:
-        return self.compute()
-
-
 def bare_tensor(data: Entry, scale: Entry | None, is_linear: bool) -> SavedWeight | Entry:
     """A linear's weight keeps its bytes, with the scale in each row. Others become float32."""
     if scale is not None:
@@ -41,11 +32,8 @@ def bare_tensor(data: Entry, scale: Entry | None, is_linear: bool) -> SavedWeigh
     def factor() -> Tensor:
         return torch.ones(()) if scale is None else scale.read().float().reshape(())
 
-    def computed(shape: tuple[int, ...], compute: Callable[[], Tensor]) -> Entry:
-        return _Computed(data.path, data.name, shape, torch.float32, data.handle, compute)
-
     if not (is_linear and data.dtype in _SCHEMES and len(data.shape) == 2):
-        return computed(data.shape, lambda: data.read().float() * factor())
+        return replace(data, dtype=torch.float32, read=lambda: data.read().float() * factor())
     shape = data.shape[0], 1
-    scales = computed(shape, lambda: factor().repeat(shape))
+    scales = replace(data, shape=shape, dtype=torch.float32, read=lambda: factor().repeat(shape))
     return SavedWeight(data, scales, None, _SCHEMES[data.dtype])

@@ -15,7 +15,8 @@ from fp8_compile.model.parameters import plain_name
 
 GENERATION_CONFIG = "generation_config.json"
 # With this, diffusers reads the shards through our quantizer, or refuses them if it has none.
-DIFFUSERS_QUANTIZATION = {"quant_method": "fp8_compile"}
+DIFFUSERS_METHOD = "fp8_compile"
+DIFFUSERS_QUANTIZATION = {"quant_method": DIFFUSERS_METHOD}
 
 _QUANTIZATION = "quantization_config"
 # These keys describe the files that a model was loaded from, so a save does not copy them.
@@ -40,7 +41,8 @@ def stage_configs(model: nn.Module, folder: Path, staged: Path, stem: str) -> di
     The checkpoint is to go in `folder`, in files whose names start with `stem`.
     """
     files, base = Folder(folder), without_peft(model)
-    is_replaced = stem == DIFFUSERS_STEM or files.has_notice() or _replaces_config(base, folder)
+    owns_config = (is_hugging_face(base) or is_diffusers(base)) and not diffusers_files(folder)
+    is_replaced = stem == DIFFUSERS_STEM or files.has_notice() or owns_config
     present = {} if is_replaced else files.json(CONFIG)
     if is_hugging_face(base):
         config = _transformers_config(base, staged)
@@ -63,10 +65,6 @@ def drop_quantization(model: Any) -> None:
     """Keep a transformers model's config from describing the files that it was loaded from."""
     for config in (model.config, model.config.get_text_config()):
         vars(config).pop(_QUANTIZATION, None)
-
-
-def _replaces_config(model: nn.Module, folder: Path) -> bool:
-    return (is_hugging_face(model) or is_diffusers(model)) and not diffusers_files(folder)
 
 
 def _transformers_config(model: Any, staged: Path) -> dict[str, Any]:

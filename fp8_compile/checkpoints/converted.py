@@ -6,19 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fp8_compile.checkpoints.files import Entry
 from fp8_compile.checkpoints.key_mapping import Conversion
-from fp8_compile.checkpoints.saved_table import SavedTable
-from fp8_compile.checkpoints.saved_weight import FLOATS, SavedWeight
-
-Saved = Entry | SavedWeight | SavedTable
-
-
-def read(saved: "Saved | Converted", device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Any tensor of a checkpoint. A float one, quantized or not, gets `dtype`."""
-    if not isinstance(saved, Entry):
-        return saved.read(device, dtype)
-    return saved.read().to(device, dtype if saved.dtype in FLOATS else None)
+from fp8_compile.checkpoints.reader import Saved
 
 
 @dataclass(frozen=True)
@@ -28,9 +17,9 @@ class Converted:
     name: str
     shape: tuple[int, ...]
 
-    def read(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def load(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         cpu = torch.device("cpu")
-        results = self.conversion.run(lambda key: read(self.inputs[key], cpu, dtype))
+        results = self.conversion.run(lambda key: self.inputs[key].load(cpu, dtype))
         return results[self.name].to(device)
 
     @property
@@ -41,8 +30,9 @@ class Converted:
         return f"{self.name!r}, as it is made from {self.first_input} and the like,"
 
 
-def converted(conversion: Conversion, inputs: Mapping[str, Saved]) -> dict[str, Converted]:
+def converted(conversion: Conversion, saved: Mapping[str, Saved]) -> dict[str, Converted]:
     """The results of a conversion by name. No values are read."""
+    inputs = {key: saved[key] for key in conversion.inputs}
     try:
         blanks = conversion.run(lambda key: torch.empty(inputs[key].shape, device="meta"))
     except RuntimeError as error:

@@ -5,10 +5,8 @@ Importing this module imports diffusers.
 """
 
 import enum
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,33 +14,18 @@ from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import Tensor, nn
 
-from fp8_compile.checkpoints import key_mapping, streaming
-from fp8_compile.checkpoints.configs import DIFFUSERS_QUANTIZATION
-from fp8_compile.checkpoints.converted import Saved, read
+from fp8_compile.checkpoints import streaming
+from fp8_compile.checkpoints.configs import DIFFUSERS_METHOD
 from fp8_compile.checkpoints.files import Entry
-from fp8_compile.checkpoints.reader import Reader
-from fp8_compile.checkpoints.saved_weight import FLOATS
-from fp8_compile.checkpoints.unused import unplaced
-from fp8_compile.config.options import Options
-from fp8_compile.model.quantize import Step
-from fp8_compile.stored.base import StoredTensor
+from fp8_compile.checkpoints.reader import Saved
+from fp8_compile.stored.base import FLOATS, StoredTensor
 
-
-@dataclass(frozen=True)
-class Request:
-    """What `from_pretrained` was given. diffusers drops a config argument if the folder has one."""
-
-    options: Options | None = None
-    # Unless the user asked for the options, an FP8 checkpoint is loaded as it is.
-    is_asked: bool = False
-    hub: Mapping[str, Any] = field(default_factory=dict)
-
-
-REQUEST: ContextVar[Request | None] = ContextVar("request", default=None)
+# The load that `from_pretrained` has begun. diffusers drops its config if the folder has one.
+REQUEST: ContextVar[streaming.Load | None] = ContextVar("request", default=None)
 
 
 class _Method(enum.StrEnum):
-    OURS = DIFFUSERS_QUANTIZATION["quant_method"]
+    OURS = DIFFUSERS_METHOD
 
 
 class Config(QuantizationConfigMixin):
@@ -61,11 +44,8 @@ class DiffusersLoader(DiffusersQuantizer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._request = REQUEST.get() or Request()
-        self._options, self._open_files = self._request.options, ExitStack()
-        self._reader: Reader | None = None
+        self._load = REQUEST.get() or streaming.Load(None, False, {})
         self._sources: dict[str, Saved] = {}
-        self._steps: dict[str, Step] = {}
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         if isinstance(device_map, dict) and "disk" in device_map.values():
@@ -75,22 +55,17 @@ class DiffusersLoader(DiffusersQuantizer):
             )
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], files: Sequence[Any]) -> list[str]:
-        if str(files[0]).endswith(".safetensors"):
-            self._reader = streaming.open_files(files, self._request.hub, self._open_files)
+        self._load.open(files)
         # The scales are taken out once the model shows which ones belong to its weights.
         self._loaded_keys = list(loaded_keys)
         return self._loaded_keys
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        if reader := self._reader:
-            routes = key_mapping.to_model(model, [], reader.entries)
-            self._sources = streaming.take_sources(model, reader, routes)
-            scales = reader.entries.keys() - self._sources.keys() - set(unplaced(reader))
+        self._sources = self._load.take_sources(model, [])
+        if reader := self._load.reader:
+            scales = reader.entries.keys() - self._sources.keys() - set(reader.unplaced())
             self._loaded_keys[:] = [key for key in self._loaded_keys if key not in scales]
-            if reader.is_quantized and not self._request.is_asked:
-                self._options = None
-        if self._options is not None:
-            self._steps = streaming.steps_by_name(model, self._options)
+        self._load.plan(model)
 
     def maybe_update_state_dict(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         """Put blanks in the place of a shard's tensors, so that its mapped pages are never read."""
@@ -122,8 +97,8 @@ class DiffusersLoader(DiffusersQuantizer):
         self, model: Any, blank: Tensor, name: str, device: Any, *_: Any, **__: Any
     ) -> None:
         """diffusers has given `blank` the dtype that the tensor is to have."""
-        values = read(self._sources[name], torch.device(device), blank.dtype)
-        values = streaming.apply_step(self._steps.get(name), values)
+        saved = self._sources[name]
+        values = self._load.apply(name, saved.load(torch.device(device), blank.dtype))
         path, _dot, last = name.rpartition(".")
         module = model.get_submodule(path)
         if isinstance(old := getattr(module, last), nn.Parameter):
@@ -133,10 +108,9 @@ class DiffusersLoader(DiffusersQuantizer):
         setattr(module, last, values)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        self._open_files.close()
-        streaming.finish(model, self._options)
+        self._load.finish(model)
         # diffusers leaves this object on the model, and models are copied and pickled.
-        self._reader, self._sources, self._steps = None, {}, {}
-        self._request, self._options = Request(), None
+        del self._load
+        self._sources = {}
         kept = {key: x for key, x in model.config.items() if key != "quantization_config"}
         model._internal_dict = type(model.config)(kept)

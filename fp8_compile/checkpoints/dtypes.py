@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from fp8_compile.checkpoints.model_state import Held, is_diffusers, is_hugging_face, without_peft
-from fp8_compile.checkpoints.saved_weight import FLOATS
 from fp8_compile.model.parameters import plain_name
+from fp8_compile.stored.base import FLOATS
 
 
 def dtypes_after_load(

@@ -2,15 +2,18 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+
+from fp8_compile.stored.base import FLOATS
 
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
@@ -56,11 +59,12 @@ class Entry:
     shape: tuple[int, ...]
     # A type that `_DTYPES` does not list is kept as the string in the file.
     dtype: torch.dtype | str
-    handle: Any
+    # Gives its values on the CPU, in memory of their own.
+    read: Callable[[], Tensor]
 
-    def read(self) -> Tensor:
-        """Its values on the CPU, in memory of their own."""
-        return self.handle.get_tensor(self.name)
+    def load(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """Its values for a model. As for a quantized weight, only float ones get `dtype`."""
+        return self.read().to(device, dtype if self.dtype in FLOATS else None)
 
     def __str__(self) -> str:
         return f"{self.name!r} in {self.path}"
@@ -146,7 +150,8 @@ class Folder(ExitStack):
         for key in handle.offset_keys():
             header = handle.get_slice(key)
             dtype = _DTYPES.get(header.get_dtype(), header.get_dtype())
-            entries[key] = Entry(path, key, tuple(header.get_shape()), dtype, handle)
+            read = partial(handle.get_tensor, key)
+            entries[key] = Entry(path, key, tuple(header.get_shape()), dtype, read)
         return File(path, entries, handle.metadata() or {})
 
     def weight_map(self, stem: str) -> dict[str, str]:
@@ -244,6 +249,10 @@ def parse_object(text: str | bytes, where: str) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise ValueError(f"{where} must hold a JSON object. Mend or replace it.")
     return parsed
+
+
+def first_few(names: Collection[str]) -> str:
+    return f"{list(names)[:4]}" + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def _should_hold(key: str | None) -> str:

@@ -112,10 +112,8 @@ def to_model(model: Any, steps: Sequence[Any], keys: Iterable[str]) -> Routes:
     state = model.state_dict(keep_vars=True)
     if not _has_steps(model):
         return Routes({key: key for key in keys if key in state})
-    rename, (renamings, converters) = (
-        _library("core_model_loading").rename_source_key,
-        split_steps(steps),
-    )
+    rename = _library("core_model_loading").rename_source_key
+    renamings, converters = split_steps(steps)
     found = []
     for key in _in_order(keys):
         name, pattern = rename(key, renamings, converters, model.base_model_prefix, state)
@@ -128,8 +126,6 @@ def to_model(model: Any, steps: Sequence[Any], keys: Iterable[str]) -> Routes:
 
 def to_checkpoint(model: nn.Module, steps: Sequence[Any], names: Iterable[str]) -> Routes:
     """Routes from the names in a model to the keys that its original checkpoints have."""
-    if not steps:
-        return Routes({name: name for name in names})
     rename = _library("core_model_loading").rename_source_key
     renamings, converters = split_steps(step.reverse_transform() for step in reversed(steps))
     found = []
@@ -182,10 +178,8 @@ def keys_for(
         inner = keys_for(model, names, {key.removeprefix(_PARALLEL) for key in keys}, {})
         return {name: _PARALLEL + key for name, key in inner.items()}
     # The base model's prefix is added or removed if only one side has it.
-    prefix, known = (
-        f"{getattr(model, 'base_model_prefix', '')}.",
-        {v: k for k, v in renamed.items()},
-    )
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    known = {name: key for key, name in renamed.items()}
     in_model, in_file = (any(x.startswith(prefix) for x in each) for each in (names, keys))
     found = {}
     for name in names:

@@ -9,22 +9,21 @@ from torch import Tensor, nn
 
 from fp8_compile.backend.weight_cache import invalidate
 from fp8_compile.checkpoints.configs import read_configs
-from fp8_compile.checkpoints.converted import Converted, Saved, converted, read
+from fp8_compile.checkpoints.converted import Converted, converted
 from fp8_compile.checkpoints.dtypes import dtypes_after_load
-from fp8_compile.checkpoints.files import Entry, Folder, folder_path
+from fp8_compile.checkpoints.files import Entry, Folder, first_few, folder_path
 from fp8_compile.checkpoints.key_mapping import keys_for, loading_steps, to_model
 from fp8_compile.checkpoints.meta_buffers import rebuild_buffers
 from fp8_compile.checkpoints.model_state import Held, declared_ties, held_tensors, without_wrappers
-from fp8_compile.checkpoints.reader import Reader, same
+from fp8_compile.checkpoints.reader import Reader, Saved, same
 from fp8_compile.checkpoints.saved_table import SavedTable
 from fp8_compile.checkpoints.saved_tbe import SavedModule, is_batched, take_modules
-from fp8_compile.checkpoints.saved_weight import FLOATS, SavedWeight
-from fp8_compile.checkpoints.unused import check_unused, first_few, unplaced_note
+from fp8_compile.checkpoints.saved_weight import SavedWeight
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.model import freezing, tied_tables
 from fp8_compile.model.graph_inputs import mark_if_stored
-from fp8_compile.model.parameters import Slot, plain_name
-from fp8_compile.stored.base import StoredTensor
+from fp8_compile.model.parameters import Slot
+from fp8_compile.stored.base import FLOATS, StoredTensor
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 Source = Saved | Converted
@@ -55,7 +54,7 @@ def load_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             plan, modules, notes = _plan(model, [held for held in state if held.names], reader)
             has_fp8 = any(isinstance(_first_saved(x), SavedWeight) for _, x in plan)
             apply_configs = read_configs(model, files, has_fp8, notes)
-        saved = [reader.float_dtype(_shard_key(_first_saved(source))) for _, source in plan]
+        saved = [reader.float_dtype(_first_saved(source)) for _, source in plan]
         dtypes = dtypes_after_load(model, [held for held, _ in plan], saved, reader.is_ours)
         buffers = rebuild_buffers(model, [held for held in state if not is_batched(held)])
         # A warning may be set to raise, so these too come before the first change.
@@ -84,13 +83,12 @@ def _plan(
     inputs = reader.take_all({key: None for x in routes.conversions for key in x.inputs})
     sources: dict[str, Source] = {}
     for conversion in routes.conversions:
-        sources |= converted(conversion, {key: inputs[key] for key in conversion.inputs})
+        sources |= converted(conversion, inputs)
     plain = reader.entries.keys() - inputs.keys()
     wanted = keys_for(model, slots, plain, routes.renamed)
     keys = {name: key for name, key in wanted.items() if key in plain and name not in sources}
     batched = [held for held in state if is_batched(held)]
-    if missing := _missing(batched, keys, wanted):
-        raise _missing_keys_error(reader, missing)
+    _check_found(batched, keys, wanted, reader)
     own = {keys.pop(name): slots[name] for held in batched for name in held.names if name in keys}
     modules, state = take_modules(own, reader), [x for x in state if not is_batched(x)]
     saved = reader.take_all({key: slots[name] for name, key in keys.items()})
@@ -98,9 +96,13 @@ def _plan(
     for name, source in sources.items():
         _check_fit(source, slots[name])
     state = _with_declared_ties(model, state, sources)
-    if missing := _missing(state, sources, wanted):
-        raise _missing_keys_error(reader, missing)
-    notes = check_unused(reader, {*wanted.values(), *inputs}) + unplaced_note(reader)
+    _check_found(state, sources, wanted, reader)
+    notes = reader.check_unused({*wanted.values(), *inputs})
+    if unplaced := reader.unplaced():
+        notes.append(
+            f"{first_few(unplaced)} in {reader.path} have no place in the model and are not "
+            "loaded. Check that the model was built from the checkpoint's own config."
+        )
     plan = [(x, _tied_source([sources[n] for n in x.names if n in sources], notes)) for x in state]
     for held, source in plan:
         if isinstance(source, SavedTable | SavedWeight):
@@ -123,17 +125,18 @@ def _check_modules_can_read(table: SavedTable | SavedWeight, held: Held, notes: 
             )
 
 
-def _missing(state: Sequence[Held], found: Collection[str], keys: Mapping[str, str]) -> list[str]:
-    return [keys[next(iter(x.names))] for x in state if not any(n in found for n in x.names)]
-
-
-def _missing_keys_error(reader: Reader, missing: Sequence[str]) -> ValueError:
+def _check_found(
+    state: Sequence[Held], found: Collection[str], keys: Mapping[str, str], reader: Reader
+) -> None:
+    missing = [keys[next(iter(x.names))] for x in state if not any(n in found for n in x.names)]
+    if not missing:
+        return
     files = {entry.path for entry in reader.entries.values()}
     message = f"The checkpoint {files.pop() if len(files) == 1 else reader.path} lacks "
     message += f"{first_few(missing)}."
     if reader.unused:
         message += f" It has {first_few(reader.unused)}, which the model lacks."
-    return ValueError(
+    raise ValueError(
         f"{message} Build the model from the checkpoint's own config, and add adapters after the "
         "load."
     )
@@ -198,16 +201,15 @@ def _tied_source(sources: Sequence[Source], notes: list[str]) -> Source:
 
 def _are_equal(first: Source, second: Source) -> bool:
     if isinstance(first, Converted) or isinstance(second, Converted):
-        return same(*(read(x, torch.device("cpu"), torch.float32) for x in (first, second)))
+        return same(*(x.load(torch.device("cpu"), torch.float32) for x in (first, second)))
     if isinstance(first, SavedTable) and isinstance(second, SavedTable):
-        return first.record == second.record and torch.equal(first.rows.read(), second.rows.read())
+        return first.record == second.record and torch.equal(first.data.read(), second.data.read())
     if isinstance(first, SavedTable) or isinstance(second, SavedTable):
         return False
     if isinstance(first, Entry):
         values = first.read()
-        if isinstance(second, Entry):
-            return same(values, second.read())
-        return same(values, second.values(values.dtype))
+        other = second.read() if isinstance(second, Entry) else second.values(values.dtype)
+        return same(values, other)
     if isinstance(second, Entry):
         return _are_equal(second, first)
     if (first.scheme, first.transposed) != (second.scheme, second.transposed):
@@ -228,21 +230,13 @@ def _first_saved(source: Source) -> Saved:
     return source.first_input if isinstance(source, Converted) else source
 
 
-def _shard_key(source: Saved) -> str:
-    """The key under which the shards list this source."""
-    if isinstance(source, SavedWeight):
-        # In the extras, a weight's data is under its key and ".data".
-        return plain_name(source.data.name.removesuffix(".data"))
-    return plain_name((source.rows if isinstance(source, SavedTable) else source).name)
-
-
 def _load(
     held: Held, source: Source, dtype: torch.dtype, fallback: torch.device, is_frozen: bool
 ) -> None:
     """Give a tensor its values. `is_frozen` tells that the user has frozen the whole model."""
     old = held.get()
     device = fallback if old.is_meta else old.device
-    new = source.read() if isinstance(source, Entry) else source.read(device, dtype)
+    new = source.read() if isinstance(source, Entry) else source.load(device, dtype)
     is_expanded = any(n > 1 and not step for n, step in zip(old.shape, old.stride(), strict=True))
     if not (old.is_meta or is_expanded) and _storage_kind(old) == _storage_kind(new):
         # In place, since optimizers and captured CUDA graphs refer to the old tensor.

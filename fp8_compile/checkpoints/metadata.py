@@ -5,18 +5,18 @@ Every later release must read what is written here: change it only under a new v
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
 import torch
 
 from fp8_compile.checkpoints.files import File, Folder, parse_object
 from fp8_compile.checkpoints.quantization_config import Form, parse_block, parse_bound
-from fp8_compile.checkpoints.saved_weight import FLOATS
 from fp8_compile.config.errors import check_bool
 from fp8_compile.config.recipes import parse_recipe
 from fp8_compile.config.row_formats import FORMATS, layout_of
 from fp8_compile.config.weight_format import Scheme
+from fp8_compile.stored.base import FLOATS
 
 KEY = "fp8_compile"
 # Version 2 may have stacked experts in the extras, and has a transformers model's original keys. A
@@ -51,78 +51,70 @@ class TableRecord:
     dim: int
 
 
-def to_metadata(
-    records: Mapping[str, Record],
-    tables: Mapping[str, TableRecord],
-    dtypes: Mapping[str, torch.dtype],
-    extras: str | None,
-    has_original_keys: bool,
-) -> dict[str, str]:
-    weights = {
-        name: {
-            "recipe": asdict(record.form.scheme.recipe),
-            "block": record.form.scheme.block,
-            "block_inputs": record.form.scheme.block_inputs,
-            "input_bound": record.form.scheme.input_bound,
-            "has_input_scale": record.form.has_input_scale,
-            **{flag: getattr(record, flag) for flag in _FLAGS},
+@dataclass
+class Metadata:
+    """What one shard or several say about their quantized tensors, by key."""
+
+    records: dict[str, Record] = field(default_factory=dict)
+    tables: dict[str, TableRecord] = field(default_factory=dict)
+    # The float dtype that each quantized weight and packed table stood for.
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+
+    def update(self, other: "Metadata") -> None:
+        self.records |= other.records
+        self.tables |= other.tables
+        self.dtypes |= other.dtypes
+
+    def to_header(self, extras: str | None, has_original_keys: bool) -> dict[str, str]:
+        has_stacks = any(record.form.scheme.matrix_rows for record in self.records.values())
+        ours = {
+            "version": 2 if has_stacks or has_original_keys else 1,
+            "extras": extras,
+            "weights": {key: _weight_fields(record) for key, record in self.records.items()},
         }
-        for name, record in records.items()
-    }
-    stacks = {name: rows for name, x in records.items() if (rows := x.form.scheme.matrix_rows)}
-    for name, rows in stacks.items():
-        weights[name]["matrix_rows"] = rows
-    ours = {
-        "version": 2 if stacks or has_original_keys else 1,
-        "extras": extras,
-        "weights": weights,
-    }
-    if tables:
-        ours["tables"] = {name: asdict(record) for name, record in tables.items()}
-    names = {key: str(dtype).removeprefix("torch.") for key, dtype in dtypes.items()}
-    return {"format": "pt", KEY: json.dumps(ours), DTYPES_KEY: json.dumps(names)}
+        if self.tables:
+            ours["tables"] = {key: asdict(record) for key, record in self.tables.items()}
+        names = {key: str(dtype).removeprefix("torch.") for key, dtype in self.dtypes.items()}
+        return {"format": "pt", KEY: json.dumps(ours), DTYPES_KEY: json.dumps(names)}
 
 
-def version_of(shard: File) -> int | None:
-    """The version of our metadata, or None for a file of another tool."""
+def read_metadata(folder: Folder, shard: File) -> tuple[Metadata, int | None, File]:
+    """A shard's metadata, its version or None for another tool's file, and its file of extras."""
     if KEY not in shard.metadata:
-        return None
+        return Metadata(), None, shard
     where = f"The {KEY!r} metadata of {shard.path}"
-    if (version := parse_object(shard.metadata[KEY], where).get("version")) not in VERSIONS:
+    ours = parse_object(shard.metadata[KEY], where)
+    if (version := ours.get("version")) not in VERSIONS:
         raise ValueError(
             f"{where} has version {version!r}, and this release reads the versions "
             f"{list(VERSIONS)}. Upgrade fp8_compile."
         )
-    return version
-
-
-def read_dtypes(shard: File) -> dict[str, torch.dtype]:
-    """The float dtype that each quantized weight and packed table of a shard stood for."""
-    where = f"The {DTYPES_KEY!r} metadata of {shard.path}"
-    names = parse_object(shard.metadata.get(DTYPES_KEY, "{}"), where)
-    return _parse_each(_FLOATS.__getitem__, names, where)
-
-
-def read_records(
-    folder: Folder, shard: File
-) -> tuple[dict[str, tuple[Record, File]], dict[str, TableRecord]]:
-    """The record and the extras file of each weight in a shard, and the record of each table."""
-    if version_of(shard) is None:
-        return {}, {}
-    where = f"The {KEY!r} metadata of {shard.path}"
-    ours = parse_object(shard.metadata[KEY], where)
     weights, tables, name = ours.get("weights"), ours.get("tables", {}), ours.get("extras")
     if not (
         isinstance(weights, dict) and isinstance(tables, dict) and isinstance(name, str | None)
     ):
         raise ValueError(f"{where} is damaged. Save the checkpoint again.")
-    records, packed = (
-        _parse_each(_parse_weight, weights, where),
-        _parse_each(_parse_table, tables, where),
+    found = Metadata(
+        _parse_each(_parse_weight, weights, where), _parse_each(_parse_table, tables, where)
     )
-    in_extras = next((key for key, x in records.items() if x.in_extras or x.fnuz), None)
-    extras = shard if name is None else folder.open(name, in_extras)
-    return {key: (record, extras) for key, record in records.items()}, packed
+    where = f"The {DTYPES_KEY!r} metadata of {shard.path}"
+    names = parse_object(shard.metadata.get(DTYPES_KEY, "{}"), where)
+    found.dtypes = _parse_each(_FLOATS.__getitem__, names, where)
+    in_extras = next((key for key, x in found.records.items() if x.in_extras or x.fnuz), None)
+    return found, version, shard if name is None else folder.open(name, in_extras)
+
+
+def _weight_fields(record: Record) -> dict[str, Any]:
+    scheme = record.form.scheme
+    return {
+        "recipe": asdict(scheme.recipe),
+        "block": scheme.block,
+        "block_inputs": scheme.block_inputs,
+        "input_bound": scheme.input_bound,
+        "has_input_scale": record.form.has_input_scale,
+        **{flag: getattr(record, flag) for flag in _FLAGS},
+        **({"matrix_rows": scheme.matrix_rows} if scheme.matrix_rows else {}),
+    }
 
 
 def _parse_each(parse: Callable[[Any], T], given: Mapping[str, Any], where: str) -> dict[str, T]:

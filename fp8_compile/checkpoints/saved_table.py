@@ -1,6 +1,6 @@
 """Converts a packed table between its tensor in a file and its form in a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -14,29 +14,29 @@ from fp8_compile.embeddings.stored_tables import PackedTable
 
 @dataclass(frozen=True)
 class SavedTable:
-    rows: Entry
+    data: Entry
     record: TableRecord
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.rows.shape[0], self.record.dim
+        return self.data.shape[0], self.record.dim
 
     def __str__(self) -> str:
-        return str(self.rows)
+        return str(self.data)
 
-    def check(self) -> None:
+    def __post_init__(self) -> None:
         """Raise unless the tensor is what its record says."""
         format, dim = self.record.format, self.record.dim
         width = layout_of(format, dim).width
-        if self.rows.dtype != torch.uint8 or self.rows.shape[1:] not in ((width,), (1, width)):
+        if self.data.dtype != torch.uint8 or self.data.shape[1:] not in ((width,), (1, width)):
             raise ValueError(
-                f"{self.rows} is {self.rows.dtype} of shape {list(self.rows.shape)}, and the "
+                f"{self.data} is {self.data.dtype} of shape {list(self.data.shape)}, and the "
                 f"metadata says {format!r} rows of dimension {dim}, which are torch.uint8 of shape "
                 f"[rows, {width}]. The file was changed after the save: save the checkpoint again."
             )
 
-    def read(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        rows = self.rows.read().flatten(1).to(device)
+    def load(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        rows = self.data.read().flatten(1).to(device)
         return PackedTable(rows, self.record.format, self.record.dim, dtype)
 
     def data_and_scale(self, rowwise: bool) -> tuple[Entry, Entry]:
@@ -44,31 +44,24 @@ class SavedTable:
         (count, dim), layout = self.shape, layout_of("fp8", self.record.dim)
 
         def field(columns: int, dtype: torch.dtype, at: int, rows: int = count) -> Entry:
-            entry = self.rows
-            return _Field(entry.path, entry.name, (rows, columns), dtype, entry.handle, at)
+            """The bytes of each packed row from `at` on, as a tensor of `dtype`."""
+
+            def read() -> Tensor:
+                values = torch.empty(rows, columns, dtype=dtype)
+                raw = values.view(torch.uint8)
+                raw.copy_(self.data.read().flatten(1)[:rows, at : at + raw.size(1)])
+                return values
+
+            return replace(self.data, shape=(rows, columns), dtype=dtype, read=read)
 
         scale = field(1, torch.float32, layout.scale_at)
         if self.record.format != "fp8" or not (rowwise or scale.read().unique().numel() == 1):
             raise ValueError(
-                f"{self.rows} does not have the FP8 rows and scales that the metadata says. The "
+                f"{self.data} does not have the FP8 rows and scales that the metadata says. The "
                 "file was changed after the save: save the checkpoint again."
             )
         data = field(dim, torch.float8_e4m3fn, layout.codes_at)
         return data, scale if rowwise else field(1, torch.float32, layout.scale_at, rows=1)
-
-
-@dataclass(frozen=True)
-class _Field(Entry):
-    """A range of bytes of each packed row, starting at byte `at`, read as a tensor of `dtype`."""
-
-    at: int
-
-    def read(self) -> Tensor:
-        assert isinstance(self.dtype, torch.dtype)
-        values = torch.empty(self.shape, dtype=self.dtype)
-        raw = values.view(torch.uint8)
-        raw.copy_(super().read().flatten(1)[: raw.size(0), self.at : self.at + raw.size(1)])
-        return values
 
 
 def rows_to_write(table: PackedTable) -> Tensor:

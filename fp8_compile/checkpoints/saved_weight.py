@@ -9,11 +9,11 @@ from torch import Tensor
 
 from fp8_compile.checkpoints.files import Entry, cpu_copy
 from fp8_compile.config import devices
-from fp8_compile.config.weight_format import Scheme
+from fp8_compile.config.weight_format import Format, Scheme
 from fp8_compile.ops import linear_reference as reference
+from fp8_compile.stored.base import FLOATS
 from fp8_compile.stored.quantized_weight import QuantizedWeight, stack_of
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _SCALE_DTYPES = (*FLOATS, torch.float8_e8m0fnu)
 
 
@@ -37,8 +37,8 @@ class SavedWeight:
     def __str__(self) -> str:
         return str(self.data)
 
-    def check(self) -> None:
-        """Raise unless `read` would give the values that were meant."""
+    def __post_init__(self) -> None:
+        """Raise unless `load` would give the values that were meant."""
         _check_dtype(self.data, [devices.CPU.dtype(self.scheme.weight.dtype)])
         rows = self.scheme.matrix_rows
         if len(self.data.shape) != (3 if rows else 2) or (rows and self.data.shape[1] % rows):
@@ -63,7 +63,7 @@ class SavedWeight:
             if positions.shape != replacements.shape or not is_within:
                 raise ValueError(f"{positions} does not fit its weight. Save the checkpoint again.")
 
-    def read(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def load(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         data, columns = self.data.read().flatten(0, -2), self.data.shape[-1]
         own = devices.facts(device).dtype(self.scheme.weight.dtype)
         if self.fnuz and own != data.dtype:
@@ -87,17 +87,21 @@ class SavedWeight:
 
     def values(self, dtype: torch.dtype) -> Tensor:
         """The dequantized values on the CPU, as other readers would compute them."""
-        data, scale = self.data.read(), _scale_values(self.scale).reshape(self._scale_shape())
-        format = replace(self.scheme.format, scale="float32")
-        values = reference.dequantize_weight(
-            data.flatten(0, -2), scale, data.size(-1), format.text, dtype
-        ).view(data.shape)
+        scale = _scale_values(self.scale).reshape(self._scale_shape())
+        values = float_values(self.data.read(), scale, self.scheme, dtype)
         return values.mT if self.transposed else values
 
     def _scale_shape(self) -> tuple[int, ...]:
         is_rowwise = self.scheme.weight.granularity == "rowwise" or bool(self.scheme.matrix_rows)
         size = math.prod(self.data.shape[:-1]), self.data.shape[-1]
         return reference.scale_shape(size, is_rowwise, self.scheme.format)
+
+
+def float_values(data: Tensor, scale: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:
+    """Dequantize a matrix or a stack whose data is unpadded, and whose scales are float32."""
+    format = replace(scheme.format, scale="float32").text
+    values = reference.dequantize_weight(data.flatten(0, -2), scale, data.size(-1), format, dtype)
+    return values.view(data.shape)
 
 
 def exponents(scale: Tensor) -> Tensor:
@@ -108,7 +112,8 @@ def exponents(scale: Tensor) -> Tensor:
 def _scale_values(entry: Entry) -> Tensor:
     """A file's scales as float32. compressed-tensors holds those of MXFP8 as exponents."""
     scale = entry.read()
-    return (scale.int() << 23).view(torch.float32) if scale.dtype == torch.uint8 else scale.float()
+    format = Format(scale="e8m0" if scale.dtype == torch.uint8 else "float32")
+    return reference.scale_values(scale, format).float()
 
 
 def _check_dtype(entry: Entry, valid: Collection[torch.dtype]) -> None:

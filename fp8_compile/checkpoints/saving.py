@@ -3,7 +3,7 @@
 import importlib
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,8 +85,10 @@ def _save(
         if state_dict is not None:
             tensors = {plain_name(name): tensor for name, tensor in state_dict.items()}
         _check(state, tensors, by_name)
+        every = [Item(name, tensor, by_name[name].slots) for name, tensor in tensors.items()]
+        items = [x for x in every if _is_written(model, x, by_name[x.key].names, tensors)]
         steps = key_mapping.saving_steps(model)
-        if any(_gives_fp8_linears(tensors[name], by_name[name]) for name in tensors):
+        if any(map(_gives_fp8_linears, every)):
             steps = [*steps, *key_mapping.own_steps(model)]
         with atomic_write.stage(folder) as stage:
             writer = Writer(
@@ -99,8 +101,7 @@ def _save(
             )
             # A fault in the configs shows before the time is spent on the shards.
             config = configs.stage_configs(model, folder, stage, stem)
-            items = under_original_keys(model, steps, _items(model, tensors, by_name))
-            writer.save(items, config, is_hugging_face(model))
+            writer.save(under_original_keys(model, steps, items), config, is_hugging_face(model))
 
 
 def _check(state: Sequence[Held], tensors: Mapping[str, Tensor], names: Collection[str]) -> None:
@@ -123,24 +124,21 @@ def _check(state: Sequence[Held], tensors: Mapping[str, Tensor], names: Collecti
         )
 
 
-def _gives_fp8_linears(tensor: Tensor, held: Held) -> bool:
+def _gives_fp8_linears(item: Item) -> bool:
     """Whether the checkpoint will have a `quantization_config` because of this tensor."""
-    is_stack = isinstance(tensor, QuantizedWeight) and tensor.dim() == 3
-    one = tensor.mT[0] if is_stack and held.slots[0].is_transposed() else tensor
-    return Item("weight", one, held.slots).fits_layout
-
-
-def _items(
-    model: nn.Module, tensors: Mapping[str, Tensor], held: Mapping[str, Held]
-) -> dict[str, Item]:
-    names = (name for name in tensors if _is_written(model, name, tensors, held[name]))
-    return {name: Item(name, tensors[name], held[name].slots) for name in names}
+    is_stack = isinstance(item.tensor, QuantizedWeight) and item.tensor.dim() == 3
+    one = item.tensor.mT[0] if is_stack and item.slots[0].is_transposed() else item.tensor
+    return Item("weight", one, item.slots).fits_layout
 
 
 def under_original_keys(
-    model: nn.Module, steps: Sequence[Any], items: Mapping[str, Item]
+    model: nn.Module, steps: Sequence[Any], given: list[Item]
 ) -> Iterator[Item]:
     """Undo transformers' `steps`. Each conversion runs only when its results are needed."""
+    if not steps:
+        yield from given
+        return
+    items = {item.key: item for item in given}
     routes = key_mapping.to_checkpoint(model, steps, items)
     conversions = {next(iter(x.inputs)): x for x in routes.conversions}
     for name, item in items.items():
@@ -152,10 +150,8 @@ def under_original_keys(
                 yield Item(key, tensor, slots)
 
 
-def _is_written(model: nn.Module, name: str, tensors: Mapping[str, Tensor], held: Held) -> bool:
-    """A tied tensor is written once, unless another reader would then miss it."""
-    names, ties = [x for x in held.names if x in tensors], declared_ties(model)
-    if Item(name, tensors[name], held.slots).fits_layout:
-        return True
+def _is_written(model: nn.Module, item: Item, tied: Iterable[str], saved: Collection[str]) -> bool:
+    """A tensor with `tied` names is written once, unless another reader would then miss it."""
+    names, ties = [x for x in tied if x in saved], declared_ties(model)
     needed = [x for x in names if ties.get(x) not in names] if is_hugging_face(model) else []
-    return name in (needed or names[:1])
+    return item.fits_layout or item.key in (needed or names[:1])

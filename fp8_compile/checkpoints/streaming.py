@@ -8,22 +8,92 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fp8_compile.checkpoints.converted import Saved
 from fp8_compile.checkpoints.files import Folder
-from fp8_compile.checkpoints.key_mapping import Routes
+from fp8_compile.checkpoints.key_mapping import to_model
 from fp8_compile.checkpoints.model_state import declared_ties, held_tensors
-from fp8_compile.checkpoints.reader import Reader
+from fp8_compile.checkpoints.reader import Reader, Saved
 from fp8_compile.checkpoints.saved_weight import SavedWeight
-from fp8_compile.checkpoints.unused import check_unused
 from fp8_compile.config.options import Options
 from fp8_compile.model import freezing, quantize, tied_tables
 from fp8_compile.model.graph_inputs import mark_if_stored
-from fp8_compile.model.parameters import Slot, slots_by_parameter
+from fp8_compile.model.parameters import slots_by_parameter
 from fp8_compile.model.quantize import Step
 from fp8_compile.stored.base import StoredTensor
 
-# The arguments of `from_pretrained` that say how to reach the hub.
-HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "token")
+
+class Load(ExitStack):
+    """One model on its way through a library's loading. Its files stay open until it exits."""
+
+    def __init__(self, options: Options | None, is_asked: bool, hub: Mapping[str, Any]) -> None:
+        """Unless the user `is_asked` for the options, an FP8 checkpoint is loaded as it is."""
+        super().__init__()
+        self._given, self._is_asked, self._hub = options, is_asked, hub
+        # It is None for a pickle, which the library reads.
+        self.reader: Reader | None = None
+        self._options: Options | None = options
+        self._steps: dict[str, Step] = {}
+
+    def open(self, files: Sequence[Any]) -> None:
+        """Open the shards that the library has found."""
+        self.reader, self._options = None, self._given
+        if not str(files[0]).endswith(".safetensors"):
+            return
+        path = Path(files[0]).parent
+        folder = self.enter_context(Folder(path, fetcher(path, self._hub)))
+        with folder.one_save():
+            self.reader = Reader(folder, [folder.open(Path(file).name) for file in files])
+        if self.reader.is_quantized and not self._is_asked:
+            self._options = None
+
+    def plan(self, model: nn.Module) -> None:
+        self._steps = {} if self._options is None else steps_by_name(model, self._options)
+
+    def quantizes(self, name: str) -> bool:
+        return name in self._steps and self._steps[name].form is not None
+
+    def take_sources(self, model: nn.Module, steps: Sequence[Any]) -> dict[str, Saved]:
+        """The checked tensor under each key that has a place in the model, after these steps."""
+        if (reader := self.reader) is None:
+            return {}
+        routes, slots = to_model(model, steps, reader.entries), {}
+        if reader.is_quantized:
+            slots = {name: slot for x in held_tensors(model) for name, slot in x.names.items()}
+        places = {key: slots.get(name) for key, name in routes.renamed.items()}
+        sources = reader.take_all(places | {k: None for x in routes.conversions for k in x.inputs})
+        for note in reader.check_unused(sources) if reader.is_quantized else ():
+            warnings.warn(note, stacklevel=1)
+        for key, source in sources.items():
+            if isinstance(source, SavedWeight) and source.is_table and (slot := places.get(key)):
+                tied_tables.mark([slot], True)
+        return sources
+
+    def apply(self, name: str, values: Tensor) -> Tensor:
+        """What the model gets for values that have just been read."""
+        if not self.quantizes(name) or isinstance(values, StoredTensor):
+            return values
+        step = self._steps[name]
+        # Values of the wrong shape are passed on, for the caller's own error.
+        if values.shape != step.slots[0].get().shape:
+            return values
+        quantize.check_values(step, values)
+        return quantize.quantized(step, values)
+
+    def finish(self, model: nn.Module) -> None:
+        """Leave a model that the library has just loaded as `quantize_` would have left it."""
+        self.close()
+        for name in ("hf_quantizer", "is_quantized", "quantization_method"):
+            vars(model).pop(name, None)
+        parameters = slots_by_parameter(model)
+        for slots in parameters:
+            if isinstance(slots[0].get(), StoredTensor):
+                freezing.remember(slots)
+                slots[0].get().requires_grad_(False)
+        mark_if_stored(model)
+        if self._options is not None:
+            # This quantizes what the checkpoint lacked. Offloaded weights are quantized already.
+            in_memory = [slots for slots in parameters if not slots[0].get().is_meta]
+            steps, _ = quantize.plan(model, self._options, in_memory)
+            quantize.carry_out(model, self._options, steps)
 
 
 def steps_by_name(model: nn.Module, options: Options) -> dict[str, Step]:
@@ -40,25 +110,6 @@ def steps_by_name(model: nn.Module, options: Options) -> dict[str, Step]:
     return {slot.path: step for step in steps for slot in step.slots}
 
 
-def apply_step(step: Step | None, values: Tensor) -> Tensor:
-    """What the model gets for values that have just been read."""
-    if step is None or step.form is None or isinstance(values, StoredTensor):
-        return values
-    # Values of the wrong shape are passed on, for the caller's own error.
-    if values.shape != step.slots[0].get().shape:
-        return values
-    quantize.check_values(step, values)
-    return quantize.quantized(step, values)
-
-
-def open_files(files: Sequence[Any], hub: Mapping[str, Any], until: ExitStack) -> Reader:
-    """Open the shards that a library has found. They stay open `until` that stack is closed."""
-    path = Path(files[0]).parent
-    folder = until.enter_context(Folder(path, fetcher(path, hub)))
-    with folder.one_save():
-        return Reader(folder, [folder.open(Path(file).name) for file in files])
-
-
 def fetcher(folder: Path, hub: Mapping[str, Any]) -> Callable[[str], None] | None:
     """The libraries download only the files that they know, and some layouts have others."""
     snapshot = next((x for x in (folder, *folder.parents) if x.parent.name == "snapshots"), None)
@@ -73,34 +124,3 @@ def fetcher(folder: Path, hub: Mapping[str, Any]) -> Callable[[str], None] | Non
             huggingface_hub.hf_hub_download(filename=file, revision=snapshot.name, **hub)
 
     return fetch
-
-
-def take_sources(model: nn.Module, reader: Reader, routes: Routes) -> dict[str, Saved]:
-    """The checked tensor under each key that has a place in the model."""
-    slots: dict[str, Slot] = {}
-    if reader.is_quantized:
-        slots = {name: slot for held in held_tensors(model) for name, slot in held.names.items()}
-    places = {key: slots.get(name) for key, name in routes.renamed.items()}
-    sources = reader.take_all(places | {key: None for x in routes.conversions for key in x.inputs})
-    for note in check_unused(reader, sources) if reader.is_quantized else ():
-        warnings.warn(note, stacklevel=1)
-    for key, source in sources.items():
-        if isinstance(source, SavedWeight) and source.is_table and (slot := places.get(key)):
-            tied_tables.mark([slot], True)
-    return sources
-
-
-def finish(model: nn.Module, options: Options | None) -> None:
-    """Leave a model that a library has just loaded as `quantize_` would have left it."""
-    for name in ("hf_quantizer", "is_quantized", "quantization_method"):
-        vars(model).pop(name, None)
-    parameters = slots_by_parameter(model)
-    for slots in parameters:
-        if isinstance(slots[0].get(), StoredTensor):
-            freezing.remember(slots)
-            slots[0].get().requires_grad_(False)
-    mark_if_stored(model)
-    if options is not None:
-        # This quantizes what the checkpoint lacked. Offloaded weights were quantized on their way.
-        steps, _ = quantize.plan(model, options, [x for x in parameters if not x[0].get().is_meta])
-        quantize.carry_out(model, options, steps)

@@ -4,7 +4,6 @@ Importing this module imports transformers.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -15,13 +14,9 @@ from transformers.quantizers import HfQuantizer
 
 from fp8_compile.checkpoints import configs, key_mapping, streaming
 from fp8_compile.checkpoints.carried_scales import Carried
-from fp8_compile.checkpoints.converted import Saved
 from fp8_compile.checkpoints.files import Entry
-from fp8_compile.checkpoints.reader import Reader
-from fp8_compile.checkpoints.unused import unplaced
+from fp8_compile.checkpoints.reader import Saved
 from fp8_compile.compat.hugging_face import Loader
-from fp8_compile.config.options import Options
-from fp8_compile.model.quantize import Step
 
 
 @dataclass(frozen=True)
@@ -34,50 +29,42 @@ class _Unread:
     def __getitem__(self, _: object) -> Tensor:
         if isinstance(self.saved, Entry):
             return self.saved.read()
-        return self.saved.read(torch.device("cpu"), self.dtype)
+        return self.saved.load(torch.device("cpu"), self.dtype)
 
 
 class TransformersLoader(Loader, HfQuantizer):
     is_trainable = True
 
-    def __init__(
-        self, options: Options, is_asked: bool, hub: Mapping[str, Any], open_files: ExitStack
-    ) -> None:
-        """Unless the user `is_asked` for the options, an FP8 checkpoint is loaded as it is."""
+    def __init__(self, request: streaming.Load) -> None:
         # With `pre_quantized` off, transformers reads one parameter at a time.
         super().__init__(SimpleNamespace(quant_method="fp8_compile"), pre_quantized=False)
-        self.options: Options | None = options
-        self._is_asked, self._hub, self._open_files = is_asked, hub, open_files
-        self._reader: Reader | None = None
-        self._steps: dict[str, Step] = {}
-        # The names of the parameters that will take one byte for each element.
-        self._small: set[str] = set()
+        self._load = request
+        # The names of the parameters that the checkpoint holds in FP8.
+        self._fp8: set[str] = set()
 
     def is_serializable(self) -> bool:
         return True
 
     def preprocess_model(self, model: Any, checkpoint_files: Sequence[str], **_: Any) -> None:
-        if checkpoint_files[0].endswith(".safetensors"):
-            self._reader = streaming.open_files(checkpoint_files, self._hub, self._open_files)
-        elif getattr(model.config, "quantization_config", None):
+        self._load.open(checkpoint_files)
+        reader = self._load.reader
+        if reader is None and getattr(model.config, "quantization_config", None):
             raise ValueError(
                 f"{checkpoint_files[0]} is a quantized checkpoint in a pickle. Convert it to "
                 "safetensors, or load the float model."
             )
-        if (reader := self._reader) and reader.is_quantized:
-            self.options = self.options if self._is_asked else None
+        if reader and reader.is_quantized:
             fp8 = filter(reader.is_fp8, reader.entries)
             routes = key_mapping.to_model(model, key_mapping.loading_steps(model), fp8)
-            self._small = {*routes.renamed.values(), *(x.first_result for x in routes.conversions)}
-        if self.options is not None:
-            self._steps = streaming.steps_by_name(model, self.options)
-            self._small |= {name for name, step in self._steps.items() if step.form}
+            self._fp8 = {*routes.renamed.values(), *(x.first_result for x in routes.conversions)}
+        self._load.plan(model)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        return 1 if param_name in self._small else param.element_size()
+        is_small = param_name in self._fp8 or self._load.quantizes(param_name)
+        return 1 if is_small else param.element_size()
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return param_name in self._steps and self._steps[param_name].form is not None
+        return self._load.quantizes(param_name)
 
     def get_quantize_ops(self) -> "TransformersLoader":
         return self
@@ -85,20 +72,22 @@ class TransformersLoader(Loader, HfQuantizer):
     def convert(self, tensors: dict[str, Any], **_: Any) -> dict[str, Tensor]:
         """transformers calls this with each parameter that it has read, converted and placed."""
         return {
-            name: streaming.apply_step(self._steps.get(name), x[0] if isinstance(x, list) else x)
+            name: self._load.apply(name, x[0] if isinstance(x, list) else x)
             for name, x in tensors.items()
         }
 
     def load(self, original: Callable[..., Any], model: Any, files: Any, settings: Any) -> Any:
         steps, blanks = list(settings.weight_mapping or ()), model.state_dict(keep_vars=True)
-        if self._reader is None:
+        if (reader := self._load.reader) is None:
             info, offloaded = original(model, None, files, settings)
         else:
-            own = key_mapping.own_steps(model)
-            used = (
-                steps + own if self._reader.has_original_keys else key_mapping.split_steps(steps)[0]
-            )
-            state = self._state_dict(model, self._reader, used, settings.dtype)
+            used = key_mapping.split_steps(steps)[0]
+            if reader.has_original_keys:
+                used = steps + key_mapping.own_steps(model)
+            sources = self._load.take_sources(model, used)
+            # transformers reports the keys that have no place in the model.
+            sources |= {key: reader.entries[key] for key in reader.unplaced()}
+            state = {key: _Unread(saved, settings.dtype) for key, saved in sources.items()}
             converters = key_mapping.split_steps(used)[1]
             for step in converters:
                 step.operations = list(map(Carried, step.operations))
@@ -107,23 +96,14 @@ class TransformersLoader(Loader, HfQuantizer):
             for step in converters:
                 step.operations = [carried.op for carried in step.operations]
             model._weight_conversions = [step for step in steps if step.was_used()]
-            if not self._reader.has_original_keys:
+            if not reader.has_original_keys:
                 model._weight_conversions = None
         _note_wrong_shapes(model, blanks, info)
         return info, offloaded
 
-    def _state_dict(
-        self, model: Any, reader: Reader, steps: Sequence[Any], dtype: torch.dtype
-    ) -> dict[str, _Unread]:
-        routes = key_mapping.to_model(model, steps, reader.entries)
-        sources = streaming.take_sources(model, reader, routes)
-        # transformers reports the keys that have no place in the model.
-        sources |= {key: reader.entries[key] for key in unplaced(reader)}
-        return {key: _Unread(saved, dtype) for key, saved in sources.items()}
-
     def postprocess_model(self, model: Any, **_: Any) -> None:
         configs.drop_quantization(model)
-        streaming.finish(model, self.options)
+        self._load.finish(model)
 
 
 def _note_wrong_shapes(model: Any, blanks: Mapping[str, Tensor], info: Any) -> None:

@@ -1,14 +1,14 @@
 """Writes tensors as shards in the compressed-tensors layout, with one shard in memory at a time."""
 
+import functools
 import json
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -23,11 +23,11 @@ from fp8_compile.checkpoints.files import (
     single_name,
     write_json,
 )
-from fp8_compile.checkpoints.metadata import Record, TableRecord, to_metadata
+from fp8_compile.checkpoints.metadata import Metadata, Record, TableRecord
 from fp8_compile.checkpoints.model_state import owner
 from fp8_compile.checkpoints.quantization_config import QUANTIZATION_KEY, Form, quantization_config
 from fp8_compile.checkpoints.saved_table import fused_rows, rows_to_write
-from fp8_compile.checkpoints.saved_weight import exponents, tensors_of
+from fp8_compile.checkpoints.saved_weight import exponents, float_values, tensors_of
 from fp8_compile.checkpoints.servers import server_caveats
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.model.parameters import Slot, join
@@ -50,7 +50,7 @@ class Item:
     # Whether it is on the CPU and shares its memory with no other, so that no copy is needed.
     is_private: bool = False
 
-    @property
+    @functools.cached_property
     def fits_layout(self) -> bool:
         """Whether other readers would apply its scale, as they do only for an e4m3 linear."""
         weight = self.tensor
@@ -105,10 +105,6 @@ class Contents:
             self.ignored.add(rf"re:{re.escape(name)}\..*")
             self.doubled_experts += [item.key] * isinstance(tensor, QuantizedWeight)
 
-    def quantization_config(self) -> dict[str, Any]:
-        """What other readers need to know of the FP8 linears."""
-        return quantization_config(self.targets, sorted(self.ignored - self.targets.keys()))
-
     def warn(self) -> None:
         """Name what the readers of a transformers model's folder will not get as it was meant."""
         for message in server_caveats(
@@ -128,9 +124,7 @@ class Contents:
 class _Shard:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     extras: dict[str, Tensor] = field(default_factory=dict)
-    records: dict[str, Record] = field(default_factory=dict)
-    tables: dict[str, TableRecord] = field(default_factory=dict)
-    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    metadata: Metadata = field(default_factory=Metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +160,8 @@ class Writer:
         if self.stem == DIFFUSERS_STEM:
             config = config | {"quantization_config": DIFFUSERS_QUANTIZATION}
         elif contents.targets and not self.describes_itself:
-            config = config | {"quantization_config": contents.quantization_config()}
+            ignore = sorted(contents.ignored - contents.targets.keys())
+            config = config | {"quantization_config": quantization_config(contents.targets, ignore)}
         write_json(self.stage / CONFIG, config)
         atomic_write.commit(self.folder, self.stage, self.stem)
 
@@ -202,10 +197,7 @@ class Writer:
                 shard, size = _Shard(), 0
             shard.tensors |= part.tensors
             shard.extras |= part.extras
-            shard.records |= part.records
-            shard.tables |= part.tables
-            if isinstance(item.tensor, StoredTensor):
-                shard.dtypes[item.key] = item.tensor.dtype
+            shard.metadata.update(part.metadata)
             size += added
             # The next item is read while this loop waits for it.
             del item, part
@@ -217,15 +209,11 @@ class Writer:
             # vLLM reads every *.safetensors file, and fails on a name that it does not know.
             extras = atomic_write.free_name(self.folder, f"fp8_compile-{number:05}", ".extras")
             _write(self.stage / extras, shard.extras, {"format": "pt"})
-        own = shard.records, shard.tables, shard.dtypes
-        metadata = to_metadata(*own, extras, self.has_original_keys)
+        own = shard.metadata
+        metadata = own.to_header(extras, self.has_original_keys)
         if self.describes_itself:
-            in_layout = shard.records.keys() - shard.tables.keys()
-            forms = {
-                owner(key): x.form
-                for key, x in shard.records.items()
-                if key in in_layout and not x.in_extras
-            }
+            keys = (key for key, x in own.records.items() if not (x.in_extras or key in own.tables))
+            forms = {owner(key): own.records[key].form for key in keys}
             layout = quantization_config(forms, []) if forms else {}
             metadata[QUANTIZATION_KEY] = json.dumps(layout)
         return _write(self.stage / str(number), shard.tensors, metadata)
@@ -252,15 +240,17 @@ def _check(item: Item) -> None:
 
 def _shard_of_one(item: Item) -> _Shard:
     name, tensor = item.key, item.tensor
-    if isinstance(tensor, PackedTable):
-        table = TableRecord(tensor.format, tensor.columns)
-        return _Shard({name: rows_to_write(tensor)}, tables={name: table})
-    if not isinstance(tensor, QuantizedWeight):
+    if not isinstance(tensor, QuantizedWeight | PackedTable):
         return _Shard({name: tensor if item.is_private else cpu_copy(tensor)})
+    metadata = Metadata(dtypes={name: tensor.dtype})
+    if isinstance(tensor, PackedTable):
+        metadata.tables[name] = TableRecord(tensor.format, tensor.columns)
+        return _Shard({name: rows_to_write(tensor)}, {}, metadata)
     parts, is_table = tensors_of(tensor), is_saved_as_rows(tensor, item.slots)
-    in_extras = not (item.fits_layout or is_table)
-    record = Record(_form(tensor), in_extras, tensor.is_transposed, "fnuz_bytes" in parts)
-    tables = {name: TableRecord("fp8", tensor.columns)} if is_table else {}
+    flags = not (item.fits_layout or is_table), tensor.is_transposed, "fnuz_bytes" in parts
+    metadata.records[name] = Record(_form(tensor), *flags)
+    if is_table:
+        metadata.tables[name] = TableRecord("fp8", tensor.columns)
     if item.fits_layout:
         if tensor.scheme.format.is_mxfp8:
             parts["scale"] = exponents(parts["scale"])
@@ -272,13 +262,9 @@ def _shard_of_one(item: Item) -> _Shard:
     elif is_table:
         tensors = {name: fused_rows(parts.pop("data"), parts.pop("scale"))}
     else:
-        format = replace(tensor.scheme.format, scale="float32")
-        values = reference.dequantize_weight(
-            parts["data"].flatten(0, -2), parts["scale"], tensor.columns, format.text, tensor.dtype
-        ).view(parts["data"].shape)
-        tensors = {name: values.mT.contiguous() if record.transposed else values}
-    extras = {f"{name}.{part}": x for part, x in parts.items()}
-    return _Shard(tensors, extras, {name: record}, tables)
+        values = float_values(parts["data"], parts["scale"], tensor.scheme, tensor.dtype)
+        tensors = {name: values.mT.contiguous() if tensor.is_transposed else values}
+    return _Shard(tensors, {f"{name}.{part}": x for part, x in parts.items()}, metadata)
 
 
 def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> Path:

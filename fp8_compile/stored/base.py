@@ -18,7 +18,7 @@ from fp8_compile.compat.modules import (
 
 aten = torch.ops.aten
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 Geometry = tuple[Any, Any, Any]
 
@@ -272,7 +272,7 @@ def _stays_stored(stored: StoredTensor, kwargs: dict[str, Any]) -> bool:
     return (
         stored._is_whole()
         and (same_layout or stored.is_contiguous())
-        and (kwargs.get("dtype") or stored.dtype) in _FLOATS
+        and (kwargs.get("dtype") or stored.dtype) in FLOATS
     )
 
 

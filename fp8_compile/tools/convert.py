@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from fp8_compile.checkpoints import atomic_write, key_mapping, saving, source_folder, streaming
 from fp8_compile.checkpoints.converted import converted
-from fp8_compile.checkpoints.files import CONFIG, DIFFUSERS_STEM, STEM, folder_path
+from fp8_compile.checkpoints.files import CONFIG, DIFFUSERS_STEM, STEM, first_few, folder_path
 from fp8_compile.checkpoints.model_state import is_diffusers
 from fp8_compile.checkpoints.reader import Reader
-from fp8_compile.checkpoints.unused import first_few
 from fp8_compile.checkpoints.writer import Item, Writer
 from fp8_compile.config.options import Options, parse_options
 from fp8_compile.config.weight_format import Scheme
@@ -57,10 +56,8 @@ def convert(
         if target.resolve().is_relative_to(folder.path.resolve()):
             raise ValueError(f"{target} is inside the source. Give a folder outside it.")
         with folder.one_save():
-            config, model = (
-                folder.json(CONFIG),
-                source_folder.blank_model(folder, trust_remote_code),
-            )
+            config = folder.json(CONFIG)
+            model = source_folder.blank_model(folder, trust_remote_code)
             shards = folder.shards()
             reader = Reader(folder, shards)
         if reader.is_quantized:
@@ -104,7 +101,7 @@ class _Job:
         # The names of the tensors that each conversion gives, by the first of them.
         self.results: dict[str, list[str]] = {}
         for conversion in self.routes.conversions:
-            results = converted(conversion, {key: self.entries[key] for key in conversion.inputs})
+            results = converted(conversion, self.entries)
             sources, self.results[conversion.first_result] = sources | results, list(results)
         self._check(sources, reader.path)
         for step in self.steps.values():
@@ -119,9 +116,8 @@ class _Job:
 
     def _check(self, sources: Mapping[str, Any], path: Path) -> None:
         for name, source in sources.items():
-            if name in self.steps and source.shape != (
-                shape := self.steps[name].slots[0].get().shape
-            ):
+            shape = self.steps[name].slots[0].get().shape if name in self.steps else source.shape
+            if source.shape != shape:
                 raise ValueError(
                     f"{source} has shape {list(source.shape)}, and {CONFIG} gives {list(shape)}. "
                     "Use the config that was saved with these tensors."
@@ -152,8 +148,8 @@ class _Job:
             if conversion is None:
                 step = self.steps.get(name) if key in self.routes.renamed else None
                 item = self._item(key, read(key), step)
-                is_stack = bool(step and step.slots[0].is_stack())
-                yield from self._split([item], splitting if is_stack else [])
+                steps = splitting if step and step.slots[0].is_stack() else []
+                yield from saving.under_original_keys(self.model, steps, [item])
                 del item
             elif conversion.first_result in by_expert:
                 slots, form, reason = self.steps[conversion.first_result]
@@ -180,11 +176,8 @@ class _Job:
             return
         results = conversion.run(read).items()
         items = [self._item(name, values, self.steps.get(name)) for name, values in results]
-        yield from self._split(items, [step for step in self.loading if step.was_used()])
-
-    def _split(self, items: Iterable[Item], steps: list[Any]) -> Iterable[Item]:
-        by_name = {item.key: item for item in items}
-        return saving.under_original_keys(self.model, steps, by_name) if steps else by_name.values()
+        used = [step for step in self.loading if step.was_used()]
+        yield from saving.under_original_keys(self.model, used, items)
 
     def _item(self, key: str, values: Tensor, step: Step | None) -> Item:
         tensor = values

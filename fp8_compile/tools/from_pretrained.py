@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from fp8_compile.checkpoints import configs
 from fp8_compile.checkpoints.files import STEM, Folder, index_name, single_name
-from fp8_compile.checkpoints.streaming import HUB_ARGUMENTS
+from fp8_compile.checkpoints.streaming import Load
 from fp8_compile.compat import hugging_face
-from fp8_compile.config.options import Options, parse_options
+from fp8_compile.config.options import parse_options
 
+# The arguments that say how to reach the hub.
+_HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "token")
 _REFUSED = {
     "quantization_config": "Give fp8_compile's options instead",
     "gguf_file": "Use a checkpoint in safetensors",
@@ -52,29 +53,25 @@ def from_pretrained(
             raise ValueError(f"fp8_compile.from_pretrained does not take {name}. {advice}.")
     if not source:
         raise ValueError("The source is empty. Give a folder, or a model's name on the hub.")
-    hub = {name: kwargs[name] for name in HUB_ARGUMENTS if kwargs.get(name) is not None}
+    hub = {name: kwargs[name] for name in _HUB_ARGUMENTS if kwargs.get(name) is not None}
     if os.path.isdir(source):
         # The libraries' own error for a stopped save would not say how to mend it.
         Folder(Path(source)).refuse_notice()
     else:
         hub["repo_id"] = source
-    return load(cls, source, parsed, options is not None, hub, kwargs)
+    with Load(parsed, options is not None, hub) as request:
+        return load(cls, source, request, kwargs)
 
 
-def _from_transformers(
-    cls: Any, source: str, options: Options, is_asked: bool, hub: Any, kwargs: dict[str, Any]
-) -> Any:
+def _from_transformers(cls: Any, source: str, request: Load, kwargs: dict[str, Any]) -> Any:
     from fp8_compile.checkpoints.transformers_loader import TransformersLoader
 
     hugging_face.patch_transformers_loading()
-    with ExitStack() as open_files:
-        loader = TransformersLoader(options, is_asked, hub, open_files)
-        return cls.from_pretrained(source, **kwargs | {"quantization_config": loader})
+    loader = TransformersLoader(request)
+    return cls.from_pretrained(source, **kwargs | {"quantization_config": loader})
 
 
-def _from_diffusers(
-    cls: Any, source: str, options: Options, is_asked: bool, hub: Any, kwargs: dict[str, Any]
-) -> Any:
+def _from_diffusers(cls: Any, source: str, request: Load, kwargs: dict[str, Any]) -> Any:
     import diffusers
 
     from fp8_compile.checkpoints import diffusers_loader
@@ -86,18 +83,15 @@ def _from_diffusers(
             f"save_checkpoint wrote {folder}, under names that diffusers does not look for. Read "
             "it with load_checkpoint. save_pretrained writes a folder for from_pretrained."
         )
-    where = {name: kwargs.get(name) for name in (*HUB_ARGUMENTS, "subfolder", "revision")}
+    where = {name: kwargs.get(name) for name in (*_HUB_ARGUMENTS, "subfolder", "revision")}
     described = diffusers.UNet2DModel.load_config(source, **where).get("quantization_config")
-    if (
-        described
-        and described.get("quant_method") != configs.DIFFUSERS_QUANTIZATION["quant_method"]
-    ):
+    if described and (method := described.get("quant_method")) != configs.DIFFUSERS_METHOD:
         raise ValueError(
-            f"diffusers would load {folder} with its quantizer {described.get('quant_method')!r}. "
+            f"diffusers would load {folder} with its quantizer {method!r}. "
             "Read an FP8 checkpoint with load_checkpoint, or start from the float one."
         )
     kwargs = kwargs | {"quantization_config": None if described else diffusers_loader.Config()}
-    token = diffusers_loader.REQUEST.set(diffusers_loader.Request(options, is_asked, hub))
+    token = diffusers_loader.REQUEST.set(request)
     try:
         return cls.from_pretrained(source, **kwargs)
     finally:

@@ -15,9 +15,7 @@ def register() -> None:
     """Arrange the patches. No library is imported for them."""
     hugging_face.patch_save_pretrained(StoredTensor, saving.save_pretrained)
     hugging_face.patch_memory_footprint(StoredTensor, bytes_of)
-    hugging_face.patch_diffusers_registry(
-        configs.DIFFUSERS_QUANTIZATION["quant_method"], _diffusers_classes
-    )
+    hugging_face.patch_diffusers_registry(configs.DIFFUSERS_METHOD, _diffusers_classes)
     hugging_face.patch_trainer(_check_trainable)
     hugging_face.patch_modules_to_save(_make_trainable)
     hugging_face.patch_disk_offload(StoredTensor)

@@ -91,8 +91,9 @@ class Load(ExitStack):
         mark_if_stored(model)
         if self._options is not None:
             # This quantizes what the checkpoint lacked. Offloaded weights are quantized already.
-            in_memory = [slots for slots in parameters if not slots[0].get().is_meta]
-            steps, _ = quantize.plan(model, self._options, in_memory)
+            weights = ((slots, slots[0].get()) for slots in parameters)
+            known = [slots for slots, x in weights if isinstance(x, StoredTensor) or not x.is_meta]
+            steps, _ = quantize.plan(model, self._options, known)
             quantize.carry_out(model, self._options, steps)
 
 

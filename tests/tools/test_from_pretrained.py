@@ -222,6 +222,7 @@ def test_an_fp8_checkpoints_float_layers_stay_unless_options_are_given(tmp_path,
     assert torch.equal(output(Auto.from_pretrained(tmp_path), inputs), output(model, inputs))
 
 
+@pytest.mark.filterwarnings("error:quantize_ changed nothing")
 @pytest.mark.parametrize("is_fp8", [False, True])
 def test_a_device_map_with_a_disk(tmp_path, is_fp8):
     model, inputs = floats_in(tmp_path, "mixtral")

@@ -91,10 +91,12 @@ class Load(ExitStack):
         mark_if_stored(model)
         if self._options is not None:
             # This quantizes what the checkpoint lacked. Offloaded weights are quantized already.
-            weights = ((slots, slots[0].get()) for slots in parameters)
-            known = [slots for slots, x in weights if isinstance(x, StoredTensor) or not x.is_meta]
-            steps, _ = quantize.plan(model, self._options, known)
-            quantize.carry_out(model, self._options, steps)
+            in_memory = [slots for slots in parameters if not slots[0].get().is_meta]
+            steps, _ = quantize.plan(model, self._options, in_memory)
+            with warnings.catch_warnings():
+                if any(map(self.quantizes, self._steps)):
+                    warnings.filterwarnings("ignore", "quantize_ changed nothing")
+                quantize.carry_out(model, self._options, steps)
 
 
 def steps_by_name(model: nn.Module, options: Options) -> dict[str, Step]:

@@ -171,6 +171,8 @@ def _wanted_recipe(op: Candidate, context: Context) -> tuple[Recipe | None, str 
     recipe, reason = selection.wanted(op.fqn, options, role)
     if reason == selection.IS_HEAD and op.fqn in context.unfused_heads:
         reason = selection.unfused_head(context.unfused_heads[op.fqn])
+    elif reason == selection.IS_HEAD and options.quantize_head is True:
+        reason = selection.HEAD_WITHOUT_COPY
     if inputs.is_stored and not (is_asked or op.escapes_quantize or role == selection.HEAD):
         reason = reason or "it was left out when the model was stored in FP8; see recipe"
     return recipe, reason

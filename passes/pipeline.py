@@ -32,11 +32,12 @@ from fp8_compile.passes.experts.fuse_producers import fuse_producers
 from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.weight_views import cacheable_inputs
 from fp8_compile.passes.head import fuse_heads
+from fp8_compile.passes.linear import head
 from fp8_compile.passes.linear.merge_backward import merge_backward
 from fp8_compile.passes.linear.small_batch import small_batch
 
 # A node belongs to the first of these that claims it.
-FAMILIES = (linear.FAMILY, experts.FAMILY, embedding.FAMILY, attention.FAMILY)
+FAMILIES = (head.FAMILY, linear.FAMILY, experts.FAMILY, embedding.FAMILY, attention.FAMILY)
 
 
 class Stage(Enum):

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fp8_compile.compat.modules import is_sharded
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.model.parameters import Slot, join, plain_name, unwrapped
+from fp8_compile.stored.head_weight import HeadWeight
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 
@@ -45,7 +46,7 @@ def held_tensors(model: nn.Module) -> list[Held]:
                 "checkpoint holds only those. Register it as a buffer, or use torch.save."
             )
         held = found[id(tensor)]
-        is_plain = type(tensor) in (Tensor, nn.Parameter, QuantizedWeight, PackedTable)
+        is_plain = type(tensor) in (Tensor, nn.Parameter, QuantizedWeight, HeadWeight, PackedTable)
         if not is_plain or any(is_sharded(slot.module) for slot in held.slots):
             raise ValueError(
                 f"{name!r} is sharded or of a special kind ({type(tensor).__name__}). Load and "

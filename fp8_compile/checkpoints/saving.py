@@ -24,6 +24,7 @@ from fp8_compile.checkpoints.saved_tbe import is_batched
 from fp8_compile.checkpoints.writer import Item, Writer
 from fp8_compile.model.parameters import plain_name
 from fp8_compile.stored.base import StoredTensor
+from fp8_compile.stored.head_weight import HeadWeight
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 # One shard at a time is held in the CPU's memory.
@@ -84,6 +85,7 @@ def _save(
         tensors = {name: held.get() for name, held in by_name.items()}
         if state_dict is not None:
             tensors = {plain_name(name): tensor for name, tensor in state_dict.items()}
+        tensors |= {name: x._operand() for name, x in tensors.items() if isinstance(x, HeadWeight)}
         _check(state, tensors, by_name)
         every = [Item(name, tensor, by_name[name].slots) for name, tensor in tensors.items()]
         items = [x for x in every if _is_written(model, x, by_name[x.key].names, tensors)]

@@ -31,7 +31,7 @@ class Options:
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
     overrides: tuple[tuple[str, Recipe | None], ...] = ()
-    quantize_head: bool | Literal["auto"] = "auto"
+    quantize_head: bool | Literal["auto", "plain"] = "auto"
     attention: bool = False
     # Glob to table format. One format for all tables is under the glob "*".
     embedding: tuple[tuple[str, str | None], ...] = ()
@@ -71,11 +71,11 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
         include=_globs("include", options.get("include")),
         exclude=_globs("exclude", options.get("exclude")) or (),
         overrides=_overrides(options.get("overrides")),
-        quantize_head=_bool_or_auto("quantize_head", options),
+        quantize_head=_bool_or_word("quantize_head", options, ("auto", "plain")),
         attention=check_bool("attention", options.get("attention", False)),
         embedding=_embedding(options.get("embedding")),
         force=check_bool("force", options.get("force", False)),
-        cache_weights=_bool_or_auto("cache_weights", options),
+        cache_weights=_bool_or_word("cache_weights", options, ("auto",)),
         inductor=inductor,
     )
 
@@ -96,15 +96,14 @@ def _embedding(given: object) -> tuple[tuple[str, str | None], ...]:
     return tuple((glob, format and format.lower()) for glob, format in by_glob.items())
 
 
-def _bool_or_auto(key: str, options: Mapping[str, Any]) -> bool | Literal["auto"]:
+def _bool_or_word(key: str, options: Mapping[str, Any], words: tuple[str, ...]) -> Any:
     given = options.get(key, "auto")
-    if isinstance(given, bool):
-        return given
-    if given != "auto":
+    if not isinstance(given, bool) and given not in words:
         raise ValueError(
-            f"{key} must be 'auto', True or False, not {given!r}.{nearest(given, ['auto'])}"
+            f"{key} must be {', '.join(map(repr, words))}, True or False, not {given!r}."
+            f"{nearest(given, words)}"
         )
-    return "auto"
+    return given
 
 
 def _globs(key: str, given: object) -> tuple[str, ...] | None:

@@ -64,6 +64,10 @@ def lineage(fqn: str) -> list[str]:
 
 HEAD, ROUTER = "head", "router"
 IS_HEAD = "it is the vocabulary head; see quantize_head"
+HEAD_WITHOUT_COPY = (
+    "it is the vocabulary head, whose logits are in FP8 only without gradients, and after "
+    "quantize_ with quantize_head=True"
+)
 FUSED_HEAD = "it is fused with its loss, and its logits stay in high precision"
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -77,7 +81,7 @@ def wanted(fqn: str, options: Options, role: str | None) -> tuple[Recipe | None,
     override, recipe = next(_covering(options.overrides, fqn), (None, options.recipe))
     reason = not_selected(fqn, options) or _no_recipe(recipe, override)
     if not reason and role == HEAD:
-        reason = None if options.quantize_head is True else IS_HEAD
+        reason = None if options.quantize_head == "plain" else IS_HEAD
     elif not reason and role == ROUTER and not (override and names_exactly(override, fqn)):
         reason = "it is a router: its result picks a top-k; name it in overrides to rewrite it"
     return (None, reason) if reason else (recipe, None)

@@ -17,6 +17,7 @@ from fp8_compile.config.weight_format import Scheme
 from fp8_compile.model.parameters import TABLES
 from fp8_compile.model.regions import region_of
 from fp8_compile.model.roles import find_roles
+from fp8_compile.stored.head_weight import HeadWeight
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 _IN_STORED_MODEL = "_fp8_compile_in_stored_model"
@@ -107,7 +108,7 @@ class GraphInputs:
             )
             for index, given in enumerate(inputs)
             for value in [_before_break(given)]
-            if isinstance(value, nn.Parameter | QuantizedWeight) or id(value) in owners
+            if isinstance(value, nn.Parameter | QuantizedWeight | HeadWeight) or id(value) in owners
         }
         buffers = {id(buffer) for root in roots for buffer in root.buffers()}
         self.activations = frozenset(
@@ -183,7 +184,7 @@ def stored_marks(module: nn.Module) -> tuple[bool, bool]:
 
 def mark_if_stored(model: nn.Module) -> None:
     """Let a block that is compiled alone know whether its model has weights stored in FP8."""
-    is_stored = any(isinstance(weight, QuantizedWeight) for weight in model.parameters())
+    is_stored = any(isinstance(x, QuantizedWeight | HeadWeight) for x in model.parameters())
     for module in model.modules():
         vars(module).pop(_IN_STORED_MODEL, None)
         if is_stored:

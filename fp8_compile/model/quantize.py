@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +24,7 @@ from fp8_compile.model.quantize_report import QuantizeReport, weight_report
 from fp8_compile.model.roles import find_roles
 from fp8_compile.ops.embedding.packing import check_rows_fit
 from fp8_compile.stored.base import StoredTensor, bytes_of
+from fp8_compile.stored.head_weight import HeadWeight
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 _ADAPTER = "it belongs to an adapter, which is trained"
@@ -32,8 +35,9 @@ class Step(NamedTuple):
     """What `quantize_` does with one parameter."""
 
     slots: list[Slot]
-    # The scheme to quantize it with, or the format to pack it in, or None to leave it as it is.
-    form: Scheme | str | None
+    # The scheme to quantize it with, the format to pack it in, the class that adds an FP8 copy to
+    # it, or None to leave it as it is.
+    form: Scheme | str | type[HeadWeight] | None
     # Why it stays in high precision.
     reason: str | None = None
 
@@ -138,10 +142,9 @@ def quantized(step: Step, values: Tensor) -> nn.Parameter:
     with torch.inference_mode(False), torch.no_grad():
         if isinstance(form, str):
             weight = PackedTable.of(values, form)
-        elif first.is_transposed():
-            weight = QuantizedWeight.of(values.mT, form).mT
         else:
-            weight = QuantizedWeight.of(values, form)
+            of = partial(QuantizedWeight.of, scheme=form) if isinstance(form, Scheme) else form.of
+            weight = of(values.mT).mT if first.is_transposed() else of(values)
         return nn.Parameter(weight, requires_grad=False)
 
 
@@ -174,6 +177,8 @@ def _step(roles: Mapping[int, str], slots: list[Slot], options: Options, notes: 
     if any(slot.has_max_norm() for slot in slots):
         reason = "max_norm writes to it. Set max_norm to None to store it"
     elif step.form is not None:
+        if formats and step.form is HeadWeight:
+            notes.append(_stays_float(fqn, str(_tie_that_prevents_packing(slots, formats))))
         return step
     if reason := reason or _tie_that_prevents_packing(slots, formats):
         notes.append(_stays_float(fqn, reason))
@@ -212,8 +217,8 @@ def _tie_that_prevents_packing(slots: Sequence[Slot], formats: Mapping[str, str]
         name = slot.fqn or "the model"
         if slot.is_linear():
             return (
-                f"it is tied to the head {name}, which stays in high precision. With a recipe for "
-                "the head and quantize_head=True, one FP8 weight serves both"
+                f"it is tied to the head {name}, which keeps its float weight. With a recipe for "
+                "the head and quantize_head='plain', one FP8 weight serves both"
             )
         if not slot.is_table():
             return f"it is also the parameter {slot.name!r} of {name}. Untie them to pack it"
@@ -245,6 +250,9 @@ def _linear_step(roles: Mapping[int, str], slots: list[Slot], options: Options) 
     if not linears:
         return Step(slots, None, _why_no_linear(slots[0], options))
     is_table = any(slot.is_table() for slot in slots)
+    is_head = is_table or any(roles.get(id(slot.module)) == HEAD for slot in linears)
+    gets_copy = is_head and options.quantize_head is True and not linears[0].is_stack()
+    options = replace(options, quantize_head="plain") if gets_copy else options
     wanted = [_wanted(roles, slot, is_table, options) for slot in linears]
     if reason := next((reason for _, reason in wanted if reason), None):
         return Step(slots, None, reason)
@@ -268,7 +276,7 @@ def _linear_step(roles: Mapping[int, str], slots: list[Slot], options: Options) 
     if not weight.numel():
         return Step(slots, None, _EMPTY)
     rows = first.matrix_rows() if first.is_stack() else None
-    return Step(slots, Scheme(recipe=recipe, matrix_rows=rows))
+    return Step(slots, HeadWeight if gets_copy else Scheme(recipe=recipe, matrix_rows=rows))
 
 
 def _why_no_linear(slot: Slot, options: Options) -> str | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.report import aligned
 from fp8_compile.stored.base import bytes_of
+from fp8_compile.stored.head_weight import HeadWeight
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 
@@ -31,6 +32,8 @@ def weight_report(name: str, weight: Tensor, bytes_before: int, reason: str | No
     format = weight.format if isinstance(weight, PackedTable) else None
     if isinstance(weight, QuantizedWeight):
         format = str(weight.scheme).replace("'", "")
+    if isinstance(weight, HeadWeight):
+        format = "float, with an FP8 copy"
     return WeightReport(
         name=name,
         shape=tuple(weight.shape),

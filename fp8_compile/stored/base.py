@@ -77,6 +77,10 @@ class StoredTensor(Tensor):
         """Its values, as a plain tensor."""
         raise NotImplementedError
 
+    def _operand(self) -> Tensor:
+        """Its values for an op that only reads them, so they may be a view of a part."""
+        return self.dequantize()
+
     def _copy(self, device: Any, dtype: Any) -> Self:
         """The same view of a copy of its data."""
         raise NotImplementedError
@@ -165,7 +169,7 @@ class StoredTensor(Tensor):
         return geometry(self) == ((self._rows(), self.columns), (self.columns, 1), 0)
 
     def _has_values(self, values: Tensor) -> bool:
-        return torch.equal(values.to(self.device), self.dequantize())
+        return torch.equal(values.to(self.device), self._operand())
 
     @classmethod
     def _read_only(cls, what: str) -> RuntimeError:
@@ -239,7 +243,7 @@ class StoredTensor(Tensor):
         for written in written_arguments(op, args, kwargs):
             if isinstance(written, StoredTensor):
                 raise written._read_only(f"The in-place op {op.overloadpacket}")
-        args, kwargs = tree_map_only(StoredTensor, lambda x: x.dequantize(), (args, kwargs))
+        args, kwargs = tree_map_only(StoredTensor, lambda x: x._operand(), (args, kwargs))
         return op(*args, **kwargs)
 
 

@@ -140,7 +140,7 @@ class QuantizedWeight(StoredTensor):
             x if x is None else x.to(device or x.device, copy=True) for x in self._fields()[:3]
         )
         data, scale, input_scale = parts
-        data, scale = _for_device(data, scale, self.scheme)
+        data, scale = for_device(data, scale, self.scheme)
         fields = data, scale, input_scale, self.scheme, self.columns
         return QuantizedWeight(*fields, dtype or self.dtype, geometry(self))
 
@@ -236,7 +236,7 @@ def unpickle(state: dict[str, Any]) -> Tensor:
     """Saved files name this function, so it keeps its name and reads every earlier version."""
     QuantizedWeight._check_version(state, _PICKLE_VERSION)
     scheme = Scheme(**{**state["scheme"], "recipe": parse_recipe(state["scheme"]["recipe"])})
-    data, scale = _for_device(state["qdata"].view(state["fp8_dtype"]), state["scale"], scheme)
+    data, scale = for_device(state["qdata"].view(state["fp8_dtype"]), state["scale"], scheme)
     fields = data, scale, state["input_scale"], scheme, state["columns"]
     return QuantizedWeight._unpickled(state, *fields)
 
@@ -245,7 +245,7 @@ unpickle.__module__ = "fp8_compile.stored"
 torch.serialization.add_safe_globals([unpickle])
 
 
-def _for_device(data: Tensor, scale: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+def for_device(data: Tensor, scale: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     """The same values, in the FP8 type of the device that `data` is on."""
     dtype = devices.facts(data.device).dtype(scheme.weight.dtype)
     if data.dtype == dtype:

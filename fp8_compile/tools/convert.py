@@ -50,6 +50,11 @@ def convert(
     from tqdm import tqdm
 
     parsed, target = parse_options(options), folder_path(out)
+    if parsed.quantize_head is True:
+        raise ValueError(
+            "A checkpoint does not hold the head's FP8 copy. Give quantize_head=True to "
+            "from_pretrained instead."
+        )
     if not atomic_write.is_unused(target):
         raise ValueError(f"{target} is not an empty folder. Give a new one, or delete it first.")
     with source_folder.open_source(source, subfolder, revision) as folder, torch.no_grad():

@@ -21,6 +21,7 @@ from fp8_compile.ops import linear as linear_ops
 from fp8_compile.passes.common.portable_linears import PortableWeight, rewrite_portable_linears
 from fp8_compile.passes.graph.nodes import is_fp8_op
 from fp8_compile.stored.base import StoredTensor
+from fp8_compile.stored.head_weight import HeadWeight
 from fp8_compile.stored.portable_linear import may_sum_fast, with_aligned_rows
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 from fp8_compile.tools.explain import enabled_options
@@ -74,12 +75,18 @@ def _make_portable(model: nn.Module, options: Options | None) -> dict[str, Porta
         steps, notes = quantize.plan(model, options, parameters)
     for step in steps:
         _check_step(step)
+    if any(x.form is HeadWeight or isinstance(x.slots[0].get(), HeadWeight) for x in steps):
+        notes.append("The head stays in high precision: its FP8 copy needs this package's kernels.")
     for note in notes:
         warnings.warn(note, stacklevel=3)
     found = {}
     for step in steps:
         weight = step.slots[0].get()
-        if step.form is not None:
+        if isinstance(weight, HeadWeight):
+            quantize.restore_float(step.slots, False)
+        elif step.form is HeadWeight:
+            continue
+        elif step.form is not None:
             quantize.check_values(step, weight)
             weight = quantize.quantized(step, weight)
         if isinstance(weight, QuantizedWeight):

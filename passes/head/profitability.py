@@ -16,7 +16,7 @@ def review(head: Head, context: Context) -> Choice[Head]:
     """A choice with no recipe and no reason is left to the linears, which give their own."""
     options, facts = context.options, devices.facts(head.device)
     recipe = selection.wanted(head.fqn, options, None)[0]
-    if options.quantize_head != "auto" or recipe is None:
+    if options.quantize_head in (False, "plain") or recipe is None:
         return Choice(head)
     choice = Choice(head, recipe)
     if not (recipe.grad_input and recipe.grad_input.left and recipe.grad_input.right):

@@ -17,6 +17,8 @@ from fp8_compile.passes.graph.weight_views import Stored, find_stored
 class Linear(WeightMatmul):
     # The graph's inputs for its weight, if that is a quantized one.
     stored: Stored | None = None
+    # For a head that has an FP8 copy, the inputs for its parts and the most tokens that read them.
+    head: tuple[list[fx.Node], int | None] | None = None
 
 
 Choice = family.Choice[Linear]

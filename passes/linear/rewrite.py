@@ -20,6 +20,7 @@ from fp8_compile.config.recipes import (
 )
 from fp8_compile.config.weight_format import format_of
 from fp8_compile.ops import linear as linear_ops
+from fp8_compile.ops.head.logits import head_logits
 from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.candidates import Site
 from fp8_compile.passes.graph.nodes import (
@@ -74,7 +75,7 @@ class _Rewrite:
     def __init__(self, linear: Linear, site: Site, matmul: Matmul, quantizer: Quantizer) -> None:
         self.site, self.matmul, self.quantizer = site, matmul, quantizer
         is_output = site.role == "output"
-        self.stored = linear.stored if is_output else None
+        self.stored, self.head = linear.stored if is_output else None, linear.head
         is_static = isinstance(linear.in_features, int) and isinstance(linear.out_features, int)
         self.is_weight_only = is_output and is_static and matmul.left is None
         # The kernels for these take the weight on the right.
@@ -135,6 +136,8 @@ class _Rewrite:
         if self.needs_weight_right and not right:
             product = transpose(self.node, self.product(b, a, 1))
             return self.emit(aten.clone.default, product, memory_format=torch.contiguous_format)
+        if self.head:
+            return self.emit(head_logits, a, *self.head[0], bias, self.head[1])
         recipe = [self.matmul.left, self.matmul.right]
         a_recipe, b_recipe = recipe if right else reversed(recipe)
         has_weight = self.site.role != "grad_weight"

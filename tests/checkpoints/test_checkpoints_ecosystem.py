@@ -86,8 +86,8 @@ def test_their_checkpoint_loads_here_and_goes_back(tmp_path, preset):
 @pytest.mark.parametrize(
     ("options", "tied", "decibels"),
     [
-        ({"recipe": "weight_only", "quantize_head": True}, False, 100),
-        ({"recipe": "weight_only", "quantize_head": True}, True, 100),
+        ({"recipe": "weight_only", "quantize_head": "plain"}, False, 100),
+        ({"recipe": "weight_only", "quantize_head": "plain"}, True, 100),
         ({"recipe": "rowwise"}, True, 20),
         ({"recipe": "tensorwise", "exclude": "*.o_proj"}, False, 20),
         ({"overrides": {"*.mlp.*": "weight_only", "*.o_proj": "tensorwise"}}, False, 20),
@@ -108,7 +108,7 @@ def test_transformers_reads_our_checkpoint(tmp_path, monkeypatch, options, tied,
 
 def test_transformers_refuses_a_tied_table_that_is_stored_once(tmp_path):
     model = gpt2()
-    quantize_(model, {"quantize_head": True, "embedding": {"*.wte": "fp8"}})
+    quantize_(model, {"quantize_head": "plain", "embedding": {"*.wte": "fp8"}})
     save_checkpoint(model, tmp_path)
     assert torch.equal(logits(from_folder(tmp_path)), logits(model))
     with pytest.raises(RuntimeError, match="mismatch"):
@@ -117,7 +117,7 @@ def test_transformers_refuses_a_tied_table_that_is_stored_once(tmp_path):
 
 def test_gpt2_is_right_for_both_readers_with_or_without_its_head(tmp_path):
     model = gpt2()
-    quantize_(model, {"quantize_head": True})
+    quantize_(model, {"quantize_head": "plain"})
     save_checkpoint(model, tmp_path / "whole")
     save_checkpoint(model.transformer, tmp_path / "base")
     assert sqnr(logits(model), logits(from_pretrained(tmp_path / "whole"))) > 100

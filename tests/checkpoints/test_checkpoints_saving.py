@@ -87,7 +87,7 @@ def test_whatever_quantize_makes_comes_back(tmp_path, monkeypatch, pretend_to_be
     pretend_to_be(card)
     monkeypatch.setattr(saving, "SHARD_BYTES", 3000)
     model = zoo()
-    quantize_(model, {"quantize_head": True, **options})
+    quantize_(model, {"quantize_head": "plain", **options})
     save_checkpoint(model, tmp_path)
     with torch.device("meta"):
         empty = zoo()
@@ -142,7 +142,7 @@ def test_fnuz_data_is_written_as_e4m3fn(tmp_path, pretend_to_be):
 
 def test_other_readers_get_floats_where_they_would_miss_a_scale(tmp_path):
     model = zoo()
-    quantize_(model, {"quantize_head": True})
+    quantize_(model, {"quantize_head": "plain"})
     save_checkpoint(model, tmp_path)
     saved = load_file(tmp_path / "model.safetensors")
     for name in ("conv.weight", "attention.in_proj_weight", "table.weight"):

@@ -165,7 +165,7 @@ def tied(device="cpu", **options):
     model = Model(None, table=nn.Embedding(9, 10), head=nn.Linear(10, 9, bias=False)).to(device)
     model.head.weight = model.table.weight
     if options:
-        quantize_(model, {"quantize_head": True, **options})
+        quantize_(model, {"quantize_head": "plain", **options})
     return model
 
 

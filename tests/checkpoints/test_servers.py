@@ -48,7 +48,7 @@ def test_float_experts_and_routers_are_ignored_by_the_names_that_each_reader_loo
 
 
 def test_a_quantized_head_is_a_target_by_name(tmp_path):
-    config = saved(tmp_path, "llama", {"quantize_head": True})
+    config = saved(tmp_path, "llama", {"quantize_head": "plain"})
     assert config["config_groups"]["group_0"]["targets"] == ["Linear", "lm_head"]
 
 

@@ -37,11 +37,17 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
+def test_the_heads_copy_is_refused(source, tmp_path, capsys):
+    (tmp_path / "options.json").write_text('{"quantize_head": true}')
+    assert run(source, tmp_path / "out", "--options", tmp_path / "options.json") == 1
+    assert "from_pretrained instead" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("llama", {"recipe": "mxfp8", "quantize_head": True, "embedding": "int8"}),
-        ("gpt2", {"quantize_head": True, "embedding": {"*.wte": "fp8"}}),
+        ("llama", {"recipe": "mxfp8", "quantize_head": "plain", "embedding": "int8"}),
+        ("gpt2", {"quantize_head": "plain", "embedding": {"*.wte": "fp8"}}),
         ("t5", {"overrides": {"decoder": "tensorwise"}}),
         ("vit", {}),
         ("dit", {"overrides": {"proj_out_1": "weight_only"}}),

@@ -64,7 +64,7 @@ def with_output(**fields):
         (with_output(left=None, right=None), "needs a left or a right"),
         (with_output(fast_accum=1), "fast_accum must be True or False"),
         ({"force": "false"}, "force must be True or False"),
-        ({"quantize_head": None}, "quantize_head must be 'auto', True or False"),
+        ({"quantize_head": None}, "quantize_head must be 'auto', 'plain', True or False"),
         ({"exclude": [0]}, "exclude takes a glob or a list of globs"),
         ({"include": lambda name: True}, "include takes a glob or a list of globs"),
         ({"overrides": ["mlp"]}, "overrides takes a dict from glob to recipe"),

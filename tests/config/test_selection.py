@@ -132,7 +132,7 @@ def tied_model():
 def test_the_head_needs_quantize_head(make, x, head):
     found = reasons(explain(make(), x))
     assert list(found) == [head] and "quantize_head" in found[head]
-    assert not reasons(explain(make(), x, quantize_head=True))
+    assert not reasons(explain(make(), x, quantize_head="plain"))
 
 
 def test_a_router_needs_an_override_that_names_it():
@@ -142,7 +142,7 @@ def test_a_router_needs_an_override_that_names_it():
 
     moe = Model(forward, before=nn.Linear(16, 16), gate=nn.Linear(16, 8), expert=nn.Linear(16, 16))
     model = named(moe=moe)
-    for options in ({}, {"quantize_head": True}, {"overrides": {"moe": "tensorwise"}}):
+    for options in ({}, {"quantize_head": "plain"}, {"overrides": {"moe": "tensorwise"}}):
         found = reasons(explain(model, X, **options))
         assert list(found) == ["moe.gate"] and "router" in found["moe.gate"]
     assert not reasons(explain(model, X, overrides={"*.gate": "rowwise"}))

@@ -312,7 +312,11 @@ def tie_head(model):
     ("change", "options", "reason"),
     [
         (lambda m: setattr(m.a, "max_norm", 1.0), {}, "max_norm"),
-        (lambda m: (tie_head(m), setattr(m.a, "max_norm", 1.0)), {"quantize_head": True}, "max_n"),
+        (
+            lambda m: (tie_head(m), setattr(m.a, "max_norm", 1.0)),
+            {"quantize_head": "plain"},
+            "max_n",
+        ),
         (tie_head, {}, "tied to the head head.*quantize_head"),
         (lambda m: setattr(m.b, "weight", m.a.weight), {"exclude": "b"}, "the table of b"),
         (lambda m: setattr(m, "output", m.a.weight), {}, "the parameter 'output'"),
@@ -330,7 +334,7 @@ def test_a_table_tied_to_an_fp8_head_is_stored_once():
     tie_head(model := tables())
     with warnings.catch_warnings(action="error"):
         for _ in range(2):
-            quantize_(model, {"embedding": "int4", "quantize_head": True})
+            quantize_(model, {"embedding": "int4", "quantize_head": "plain"})
     assert model.a.weight is model.head.weight and isinstance(model.a.weight, QuantizedWeight)
     assert formats(model) == {"b.weight": "int4"}
 
@@ -341,7 +345,7 @@ def test_the_readers_of_a_tied_table_are_reported(options):
     tie_head(model := tables())
     model.b.weight = model.a.weight
     model.function = lambda m, indices: (m.head(m.a(indices)), m.b(indices))
-    quantize_(model, {"quantize_head": True})
+    quantize_(model, {"quantize_head": "plain"})
     report = explain(model, INDICES[:6].view(2, 3), **options)
     found = [(op.fqn, op.format, op.input_shape, op.weight_shape) for op in report.ops]
     assert found[0] == ("a", "fp8", (2, 3), (20, 12)) and len(found) == 3

@@ -69,7 +69,7 @@ def test_lora_of_each_task_type_trains_and_merges(task, tmp_path):
 )
 def test_other_kinds_of_lora(settings):
     base, _ = tiny("mixtral", torch.float32)
-    quantize_(base, {"quantize_head": True, "embedding": "int8"})
+    quantize_(base, {"quantize_head": "plain", "embedding": "int8"})
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, **settings))
     changed = step(model, labels=IDS)
     assert any("lora_B" in name for name in changed) and len(stored(model)) == 8
@@ -120,7 +120,7 @@ def test_trainer_trains_adapters_and_a_dequantized_model(tmp_path):
 @pytest.mark.parametrize("name", ["gpt2", "mixtral"])
 def test_accelerates_offloading(tmp_path, name, way, device):
     model, inputs = tiny(name)
-    quantize_(model, {"quantize_head": True, "embedding": {"*.wpe": "int8"}})
+    quantize_(model, {"quantize_head": "plain", "embedding": {"*.wpe": "int8"}})
     inputs["input_ids"] = inputs["input_ids"].to(device)
     expected, count = output(copy.deepcopy(model).to(device), inputs), len(stored(model))
     if way == "cpu":

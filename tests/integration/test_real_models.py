@@ -13,6 +13,7 @@ from helpers import Model, fp8, reasons, results, rewritten, sqnr
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fp8_compile
+from benchmarks import perplexity as benchmark
 
 ROOT = Path(__file__).parents[2]
 
@@ -54,6 +55,15 @@ def test_distilgpt2s_fused_head_keeps_its_loss_and_gradients(dtype, no_codegen):
     exact = results(head.float(), x.detach().float().requires_grad_(), torch.ones(()))
     assert got["output"].item() == pytest.approx(exact["output"].item(), rel=2e-3)
     assert all(27 < sqnr(exact[name], got[name]) < 50 for name in ("input", "lm_head.weight"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", benchmark.MODELS)
+def test_the_fp8_copy_of_a_real_head_keeps_its_predictions(name, no_codegen):
+    found = {x.head: x for x in benchmark.compare_heads(name, 2)}
+    assert 1e-5 < found["float32, True"].kl < 0.004 < found["float32, plain"].kl
+    assert found["float32, True"].same_top_percent > 99
+    assert found["bf16, True"].kl < found["bf16"].kl + 0.004
 
 
 @pytest.mark.slow

@@ -306,7 +306,7 @@ def test_a_tied_head(device):
     ).to(device, torch.bfloat16)
     model.lm_head.weight = model.embed.weight
     with fp8_compile.capture() as report:
-        found = decibels(model, fp8(model, quantize_head=True), torch.arange(64, device=device))
+        found = decibels(model, fp8(model, quantize_head="plain"), torch.arange(64, device=device))
     assert rewritten(report) == ["lm_head"] and model.lm_head.weight is model.embed.weight
     assert list(found) == ["output", "embed.weight"]
     assert abs(found["embed.weight"] - E4M3_DB) < 1

@@ -77,9 +77,8 @@ def hand_written_kernels(*kinds):
 
 def expected_kernels(facts):
     if not facts.native:
-        return hand_written_kernels("small_batch", "requantize", "row", "tbe", "bag") | {
-            "pointwise"
-        }
+        kinds = "small_batch", "logits", "requantize", "row", "tbe", "bag"
+        return hand_written_kernels(*kinds) | {"pointwise"}
     names = hand_written_kernels("*") - (set() if facts.wgmma else hand_written_kernels("*_sm90"))
     names -= {"fp8_attention"} if facts.wgmma else set()
     written_for_a_graph = {"fp8_amax", "fp8_cast", "fp8_cast_blocks", "fp8_quantize_rows"}
@@ -318,7 +317,7 @@ def test_a_tied_head_and_a_gradient_need_no_fp8_type():
 
     model, x = Model(forward, lm_head=nn.Linear(64, 48, bias=False)).bfloat16(), randn(5, 64)
     with simulate("sm80") as gpu:
-        quantize_(model, {"recipe": "tensorwise", "quantize_head": True})
+        quantize_(model, {"recipe": "tensorwise", "quantize_head": "plain"})
         got, exact = served(model)(x), model(x)
         assert sqnr(exact, got) > 45
         assert sqnr(*(torch.autograd.grad(y, x, exact)[0] for y in (exact, got))) > 45

@@ -182,9 +182,9 @@ def test_a_head_that_is_tied_to_its_embedding_is_gathered_as_floats(mesh):
     model.lm_head.weight = model.table.weight
     alone, tokens = copy.deepcopy(model), torch.arange(16)
     with pytest.warns(UserWarning, match="lm_head is gathered in high precision.*tied to table"):
-        fully_shard(gathering(model, quantize_head=True), mesh=mesh)
+        fully_shard(gathering(model, quantize_head="plain"), mesh=mesh)
     for each in (alone, model):
-        fp8(each, recipe="tensorwise", quantize_head=True)(tokens).square().mean().backward()
+        fp8(each, recipe="tensorwise", quantize_head="plain")(tokens).square().mean().backward()
         torch.optim.SGD(each.parameters(), 0.1).step()
     assert model.lm_head.weight is model.table.weight
     torch.testing.assert_close(whole(model.table.weight), alone.table.weight)

@@ -193,7 +193,7 @@ def test_the_report_gives_each_weights_bytes_and_why_it_was_left():
 def test_dequantize_gives_float_parameters_with_the_same_values_ties_and_freezing(no_codegen):
     model, inputs = tiny("gpt2", torch.float32)
     model.transformer.h[0].mlp.c_fc.weight.requires_grad_(False)
-    quantize_(model, {"quantize_head": True, "embedding": "int8"})
+    quantize_(model, {"quantize_head": "plain", "embedding": "int8"})
     expected = output(model, inputs)
     dequantize_(model)
     assert all(type(x) is nn.Parameter and x.is_contiguous() for x in model.parameters())

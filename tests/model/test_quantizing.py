@@ -144,7 +144,7 @@ def test_what_is_selected():
         "gate.weight",
     ]
     options = {"recipe": None, "overrides": {"moe.gate": "rowwise", "lm_head": "tensorwise"}}
-    assert stored(quantized(model, **options, quantize_head=True)) == [
+    assert stored(quantized(model, **options, quantize_head="plain")) == [
         "moe.gate.weight",
         "lm_head.weight",
     ]
@@ -171,7 +171,7 @@ def test_a_refusal_leaves_the_model_as_it_was(change, options, message):
 
 def test_it_moves_copies_and_stays_tied(device):
     original = gpt2()
-    model = quantized(original, quantize_head=True)
+    model = quantized(original, quantize_head="plain")
     weight, before = model.lm_head.weight, model(IDS).logits  # With its graph still alive.
     assert 22 < sqnr(original(IDS).logits, before) < 35
     twin = copy.deepcopy(model)
@@ -188,7 +188,7 @@ def test_it_moves_copies_and_stays_tied(device):
 @pytest.mark.usefixtures("no_codegen")
 @pytest.mark.parametrize("autocast", [False, True])
 def test_conv1d_and_a_tied_head_compile(autocast):
-    model = quantized(gpt2(), quantize_head=True)
+    model = quantized(gpt2(), quantize_head="plain")
     with torch.no_grad(), torch.autocast("cpu", enabled=autocast), fp8_compile.capture() as report:
         got = torch.compile(model, backend="fp8", fullgraph=True)(IDS).logits
         assert 22 < sqnr(model(IDS).logits, got) < 40

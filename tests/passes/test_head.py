@@ -286,7 +286,8 @@ def test_what_cannot_be_fused_is_reported_and_right(reason, no_codegen):
         ({"quantize_head": False}, ()),
         ({"exclude": "lm_head"}, ()),
         ({"recipe": "weight_only"}, ()),
-        ({"quantize_head": True}, ("output", "grad_input", "grad_weight")),
+        ({"quantize_head": True}, ("grad_input", "grad_weight")),
+        ({"quantize_head": "plain"}, ("output", "grad_input", "grad_weight")),
     ],
 )
 def test_the_options_that_do_not_fuse(options, matmuls, no_codegen):

@@ -55,7 +55,7 @@ def test_it_gives_the_backends_results_for_any_token_count(quick_device, recipe,
 @pytest.mark.parametrize(("name", "count"), [("llama", 7), ("gpt2", 9)])
 def test_a_language_model_however_it_was_prepared(name, count, no_codegen):
     model, inputs = tiny(name, torch.float32, **{"num_hidden_layers": 1} if name == "llama" else {})
-    options = {"quantize_head": name == "gpt2"}
+    options = {"quantize_head": name == "gpt2" and "plain"}
     if name == "llama":
         quantize_(model)
         fp8_compile.enable(model)

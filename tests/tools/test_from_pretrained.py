@@ -168,7 +168,7 @@ def test_the_librarys_own_arguments_and_settings_apply(tmp_path):
         "variant": "mine",
         "device_map": "cpu",
     }
-    options = {"exclude": "encoder", "quantize_head": True, "embedding": {"shared": "fp8"}}
+    options = {"exclude": "encoder", "quantize_head": "plain", "embedding": {"shared": "fp8"}}
     found = from_pretrained(type(model), tmp_path, options, **arguments)
     expected = type(model).from_pretrained(tmp_path, **arguments)
     quantize_(expected, options)

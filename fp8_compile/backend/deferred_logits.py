@@ -224,11 +224,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (_, *needs), rows = (
-            ctx.saved_tensors,
-            ctx.needs_input_grad,
-            grad.flatten(0, -2),
-        )
+        x, weight = ctx.saved_tensors
+        needs, rows = ctx.needs_input_grad[1:], grad.flatten(0, -2)
         return (
             None,
             grad @ weight if needs[0] else None,

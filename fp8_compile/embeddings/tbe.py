@@ -309,15 +309,9 @@ class TableBatchedEmbedding(ModuleWithDerivedBuffers):
     def recompute_module_buffers(self) -> None:
         """Rebuild the buffers that describe the tables. Moves and loads do this themselves."""
         remappings = [range(*bounds) for bounds in pairwise(self._remapping_bounds)]
-        features = [
-            tbe_descriptors.Feature(
-                table=self._tables[index],
-                pooling="mean" if self.pooling_mode is PoolingMode.MEAN else "sum",
-                remapping=remappings[index],
-            )
-            for index in self.feature_table_map
-        ]
-        descriptors, self._variants = tbe_descriptors.describe(features)
+        features = ((self._tables[index], remappings[index]) for index in self.feature_table_map)
+        is_mean = self.pooling_mode is PoolingMode.MEAN
+        descriptors, self._variants = tbe_descriptors.describe(features, is_mean)
         buffers: dict[str, Any] = {
             "descriptors": descriptors,
             "table_formats": tbe_state.formats(self._tables),

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8_compile.ops import experts_reference
 from fp8_compile.ops import linear_reference as reference
 from fp8_compile.ops.experts_producer import Producer
-from fp8_compile.ops.library import define_from, shapes_of
+from fp8_compile.ops.library import define, define_from
 
 _define = partial(define_from, experts_reference)
 
@@ -53,22 +53,12 @@ _QUANTIZING = (
 )
 _PRODUCED = "Tensor[] inputs, Tensor[] picks, str producer"
 
-
-@_define(f"(Tensor x, {_QUANTIZING}")
-def quantize_groups(
-    x: Tensor,
-    tiles: Tensor | None,
-    starts: Tensor | None,
-    dtype: torch.dtype,
-    tensorwise: bool,
-    block: Sequence[int] | None,
-    **_: Any,
-) -> tuple[Tensor, ...]:
-    n_tiles = None if tiles is None else tiles.size(0)
-    groups = x.size(0) if starts is None else starts.size(0) - 1
-    shapes = experts_reference.quantized_shapes(x.shape, n_tiles, groups, tensorwise, block)
-    dtypes = (dtype, torch.float32, dtype, torch.float32, torch.float32)
-    return tuple(x.new_empty(size, dtype=kind) for size, kind in zip(shapes, dtypes, strict=True))
+quantize_groups = define(
+    "quantize_groups",
+    f"(Tensor x, {_QUANTIZING}",
+    experts_reference.quantize_groups,
+    experts_reference.empty_copies,
+)
 
 
 @_define(
@@ -87,7 +77,7 @@ def quantize_produced(
 ) -> tuple[Tensor, ...]:
     rows, columns = Producer.parse(producer).sides(inputs, picks)
     shape = (groups, rows // groups, columns) if groups else (rows, columns)
-    return shapes_of.quantize_groups(inputs[0].new_empty(shape), **rest)
+    return experts_reference.empty_copies(inputs[0].new_empty(shape), **rest)
 
 
 @_define(f"({_PRODUCED}, int run, ScalarType dtype) -> Tensor")

@@ -56,23 +56,33 @@ def plan_groups(ends: Tensor, rows: int, height: int) -> tuple[Tensor, Tensor]:
     return ends.new_tensor(tiles, dtype=torch.int32), ends.new_tensor(starts, dtype=torch.int32)
 
 
-def quantized_shapes(
-    shape: Sequence[Any], n_tiles: Any, groups: Any, tensorwise: bool, block: Sequence[int] | None
-) -> list[list[Any]]:
-    """The shapes of `quantize_groups`' results. `n_tiles` is None for a stack."""
+def empty_copies(
+    x: Tensor,
+    tiles: Tensor | None,
+    starts: Tensor | None,
+    dtype: torch.dtype,
+    tensorwise: bool,
+    block: Sequence[int] | None,
+    **_: Any,
+) -> tuple[Tensor, ...]:
+    """The results of `quantize_groups`, not yet filled in."""
 
     def steps(k: Any) -> Any:
         return (k + block[1] - 1) // block[1] if block else 1
 
-    *stack, height, columns = shape
+    *stack, height, columns = x.shape
+    groups = x.size(0) if starts is None else starts.size(0) - 1
     rows = height * groups if stack else height
-    if stack:
+    if tiles is None:
         transposed = [groups, columns, reference.padded(height)], [steps(height), groups * columns]
     else:
+        n_tiles = tiles.size(0)
         transposed = [n_tiles, columns, TILE], [steps(n_tiles * TILE) if block else groups, columns]
     amax = 0 if block else groups if tensorwise else groups * columns + rows
     plain = [*stack, height, reference.padded(columns)], [steps(columns), rows]
-    return [*plain, *transposed, [amax]]
+    shapes = *plain, *transposed, [amax]
+    dtypes = (dtype, torch.float32, dtype, torch.float32, torch.float32)
+    return tuple(x.new_empty(size, dtype=kind) for size, kind in zip(shapes, dtypes, strict=True))
 
 
 def quantize_groups(
@@ -103,11 +113,8 @@ def quantize_groups(
     else:
         bounds = starts.tolist()
         groups = [x[start:end] for (_, start), (_, end) in pairwise(bounds)]
-    n_tiles, columns = None if tiles is None else len(tiles), x.size(-1)
-    shapes = quantized_shapes(x.shape, n_tiles, len(groups), tensorwise, block)
-    dtypes = (dtype, torch.float32, dtype, torch.float32, torch.float32)
-    results = [x.new_zeros(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-    data, scale, data_t, scale_t, found = results
+    results, columns = empty_copies(x, tiles, starts, dtype, tensorwise, block), x.size(-1)
+    data, scale, data_t, scale_t, found = (result.zero_() for result in results)
     if amax is not None:
         found.copy_(amax)
     for index, (group, (tile, row)) in enumerate(zip(groups, bounds, strict=False)):
@@ -146,7 +153,7 @@ def quantize_groups(
             step = tile * TILE // block[1] if block else index
             _put_tiles(data_t[tile:], turned)
             scale_t[step : step + turned_scale.size(1)] = turned_scale.T
-    return tuple(results)
+    return results
 
 
 def _put_tiles(tiles: Tensor, transposed: Tensor) -> None:

@@ -36,3 +36,8 @@ def empty_results() -> list[TensorBox]:
     """A buffer for each result of the node that is being lowered."""
     results = tree_leaves(inductor.current_node().meta["val"])
     return [inductor.empty(inductor.size_expressions(x.shape), x.dtype, x.device) for x in results]
+
+
+def read_results() -> set[Any]:
+    """The positions of the results that the graph reads, of the node that is being lowered."""
+    return {user.args[1] for user in inductor.current_node().users if user.users}

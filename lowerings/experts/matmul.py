@@ -41,10 +41,8 @@ def grouped_mm(
 ) -> TensorBox:
     (out,), device = empty_results(), left.get_device_or_error()
     facts, (n_groups, n_columns, _) = devices.facts(device), right.get_size()
-    groups, k_size = (
-        group_arguments(left.get_size(), tiles, starts) | {"n_groups": n_groups},
-        left.get_size()[-1],
-    )
+    groups = group_arguments(left.get_size(), tiles, starts) | {"n_groups": n_groups}
+    k_size = left.get_size()[-1]
     has_few_rows = height < TILE or left_scale is None
     operands = _operands(left, left_scale, right, right_scale)
     run = _fast_run(k_size, fast_k, blocks)

@@ -16,6 +16,7 @@ from fp8_compile.lowerings.experts.groups import (
     contiguous_buffer,
     empty_results,
     group_arguments,
+    read_results,
     tile_count,
 )
 from fp8_compile.lowerings.experts.source_builder import Source
@@ -55,20 +56,16 @@ def quantize_groups(
     tiles: TensorBox | None,
     starts: TensorBox | None,
     amax: TensorBox | None,
-    dtype: torch.dtype,
-    power_of_two: bool,
-    tensorwise: bool,
-    block: Sequence[int] | None,
-    *factors: Any,
+    *settings: Any,
 ) -> Sequence[TensorBox]:
     """Compute only those of the op's results that this graph reads."""
     results, groups = empty_results(), group_arguments(x.get_size(), tiles, starts)
-    work = _work(groups, dtype, power_of_two, tensorwise, *factors)
-    if block:
-        _quantize_blocks(x, work, block, results)
+    work = tiled.Work(groups, *settings)
+    if work.block:
+        _quantize_blocks(x, work, work.block, results)
         return results
     n_rows, n_columns = results[1].get_size()[1], x.get_size()[-1]
-    takes_only_rows = not (tensorwise or work.is_transposed) and amax is None
+    takes_only_rows = not (work.tensorwise or work.is_transposed) and amax is None
     takes_only_rows &= work.plain_factor is work.transposed_factor is None
     takes_only_rows &= work.unscaled != "plain"
     if takes_only_rows and not work.keeps_amax:
@@ -76,7 +73,7 @@ def quantize_groups(
         reshape = inductor.lowerings[aten.reshape]
         matrix = reshape(x, [n_rows, n_columns])
         (row_amax,) = inductor_ir.amax(matrix, ["rows"])
-        data, scale = inductor_ir.quantize(matrix, row_amax, dtype, power_of_two, False)
+        data, scale = inductor_ir.quantize(matrix, row_amax, work.dtype, work.power_of_two, False)
         return [reshape(data, results[0].get_size()), reshape(scale, [1, n_rows]), *results[2:]]
     x = inductor.in_memory(x)
     is_short = sympy.sympify(n_columns).is_number and n_columns <= _LONGEST_HELD_ROW
@@ -96,16 +93,11 @@ def quantize_produced(
     tiles: TensorBox | None,
     starts: TensorBox | None,
     amax: TensorBox | None,
-    dtype: torch.dtype,
-    power_of_two: bool,
-    tensorwise: bool,
-    block: Sequence[int] | None,
-    *factors: Any,
+    *settings: Any,
 ) -> Sequence[TensorBox]:
-    assert not block
     results = empty_results()
-    layout = group_arguments(results[0].get_size(), tiles, starts)
-    work = _work(layout, dtype, power_of_two, tensorwise, *factors)
+    work = tiled.Work(group_arguments(results[0].get_size(), tiles, starts), *settings)
+    assert not work.block
     source = partial(Source, inputs, picks, Producer.parse(producer))
     return tiled.quantize(source, work, results, amax)
 
@@ -113,7 +105,7 @@ def quantize_produced(
 def gather_groups(
     data: TensorBox, picks: TensorBox, tiles: TensorBox, starts: TensorBox, columns: int
 ) -> Sequence[TensorBox]:
-    results, read = empty_results(), _read_results()
+    results, read = empty_results(), read_results()
     tile, n_tiles = devices.facts(data.get_device_or_error()).group_gather_tile, tiles.get_size()[0]
     inductor.launch(
         kernels("experts.quantize_kernels").fp8_gather_groups,
@@ -133,34 +125,6 @@ def gather_groups(
         BAND=max(1, tiled.GATHERED_COLUMNS // tile.columns),
     )
     return results
-
-
-def _read_results() -> set[Any]:
-    return {user.args[1] for user in inductor.current_node().users if user.users}
-
-
-def _work(
-    groups: dict[str, Any],
-    dtype: torch.dtype,
-    power_of_two: bool,
-    tensorwise: bool,
-    plain_factor: TensorBox | None = None,
-    transposed_factor: TensorBox | None = None,
-    unscaled: str | None = None,
-) -> tiled.Work:
-    read = _read_results()
-    return tiled.Work(
-        groups=groups,
-        dtype=dtype,
-        power_of_two=power_of_two,
-        tensorwise=tensorwise,
-        plain_factor=plain_factor,
-        transposed_factor=transposed_factor,
-        unscaled=unscaled,
-        is_plain=bool(read & {0, 1}),
-        is_transposed=bool(read & {2, 3}),
-        keeps_amax=4 in read,
-    )
 
 
 def _arguments(x: TensorBox, work: tiled.Work) -> dict[str, Any]:

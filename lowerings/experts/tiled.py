@@ -13,7 +13,7 @@ import torch
 from fp8_compile.compat import inductor
 from fp8_compile.compat.inductor import TensorBox
 from fp8_compile.config.devices import Tile
-from fp8_compile.lowerings.experts.groups import contiguous_buffer, tile_count
+from fp8_compile.lowerings.experts.groups import contiguous_buffer, read_results, tile_count
 from fp8_compile.lowerings.experts.source_builder import Source
 from fp8_compile.lowerings.quantize.inductor_ir import padded, zeros
 from fp8_compile.lowerings.quantize.source_builder import indented
@@ -23,31 +23,28 @@ from fp8_compile.ops.experts_reference import TILE
 GATHERED_COLUMNS = 512
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass
 class Work:
-    """The arguments of `quantize_groups`, and which of its results are read."""
+    """The plan and the last arguments of `quantize_groups`, and which of its results are read."""
 
     groups: dict[str, Any]
     dtype: torch.dtype
     power_of_two: bool
     tensorwise: bool
-    plain_factor: TensorBox | None
-    transposed_factor: TensorBox | None
-    unscaled: str | None
-    is_plain: bool
-    is_transposed: bool
-    keeps_amax: bool
+    block: Sequence[int] | None
+    plain_factor: TensorBox | None = None
+    transposed_factor: TensorBox | None = None
+    unscaled: str | None = None
 
-    @property
-    def by_rows(self) -> bool:
-        """Whether anything reads the rows' amax."""
-        is_read = self.is_plain or self.keeps_amax or self.unscaled == "transposed"
-        return is_read and self.unscaled != "plain" and not self.tensorwise
-
-    @property
-    def by_columns(self) -> bool:
-        is_read = self.is_transposed or self.keeps_amax or self.unscaled == "plain"
-        return is_read and self.unscaled != "transposed" and not self.tensorwise
+    def __post_init__(self) -> None:
+        read = read_results()
+        self.is_plain, self.is_transposed = bool(read & {0, 1}), bool(read & {2, 3})
+        self.keeps_amax = 4 in read
+        # Whether anything reads the rows' amax, and the columns'.
+        rows = self.is_plain or self.keeps_amax or self.unscaled == "transposed"
+        columns = self.is_transposed or self.keeps_amax or self.unscaled == "plain"
+        self.by_rows = rows and self.unscaled != "plain" and not self.tensorwise
+        self.by_columns = columns and self.unscaled != "transposed" and not self.tensorwise
 
 
 def quantize(
@@ -126,13 +123,8 @@ class _Kernel:
             before.append(
                 f"scale{part}, inverse{part} = _scale_and_inverse({own}, {self.arithmetic})"
             )
-        step = [
-            *self._rows(tile),
-            *early,
-            *source.values(tile, work.is_transposed),
-            *self._stores(tile),
-        ]
-        step += self._row_scales("column == 0")
+        step = [*self._rows(tile), *early, *source.values(tile, work.is_transposed)]
+        step += [*self._stores(tile), *self._row_scales("column == 0")]
         lines = [*before, *self._down(tile, step, str(TILE)), *self._column_scales("True")]
         self._launch("fp8_group_cast", "tl.program_id(0)", tile, lines, self._padding(tile))
 

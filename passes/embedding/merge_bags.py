@@ -5,7 +5,7 @@ cat([embedding_bags(a), embedding_bags(b)], 1) -> the same, writing both into on
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -69,13 +69,10 @@ def _range_key(x: Any) -> Hashable | None:
 
 def _merge(pooled: Sequence[fx.Node]) -> None:
     first = argument(pooled[0], 0)
-    cats = dict.fromkeys(filter(None, map(_only_cat, pooled)))
-    runs = {
-        cat: [(is_ours, list(run)) for is_ours, run in groupby(argument(cat, 0), _joins(pooled))]
-        for cat in cats
-    }
-    parts = [run for own in runs.values() for is_ours, run in own if is_ours]
-    parts += [[result] for result in pooled if _only_cat(result) is None]
+    cat_of = {result: _only_cat(result) for result in pooled}
+    cats = dict.fromkeys(filter(None, cat_of.values()))
+    parts = [list(run) for cat in cats for key, run in groupby(argument(cat, 0), cat_of.get) if key]
+    parts += [[result] for result in pooled if cat_of[result] is None]
     bags = [lookup_ops.from_arguments(argument(x, 0).args)[0] for part in parts for x in part]
     with first.graph.inserting_before(first):
         arguments = *lookup_ops.as_arguments(bags), list(map(len, parts)), argument(first, "dtype")
@@ -89,17 +86,10 @@ def _merge(pooled: Sequence[fx.Node]) -> None:
             cat.replace_all_uses_with(argument(cat, 0)[0])
 
 
-def _joins(pooled: Sequence[fx.Node]) -> Callable[[fx.Node], bool]:
-    return lambda node: node in pooled and _only_cat(node) is not None
-
-
 def _only_cat(result: fx.Node) -> fx.Node | None:
     """The `cat` along the columns that is all that reads a result, and reads it once."""
     (user, *others) = result.users
     if others or user.target is not aten.cat.default or argument(user, 0).count(result) != 1:
         return None
-    return (
-        user
-        if argument(user, "dim") in (1, -1) and value(user).dtype == value(result).dtype
-        else None
-    )
+    is_side_by_side = argument(user, "dim") in (1, -1)
+    return user if is_side_by_side and value(user).dtype == value(result).dtype else None

@@ -168,9 +168,8 @@ class _Trace:
             if depth < 2 * _MOST_STEPS and len(self.values) < 2 * _MOST_STEPS:
                 found = self._through(node, place, depth + 1)
             if found is None:
-                self.is_costly |= is_always(_height(node) == self.height) and not _is_in_memory(
-                    node
-                )
+                is_whole = is_always(_height(node) == self.height)
+                self.is_costly |= is_whole and not _is_in_memory(node)
                 matrix = self._op(aten.reshape.default, node, [-1, value(node).size(-1)])
                 found = self._add(_Load(self._columns(matrix, place), place.rows, True))
             self._traced[node, place] = found

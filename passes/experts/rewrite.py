@@ -96,7 +96,9 @@ class _Rewrite:
             product = self.product(*self.lines, None, side)
         else:
             product = self.product(self.lines[1 - side], self.lines[side], ends, 1)
-            product = product if side else self.contiguous(self.made.transpose(product))
+            if not side:
+                layout = {"memory_format": torch.contiguous_format}
+                product = self.made.op(aten.clone.default, self.made.transpose(product), **layout)
         return self.node, self.as_grouped(product) if is_grouped(self.node) else self.added(product)
 
     def product(
@@ -166,11 +168,8 @@ class _Rewrite:
 
     def height(self) -> int:
         """The rows of a tile, with room for an expert that gets twice its share of few tokens."""
-        rows, is_weight_only = (
-            rows_each(self.experts, self.experts.tokens),
-            self.matmul.left is None,
-        )
-        block = block_of(self.matmul.right)
+        is_weight_only, block = self.matmul.left is None, block_of(self.matmul.right)
+        rows = rows_each(self.experts, self.experts.tokens)
         if rows is None or (block and (block[1] != BLOCK or not self.experts.scheme)):
             return TILE
         if not (self.experts.is_served or is_weight_only):
@@ -181,19 +180,14 @@ class _Rewrite:
     def picked(self, x: fx.Node, weights: fx.Node) -> fx.Node:
         picked = as_picked(weights)
         assert picked is not None
-        stack, count = (
-            self.made.transpose(picked.stack, picked.transposed),
-            value(picked.stack).size(0),
-        )
+        stack = self.made.transpose(picked.stack, picked.transposed)
+        count = value(picked.stack).size(0)
         rows = self.made.op(aten.select.int, x, 1, 0)
         by_row = self.matmul.left is None or self.matmul.left.granularity == "rowwise"
         # The kernel for single rows takes blocks too, at the heights that it has tiles for.
         by_row = by_row or (bool(block_of(self.matmul.right)) and self.height() < TILE)
-        if (
-            self.experts.is_served
-            and by_row
-            and (rows_each(self.experts, self.experts.tokens) or TILE) <= 1
-        ):
+        has_few_rows = (rows_each(self.experts, self.experts.tokens) or TILE) <= 1
+        if self.experts.is_served and by_row and has_few_rows:
             # So few rows seldom share an expert, and sorting them would cost more than it saves.
             product = self.product(rows, stack, None, 1, self.made.checked(picked.picks, count))
         else:
@@ -231,6 +225,3 @@ class _Rewrite:
             return product
         padded = self.made.op(aten.constant_pad_nd.default, product, [0, pitch - width])
         return self.made.op(aten.slice.Tensor, padded, -1, 0, width)
-
-    def contiguous(self, x: fx.Node) -> fx.Node:
-        return self.made.op(aten.clone.default, x, memory_format=torch.contiguous_format)

@@ -72,9 +72,7 @@ def as_gather(node: fx.Node) -> Gather | None:
 
 def _as_scatter(node: fx.Node) -> Scatter | None:
     if node.target is aten.index_put.default:
-        base, picks, rows, adds = (
-            argument(node, name) for name in ("self", "indices", "values", "accumulate")
-        )
+        base, picks, rows, adds = aot.named_arguments(node).values()
         picks = _only(picks)
     elif node.target is aten.index_add.default and argument(node, "alpha") == 1:
         (base, dim, picks, rows), adds = (argument(node, i) for i in range(4)), True
@@ -152,9 +150,8 @@ def _in_runs(picks: fx.Node) -> tuple[fx.Node, int]:
         if isinstance(order, fx.Node) and isinstance(run, int) and run > 0 and _is_list(order):
             return order, run
     # The same as `arange(tokens).repeat_interleave(run)[order]`.
-    if (gather := as_gather(node)) and (
-        tokens := _uncopied(gather.source)
-    ).target is aten.expand.default:
+    gather = as_gather(node)
+    if gather and (tokens := _uncopied(gather.source)).target is aten.expand.default:
         column, shape = argument(tokens, 0), value(tokens).shape
         is_repeated = len(shape) == 2 and _same(value(column).shape, [shape[0], 1])
         is_all = value(gather.source).dim() == 1 and _same(*(value(x).shape for x in gather))
@@ -196,9 +193,8 @@ def is_routed(product: fx.Node) -> bool:
     return False
 
 
-def gather_scatters(graph: fx.Graph) -> int:
+def gather_scatters(graph: fx.Graph) -> None:
     inverses: dict[fx.Node, fx.Node] = {}
-    count = 0
     for node in list(graph.nodes):
         if (order := _inverted(node)) and _is_permutation(order):
             inverses.setdefault(order, node)
@@ -207,8 +203,6 @@ def gather_scatters(graph: fx.Graph) -> int:
             with graph.inserting_before(node):
                 node.replace_all_uses_with(_gathered(node, route, inverses))
             graph.erase_node(node)
-            count += 1
-    return count
 
 
 def _gathered(node: fx.Node, route: Route, inverses: dict[fx.Node, fx.Node]) -> fx.Node:

@@ -81,7 +81,7 @@ def test_the_last_row_of_a_table_past_two_billion_bytes(where):
     rows, last = 2**22 + 1, pack_rows(torch.randn(1, 1024), "int4", layout="tbe")
     layout = row_formats.layout_for_width("int4", "tbe", last.size(1), None)
     table = tbe_descriptors.Table(layout=layout, rows=rows, stride=layout.width, address=0)
-    descriptors, variants = tbe_descriptors.describe([tbe_descriptors.Feature(table=table)])
+    descriptors, variants = tbe_descriptors.describe([(table, range(0))], mean=False)
     expected = unpack_rows(last, "int4", layout="tbe")
     with running_on(where) as device:
         # Pages that are never touched take no memory.

@@ -32,12 +32,12 @@ def cases(facts: devices.Device, thorough: bool) -> Iterator[tuple[str, Case]]:
     yield "experts", partial(training, ROWS, 256)
     yield "experts, routing", routing
     few, weight_only = ([x.m for x in facts.tiles(flag) if x.m < TILE] for flag in (False, True))
-    yield "experts, few tokens", partial(few_rows, few if thorough else few[-1:], False)
+    yield "experts, few tokens", partial(few_rows, few if thorough else few[-1:], ROWS, False)
     if thorough:
-        yield "experts, weight-only", partial(few_rows, [*weight_only, TILE], True)
+        yield "experts, weight-only", partial(few_rows, [*weight_only, TILE], ROWS, True)
         yield "experts, precise sums", partial(training, ROWS, 0)
         yield "experts by blocks", partial(training, RUNS, 0)
-        yield "experts by blocks, few tokens", partial(few_rows_by_blocks, few)
+        yield "experts by blocks, few tokens", partial(few_rows, few, RUNS, False)
 
 
 def _routed_tokens(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,26 +99,17 @@ def routing(device: torch.device) -> Iterator[Outcome]:
     yield compiled(sums, x, gates, picks, tolerance=SUMS)
 
 
-def few_rows(heights: Sequence[int], weight_only: bool, device: torch.device) -> Iterator[Outcome]:
+def few_rows(
+    heights: Sequence[int], format: Format, weight_only: bool, device: torch.device
+) -> Iterator[Outcome]:
     x, stack, ends = _routed_tokens(device)
-    (data, scale), (x_data, x_scale) = quantized(stack.flatten(0, 1), ROWS), quantized(x, ROWS)
-    left = (x, None) if weight_only else (x_data, x_scale.view(1, -1))
-    operands = *left, data.view(stack.shape), scale.view(1, -1)
+    (data, scale), (x_data, x_scale) = quantized(stack.flatten(0, 1), format), quantized(x, format)
+    left = (x, None) if weight_only else (x_data, x_scale.T.contiguous())
+    operands = *left, data.view(stack.shape), scale.T.contiguous()
     plans = [(*expert_ops.plan_groups(ends, len(x), height), height) for height in heights]
+    sums = BF16, 0 if format.block else -1, format.block
 
     def function(*operands: Any) -> list[Tensor]:
-        return [expert_ops.grouped_mm(*operands, *plan, BF16, -1, None) for plan in plans]
-
-    yield compiled(function, *operands, tolerance=SUMS)
-
-
-def few_rows_by_blocks(heights: Sequence[int], device: torch.device) -> Iterator[Outcome]:
-    x, stack, ends = _routed_tokens(device)
-    (data, scale), (x_data, x_scale) = quantized(stack.flatten(0, 1), RUNS), quantized(x, RUNS)
-    operands = x_data, x_scale.T.contiguous(), data.view(stack.shape), scale.T.contiguous()
-    plans = [(*expert_ops.plan_groups(ends, len(x), height), height) for height in heights]
-
-    def function(*operands: Any) -> list[Tensor]:
-        return [expert_ops.grouped_mm(*operands, *plan, BF16, 0, RUNS.block) for plan in plans]
+        return [expert_ops.grouped_mm(*operands, *plan, *sums) for plan in plans]
 
     yield compiled(function, *operands, tolerance=SUMS)

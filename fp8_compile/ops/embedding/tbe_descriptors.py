@@ -6,9 +6,9 @@ features side by side, or with no pooling one row for each index. An index of -1
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass, fields
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -29,14 +29,6 @@ class Table:
         """The rows, with their padding."""
         end = self.address + self.rows * self.stride
         return storage[self.address : end].view(self.rows, self.stride)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Feature:
-    table: Table
-    pooling: Literal["sum", "mean"] = "sum"
-    # The part of the look-up's remappings that turns this feature's indices into rows, if any.
-    remapping: range = range(0)
 
 
 @dataclass(frozen=True)
@@ -69,18 +61,20 @@ class Descriptor(NamedTuple):
     remapping_size: int
 
 
-def describe(features: Sequence[Feature]) -> tuple[list[Descriptor], tuple[int, ...]]:
-    """The descriptors, and the variants that they refer to as the integers that an op can take."""
+def describe(
+    features: Iterable[tuple[Table, range]], mean: bool
+) -> tuple[list[Descriptor], tuple[int, ...]]:
+    """The descriptors, and the variants that they refer to as the integers that an op can take.
+
+    A feature is its table, and the part of the remappings that turns its indices into rows, if any.
+    """
     variants: dict[Variant, int] = {}
     descriptors = []
     first_column = 0
-    for feature in features:
-        table, layout = feature.table, feature.table.layout
-        variant = Variant(
-            codec=layout.codec,
-            aligned=row_formats.is_aligned(layout, table.address, table.stride),
-            mean=feature.pooling == "mean",
-        )
+    for table, remapping in features:
+        layout = table.layout
+        aligned = row_formats.is_aligned(layout, table.address, table.stride)
+        variant = Variant(layout.codec, aligned, mean)
         descriptors.append(
             Descriptor(
                 variant=variants.setdefault(variant, len(variants)),
@@ -91,8 +85,8 @@ def describe(features: Sequence[Feature]) -> tuple[list[Descriptor], tuple[int, 
                 codes_at=layout.codes_at,
                 scale_at=layout.scale_at,
                 first_column=first_column,
-                remapping_at=feature.remapping.start,
-                remapping_size=len(feature.remapping),
+                remapping_at=remapping.start,
+                remapping_size=len(remapping),
             )
         )
         first_column += layout.dim

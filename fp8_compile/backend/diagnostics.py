@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fp8_compile.backend.cache_key import devices_of
 from fp8_compile.compat import dynamo, inductor
-from fp8_compile.compat.modules import gathered_weights
+from fp8_compile.compat.modules import autograd_history, gathered_weights
 from fp8_compile.config import selection
 from fp8_compile.config.options import Options
 from fp8_compile.config.selection import bare
@@ -50,9 +50,8 @@ def warn_of_missed_linears(
     if names.holders or (not names.roots and devices_of([inputs[i] for i in names.weights])):
         _warn_once(caveats.idle_patterns(options, names), given)
     # Each of a call's later graphs finds the same linears again.
-    if new := [
-        name for name in dict.fromkeys(_eager_linears(inputs, options)) if name not in given
-    ]:
+    new = [name for name in dict.fromkeys(_eager_linears(inputs, options)) if name not in given]
+    if new:
         given.update(new)
         more = f" and {len(new) - NAMES_SHOWN} more" if len(new) > NAMES_SHOWN else ""
         warnings.warn(
@@ -106,13 +105,9 @@ def _eager_linears(inputs: Sequence[object], options: Options) -> list[str]:
 
 def _multiplied_eagerly(inputs: Sequence[object]) -> Iterator[Tensor]:
     """The matrices that an eager matmul has read since this compiled call began."""
-    seen, pending = _last_steps(dynamo.compiled_call_arguments()), list(_last_steps(inputs))
-    while pending:
-        if (step := pending.pop()) in seen:
-            continue
-        seen.add(step)
+    known = _last_steps(dynamo.compiled_call_arguments())
+    for step in autograd_history(_last_steps(inputs), known):
         earlier = [before for before, _ in step.next_functions]
-        pending += filter(None, earlier)
         for operand in earlier[-2:] if step.name() in _MATMULS else ():
             while operand and operand.name().startswith(VIEW_STEPS):
                 operand = operand.next_functions[0][0]

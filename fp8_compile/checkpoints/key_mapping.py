@@ -13,10 +13,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fp8_compile.checkpoints.carried_scales import Carried
 from fp8_compile.checkpoints.model_state import is_hugging_face
+from fp8_compile.checkpoints.reader import Saved
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 
 # The keys of a model that was saved inside DistributedDataParallel may all start with this.
@@ -46,11 +48,46 @@ class Conversion:
             for name, x in results.items()
         }
 
+    def results(self, saved: Mapping[str, Saved]) -> dict[str, "Converted"]:
+        """Its results by name, given a checkpoint's tensors. No values are read."""
+        inputs = {key: saved[key] for key in self.inputs}
+        try:
+            blanks = self.run(lambda key: torch.empty(inputs[key].shape, device="meta"))
+        except RuntimeError as error:
+            raise ValueError(
+                f"{next(iter(inputs.values()))} and the like do not add up to "
+                f"{self.first_result!r} ({error}). One is missing or has the wrong shape: "
+                "download or save the checkpoint again."
+            ) from None
+        return {name: Converted(self, inputs, name, tuple(x.shape)) for name, x in blanks.items()}
+
     @property
     def only_stacks(self) -> bool:
         """Whether it stacks the matrices of experts, and at most joins two such stacks by rows."""
         ops = [(type(op).__name__, getattr(op, "dim", None)) for op in self.converter.operations]
         return ops == [("MergeModulelist", 0), ("Concatenate", 1)][: len(ops)]
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A model's tensor that a conversion makes out of several in a checkpoint."""
+
+    conversion: Conversion
+    inputs: Mapping[str, Saved]
+    name: str
+    shape: tuple[int, ...]
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        cpu = torch.device("cpu")
+        results = self.conversion.run(lambda key: self.inputs[key].load(cpu, dtype))
+        return results[self.name].to(device)
+
+    @property
+    def first_input(self) -> Saved:
+        return next(iter(self.inputs.values()))
+
+    def __str__(self) -> str:
+        return f"{self.name!r}, as it is made from {self.first_input} and the like,"
 
 
 @dataclass

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from fp8_compile.backend.weight_cache import invalidate
 from fp8_compile.checkpoints.configs import read_configs
-from fp8_compile.checkpoints.converted import Converted, converted
 from fp8_compile.checkpoints.dtypes import dtypes_after_load
 from fp8_compile.checkpoints.files import Entry, Folder, first_few, folder_path
-from fp8_compile.checkpoints.key_mapping import keys_for, loading_steps, to_model
+from fp8_compile.checkpoints.key_mapping import Converted, keys_for, loading_steps, to_model
 from fp8_compile.checkpoints.meta_buffers import rebuild_buffers
 from fp8_compile.checkpoints.model_state import Held, declared_ties, held_tensors, without_wrappers
 from fp8_compile.checkpoints.reader import Reader, Saved, same
@@ -83,7 +82,7 @@ def _plan(
     inputs = reader.take_all({key: None for x in routes.conversions for key in x.inputs})
     sources: dict[str, Source] = {}
     for conversion in routes.conversions:
-        sources |= converted(conversion, inputs)
+        sources |= conversion.results(inputs)
     plain = reader.entries.keys() - inputs.keys()
     wanted = keys_for(model, slots, plain, routes.renamed)
     keys = {name: key for name, key in wanted.items() if key in plain and name not in sources}

@@ -147,6 +147,16 @@ def saved_tensor_hooks() -> object:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def autograd_history(steps: Iterable[Any], known: Iterable[Any] = ()) -> Iterator[Any]:
+    """These nodes of autograd's graph and those before them, without going past `known` ones."""
+    seen, pending = {None, *known}, list(steps)
+    while pending:
+        if (step := pending.pop()) not in seen:
+            seen.add(step)
+            yield step
+            pending += (before for before, _ in step.next_functions)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

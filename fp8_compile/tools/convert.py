@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from fp8_compile.checkpoints import atomic_write, key_mapping, saving, source_folder, streaming
-from fp8_compile.checkpoints.converted import converted
 from fp8_compile.checkpoints.files import CONFIG, DIFFUSERS_STEM, STEM, first_few, folder_path
 from fp8_compile.checkpoints.model_state import is_diffusers
 from fp8_compile.checkpoints.reader import Reader
@@ -106,7 +105,7 @@ class _Job:
         # The names of the tensors that each conversion gives, by the first of them.
         self.results: dict[str, list[str]] = {}
         for conversion in self.routes.conversions:
-            results = converted(conversion, self.entries)
+            results = conversion.results(self.entries)
             sources, self.results[conversion.first_result] = sources | results, list(results)
         self._check(sources, reader.path)
         for step in self.steps.values():

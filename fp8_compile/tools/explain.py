@@ -13,7 +13,12 @@ from fp8_compile.backend import weight_cache
 from fp8_compile.backend.capture import recording
 from fp8_compile.backend.entry import Backend, compile_graph
 from fp8_compile.compat import aot, dynamo
-from fp8_compile.compat.modules import drop_own_compile, tree_leaves, tree_map_only
+from fp8_compile.compat.modules import (
+    autograd_history,
+    drop_own_compile,
+    tree_leaves,
+    tree_map_only,
+)
 from fp8_compile.config.options import Options, parse_options
 from fp8_compile.model import regions
 from fp8_compile.ops.measure_error import with_figures
@@ -151,15 +156,8 @@ def _run_backward(outputs: Any, parameters: set[nn.Parameter], as_in_training: b
     if as_in_training:
         # A scalar is a loss. A gradient made up for the logits beside it would drown the real one.
         ends = [x for x in ends if x.dim() == 0] or ends
-    pending: list[Any] = [x.grad_fn for x in ends]
-    seen, leaves = set(pending), []
-    while pending:
-        function = pending.pop()
-        if isinstance(getattr(function, "variable", None), Tensor):
-            leaves.append(function.variable)
-        earlier = {before for before, _ in function.next_functions if before} - seen
-        seen |= earlier
-        pending += earlier
+    steps = list(autograd_history(x.grad_fn for x in ends))
+    leaves = [x.variable for x in steps if isinstance(getattr(x, "variable", None), Tensor)]
     # Accuracy is measured with random gradients, because FP8 holds ones without error.
     generator = torch.Generator().manual_seed(0)
     starts = [
@@ -168,7 +166,7 @@ def _run_backward(outputs: Any, parameters: set[nn.Parameter], as_in_training: b
         else torch.ones_like(x)
         for x in ends
     ]
-    if not any(function.name() == "CheckpointFunctionBackward" for function in seen):
+    if not any(step.name() == "CheckpointFunctionBackward" for step in steps):
         torch.autograd.grad(ends, leaves, starts, allow_unused=True)
         return
     # A reentrant checkpoint works only with a backward that writes `.grad`.

@@ -19,6 +19,7 @@ from torch import fx
 
 from fp8_compile.compat import aot
 from fp8_compile.passes import attention, embedding, experts, family, linear
+from fp8_compile.passes.common.causal_masks import drop_causal_masks
 from fp8_compile.passes.common.decompose import decompose
 from fp8_compile.passes.common.fuse_quantize import fuse_quantize
 from fp8_compile.passes.common.hoist_weights import hoist_weights
@@ -100,6 +101,7 @@ STEPS = (
     Step(Stage.DYNAMO, fuse_heads),
     Step(Stage.JOINT, user_passes),
     Step(Stage.JOINT, share_dequantizes),
+    Step(Stage.JOINT, drop_causal_masks),
     Step(Stage.JOINT, match),
     Step(Stage.JOINT, select),
     Step(Stage.JOINT, profitability),

@@ -12,6 +12,7 @@ from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes
 
 __all__ = ["HigherOrderOperator", "OpOverload", "detect_fake_mode", "statically_known_true"]
 EMBEDDING_BAGS = (
@@ -71,6 +72,19 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     given = dict(zip((x.name for x in schema), node.args, strict=False))
     return {x.name: x.default_value for x in schema} | given | node.kwargs
+
+
+def set_arguments(node: fx.Node, **changes: Any) -> None:
+    """Change some arguments of an op's node, by name."""
+    given = named_arguments(node) | changes
+    by_name = [x.name for x in schema_arguments(node.target) if x.kwarg_only]
+    node.kwargs = {name: given.pop(name) for name in by_name}
+    node.args = tuple(given.values())
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    """Have ops compute values in the block, though a graph is being compiled."""
+    return _disable_current_modes()
 
 
 def is_plain(x: torch.Tensor) -> bool:

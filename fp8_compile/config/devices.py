@@ -295,7 +295,12 @@ def torch_version() -> Version:
 def _architecture(device: torch.device) -> str:
     if device.type != "cuda":
         return device.type
-    properties = torch.cuda.get_device_properties(device)
+    return _gpu_architecture(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _gpu_architecture(index: int) -> str:
+    properties = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         return properties.gcnArchName.split(":")[0]
     exact, family = f"sm{properties.major}{properties.minor}", f"sm{properties.major}0"

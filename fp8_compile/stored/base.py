@@ -255,10 +255,6 @@ def bytes_of(tensor: Tensor) -> int:
 def _lazy_view(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A view op, whose results are the same data with another geometry."""
     stored = args[0]
-    # Each eager linear takes this view, so it is kept short.
-    if op is aten.t.default and stored.dim() == 2 and type(stored._parts()[0]) is Tensor:
-        with torch.inference_mode(stored.is_inference()):
-            return type(stored)(*stored._fields(), stored.dtype, geometry(stored, transposed=True))
 
     def wrap(view: Tensor) -> Tensor:
         return type(stored)(*stored._fields(), stored.dtype, geometry(view))

@@ -1,6 +1,10 @@
-"""Run a matmul by a quantized weight on its FP8 bytes, in a call that is not compiled."""
+"""Run a matmul by a quantized weight on its FP8 bytes, in a call that is not compiled.
 
-from collections.abc import Callable, Sequence
+Eager decoding is bound by the host. So all that sizes and types decide is worked out once for each
+kind of call.
+"""
+
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -10,30 +14,60 @@ from fp8_compile.config import devices, selection
 from fp8_compile.config.recipes import RECIPES, Recipe
 from fp8_compile.ops.library import launchers
 
-aten = torch.ops.aten
-
-MATMULS = (aten.mm.default, aten.addmm.default)
 # An open report adds a function here, which gets the input, the weight and the recipe of each call.
 watchers: list[Callable[[Tensor, Tensor, Recipe], None]] = []
 
+Plan = tuple[Recipe, Callable[..., Tensor]]
+_plans: dict[Hashable, Plan | None] = {}
+# Each length of a prompt adds a few.
+_MOST_PLANS = 4096
 
-def run(args: Sequence[Any]) -> Tensor | None:
-    """`args` end with a whole quantized weight, transposed. None where there is no kernel."""
-    *bias, x, weight = args
-    scheme, data = weight.scheme, weight.qdata
-    if type(x) is not Tensor or type(data) is not Tensor or not (x.numel() and data.numel()):
+
+def run(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
+    """x @ weight + bias, for any view of a quantized weight. None where there is no kernel."""
+    data, scale, device = weight.qdata, weight.scale, x.device
+    if type(x) is not Tensor or type(data) is not Tensor or data.device != device:
         return None
-    facts, format = devices.facts(x.device), scheme.format
+    facts = devices.facts(device)
+    # Schemes are shared and never freed, and hashing one is slow.
+    key = (
+        (device, facts.name, x.shape, x.dtype, x.layout),
+        (id(weight.scheme), weight.shape, weight.stride(), weight.storage_offset(), weight.dtype),
+        (weight.columns, data.shape, data.dtype, scale.shape),
+        bias is not None and (type(bias), bias.shape, bias.dtype, bias.device),
+    )
+    try:
+        plan = _plans[key]
+    except KeyError:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[key] = _plan(x, weight, bias, facts)
+    if plan is None:
+        return None
+    for watcher in watchers:
+        watcher(x, weight, plan[0])
+    return plan[1](x, data, scale, bias)
+
+
+def _plan(x: Tensor, weight: Any, bias: Tensor | None, facts: devices.Device) -> Plan | None:
+    scheme, data, format = weight.scheme, weight.qdata, weight.scheme.format
+    if not (weight.dim() == 2 and weight.is_transposed and weight._is_whole()):
+        return None
     has_kernel = facts.runs_triton and not (format.block and format.block[1] % 32)
     if not has_kernel or scheme.matrix_rows or not (facts.native or data.dtype == facts.e4m3):
         return None
+    if not (x.numel() and data.numel()) or x.layout != torch.strided:
+        return None
     # Torch raises the error for operands that do not go together.
-    if x.shape[1:] != weight.shape[:1] or x.dtype not in selection.DTYPES:
+    if (
+        x.shape[1:] != weight.shape[:1]
+        or x.dtype != weight.dtype
+        or x.dtype not in selection.DTYPES
+    ):
         return None
-    if any(y.dtype != weight.dtype or y.device != data.device for y in (x, *bias)):
-        return None
-    if any(
-        type(y) not in (Tensor, torch.nn.Parameter) or y.shape != weight.shape[1:] for y in bias
+    if bias is not None and (
+        type(bias) not in (Tensor, torch.nn.Parameter)
+        or (bias.shape, bias.dtype, bias.device) != (weight.shape[1:], x.dtype, x.device)
     ):
         return None
     # With few tokens the host is the limit, so the input stays as it is, which spares a launch.
@@ -43,6 +77,5 @@ def run(args: Sequence[Any]) -> Tensor | None:
         or not scheme.has_recipes_block
         or bool(selection.lacks(facts, scheme.recipe))
     )
-    for watcher in watchers:
-        watcher(x, weight, RECIPES["weight_only"] if is_weight_only else scheme.recipe)
-    return launchers.linear(x, data, weight.scale, *(bias or [None]), format, is_weight_only)
+    launch = launchers.plan_linear(x, data, weight.scale, bias, format, is_weight_only)
+    return RECIPES["weight_only"] if is_weight_only else scheme.recipe, launch

@@ -1,6 +1,6 @@
 """`QuantizedWeight`: a weight that is stored as FP8 data and scales, and acts as a float tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -167,10 +167,16 @@ class QuantizedWeight(StoredTensor):
         return unpickle, state | {"version": _PICKLE_VERSION}
 
     @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # The ops of an eager linear come first, since the host's time limits decoding.
+        shortcut = _OF_LINEARS.get(id(op))
+        result = shortcut(*args) if shortcut and not kwargs else None
+        return super().__torch_dispatch__(op, types, args, kwargs) if result is None else result
+
+    @classmethod
     def _dispatch(cls, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op in eager_linear.MATMULS and not kwargs and isinstance(weight := args[-1], cls):
-            is_linear = weight.dim() == 2 and weight.is_transposed and weight._is_whole()
-            return eager_linear.run(args) if is_linear else None
         table = args[0] if op is aten.embedding.default else None
         if isinstance(table, cls) and table._is_whole() and table.stride() == (table.columns, 1):
             return _look_up(table, args[1])
@@ -179,6 +185,44 @@ class QuantizedWeight(StoredTensor):
         if is_stack and _is_eager_stack(args[0]) and args[1][0].dtype in (torch.int32, torch.int64):
             return _pick(args[0], args[1][0])
         return None
+
+
+def _transposed(weight: Any) -> Any:
+    """`weight.t()` for a matrix that is not being traced, and None for anything else."""
+    if type(weight) is not QuantizedWeight or type(weight.qdata) is not Tensor or weight.dim() != 2:
+        return None
+    if weight.is_inference() != torch.is_inference_mode_enabled():
+        with torch.inference_mode(weight.is_inference()):
+            return _transposed(weight)
+    (rows, columns), (down, across) = weight.shape, weight.stride()
+    place = (columns, rows), (across, down), weight.storage_offset()
+    view: Any = make_wrapper_subclass(
+        QuantizedWeight, *place, dtype=weight.dtype, device=weight.device
+    )
+    view.qdata, view.scale, view.input_scale = weight.qdata, weight.scale, weight.input_scale
+    view.scheme, view.columns, view._context = weight.scheme, weight.columns, weight._context
+    return view
+
+
+def _mm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    return eager_linear.run(x, weight, bias) if isinstance(weight, QuantizedWeight) else None
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """Under `inference_mode`, a linear comes whole."""
+    if type(x) is not Tensor or x.is_nested or x.layout != torch.strided or x.dim() < 2:
+        return None
+    out = _mm(x.flatten(0, -2), _transposed(weight), bias)
+    return None if out is None else out.view(*x.shape[:-1], -1)
+
+
+# By `id`, since an op's hash is computed in Python.
+_OF_LINEARS: dict[int, Callable[..., Tensor | None]] = {
+    id(aten.t.default): _transposed,
+    id(aten.mm.default): _mm,
+    id(aten.addmm.default): lambda bias, x, weight: _mm(x, weight, bias),
+    id(aten.linear.default): _linear,
+}
 
 
 def stack_of(

@@ -10,4 +10,4 @@ LOWERINGS = {
     linear_ops.serving_mm: Lowering(small_batch.serving_mm, needs_fp8=False),
 }
 
-launchers.linear = eager.linear
+launchers.plan_linear = eager.plan_linear

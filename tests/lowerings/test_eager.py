@@ -1,6 +1,8 @@
 """A quantized linear in a call that is not compiled."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -48,6 +50,23 @@ def test_no_dequantized_weight_is_written_and_gradients_pass(kernel_device):
     (plain, model), x = quantized(kernel_device), randn(5, 200, device=kernel_device)
     assert not profiled(lambda: model(x))["fp8::dequantize_weight"]
     assert sqnr(results(plain, x)["input"], results(model, x)["input"]) > ONE_OPERAND_DB - 1.5
+
+
+@ONE_CARD
+@pytest.mark.parametrize("tokens", [3, 300])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_calls_of_one_kind_share_a_plan_and_nothing_else(tokens, mode, kernel_device):
+    parts = []
+    for offset in (0, 1, 8):
+        plain, model = quantized(kernel_device)
+        x = randn(tokens, 208, device=kernel_device).detach()[:, offset : offset + 200]
+        with mode():
+            got = model(x[None])
+            assert got.shape == (1, tokens, 48) and sqnr(plain(x), got[0]) > E4M3_DB - 1.5
+        parts += map(weakref.ref, (model[0].weight.qdata, model[0].bias, x, got))
+        del model, x, got
+    gc.collect()
+    assert not any(part() is not None for part in parts)
 
 
 @ONE_CARD

@@ -34,7 +34,7 @@ from fp8_compile.config import devices
 from fp8_compile.config.weight_format import PLAIN_FP8, Format
 from fp8_compile.lowerings.attention import launcher
 from fp8_compile.lowerings.head import softmax
-from fp8_compile.lowerings.matmul import blockwise, small_batch
+from fp8_compile.lowerings.matmul import blockwise, eager, small_batch
 from fp8_compile.ops import linear_reference as reference
 
 TARGETS = {
@@ -196,8 +196,21 @@ def compile_launch(card, function, *args, **kwargs):
         return _RUN(function, *args, grid=None, warmup=True, **kwargs)
 
 
+class _Compiled:
+    """What `warmup` gives. It runs on the card that is simulated when it is launched."""
+
+    def __init__(self, function, options):
+        self.function, self.options = function, options
+
+    def __getitem__(self, grid):
+        assert len(grid) == 3
+        return functools.partial(self.function[grid], **self.options)
+
+
 def _launch_directly(gpu, function, *args, grid, warmup, **kwargs):
     options = {key: kwargs.pop(key) for key in list(kwargs) if key not in function.arg_names}
+    if warmup:
+        return _Compiled(function, options)
     values = dict(zip(function.arg_names, args, strict=False)) | kwargs
     gpu.launches.append(DirectLaunch(gpu, function, values, options))
     if gpu.run:
@@ -454,7 +467,7 @@ def simulate(name, run=True):
             ),
             *(
                 (caller, "call_vendor_scaled_mm", functools.partial(_vendor_scaled_mm, gpu))
-                for caller in (blockwise, small_batch, softmax)
+                for caller in (blockwise, eager, small_batch, softmax)
             ),
             (blockwise, "_launch_on_hopper", hopper),
             *[(launcher, "_launch_on_hopper", launcher._launch_anywhere)] * run,

@@ -189,7 +189,8 @@ def eager_linears(device: torch.device) -> Iterator[Outcome]:
     for format in (ROWS, BLOCKS):
         right, left = quantized(weight, format), quantized(x, format.by_single_rows())
         expected = partial(linear_ops.scaled_mm, *left, *right, None, BF16, None, format.text)
-        yield Outcome(launchers.linear(x, *right, None, format, False), expected, SUMS)
+        linear = launchers.plan_linear(x, *right, None, format, False)
+        yield Outcome(linear(x, *right, None), expected, SUMS)
 
 
 def matmuls(device: torch.device) -> Iterator[Outcome]:

@@ -117,10 +117,12 @@ def test_trainer_trains_adapters_and_a_dequantized_model(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["cpu", "disk", "map"])
-@pytest.mark.parametrize("name", ["gpt2", "mixtral"])
-def test_accelerates_offloading(tmp_path, name, way, device):
+@pytest.mark.parametrize(
+    ("name", "head"), [("gpt2", "plain"), ("gpt2", True), ("mixtral", "plain")]
+)
+def test_accelerates_offloading(tmp_path, name, head, way, device):
     model, inputs = tiny(name)
-    quantize_(model, {"quantize_head": "plain", "embedding": {"*.wpe": "int8"}})
+    quantize_(model, {"quantize_head": head, "embedding": {"*.wpe": "int8"}})
     inputs["input_ids"] = inputs["input_ids"].to(device)
     expected, count = output(copy.deepcopy(model).to(device), inputs), len(stored(model))
     if way == "cpu":

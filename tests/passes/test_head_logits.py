@@ -196,6 +196,17 @@ def test_a_checkpoint_has_the_float_head_and_loading_makes_the_copy(name, tmp_pa
     assert not reasons(report) and "lm_head" in [op.fqn for op in report.ops]
 
 
+def test_the_norms_train_through_a_tied_head_as_through_a_float_one(no_codegen):
+    model, inputs = tiny("gpt2", torch.float32)
+    plain, ids = copy.deepcopy(model), inputs["input_ids"]
+    quantize_(model, {**WITH_COPY, "include": "lm_head"})
+    with fp8_compile.capture() as report:
+        fp8(model)(ids, labels=ids).loss.backward()
+    plain(ids, labels=ids).loss.backward()
+    torch.testing.assert_close(*(x.transformer.h[0].ln_1.weight.grad for x in (model, plain)))
+    assert "not fused" in reasons(report)["lm_head"]
+
+
 def test_a_tied_table_stays_float():
     model, _ = tiny("gpt2")
     with pytest.warns(UserWarning, match="wte stays in high precision.*'plain'"):

@@ -76,6 +76,7 @@ class Compiler:
         self.name = _digest((options, sorted(options.inductor.items())))
         self.warned: set[str] = set()
         self._prepared: weakref.WeakKeyDictionary[Region, _Prepared] = weakref.WeakKeyDictionary()
+        self._steps: weakref.WeakKeyDictionary[Region, Any] = weakref.WeakKeyDictionary()
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
         # A CUDA graph reuses the memory of its results, so one that other code calls in a loop
         # would overwrite what that code still needs.
@@ -121,8 +122,11 @@ class Compiler:
         theirs = parse_options(config["options"], config["mode"]).inductor
         options = replace(self.options, inductor={**theirs, **self.options.inductor})
         arguments = {name: config[name] for name in ("fullgraph", "dynamic")}
-        self._set_keys(model)
-        return self._compile(_starter(model, self, _call), options, **arguments)
+        # Walking the whole model in each call of `generate` would delay its first token.
+        if (region := vars(model)[regions.ATTRIBUTE]) not in self._steps:
+            self._set_keys(model)
+            self._steps[region] = _starter(model, self, _call)
+        return self._compile(self._steps[region], options, **arguments)
 
     def function(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if function not in self._compiled:
@@ -144,6 +148,7 @@ class Compiler:
         self._set_keys(module)
         if vars(module)[regions.ATTRIBUTE].key != before:
             self._prepared.clear()
+            self._steps.clear()
 
     def _set_keys(self, root: nn.Module) -> None:
         """Give each region in `root` a key that says what the options make of its modules."""

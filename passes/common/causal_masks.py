@@ -18,6 +18,8 @@ from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.nodes import value
 
 _MASKS = ("attn_bias", "attn_mask")
+# For cuDNN, torch turns a boolean mask into this, whatever the dtype.
+_HIDDEN = torch.finfo(torch.float16).min
 
 
 def drop_causal_masks(graph: fx.Graph, context: Context) -> int:
@@ -45,7 +47,7 @@ def _is_always_causal(mask: fx.Node, length: int) -> bool:
             added = _run(steps)
             added = added[tuple(slice(None if stride else 1) for stride in added.stride())]
             is_seen = added.new_ones(length, length, dtype=torch.bool).tril_()
-            is_hidden = added <= torch.finfo(added.dtype).min
+            is_hidden = added <= _HIDDEN
             return bool(torch.where(is_seen, added == 0, is_hidden).all())
     except torch.OutOfMemoryError:  # Inductor would not write each step to memory, as we do.
         return False

@@ -34,6 +34,7 @@ LOWEST = torch.finfo(torch.bfloat16).min
 CAUSAL = {
     "boolean": lambda q, k, _: k <= q,
     "lowest": lambda q, k, _: added(k <= q, LOWEST),
+    "as for cuDNN": lambda q, k, _: added(k <= q, -65504.0),
     "for each head": lambda q, k, _: (k <= q).expand(2, 2, -1, -1),
     "a window that holds all": lambda q, k, _: (k <= q) & (q - k < len(q)),
 }

@@ -34,6 +34,8 @@ _PRECISE = 0.94
 _HEAD_INPUT_BYTES, _HEAD_HOST = 40, 2000
 # Quantizing keys and values takes so many launches, and so many bytes for each element of a key.
 _ATTENTION_LAUNCHES, _ATTENTION_BYTES = 14, 12
+# Loading and quantizing a tile of queries, and storing its result, take as long as so many keys.
+_ATTENTION_START = 512
 # The matmuls that read each tensor, and on which side.
 _READERS = {
     "input": (("output", "left"), ("grad_weight", "right")),
@@ -182,10 +184,11 @@ def attention_speedup(
     """The gain from FP8 attention. Both shapes are `[batch, heads, tokens, width]`."""
     (*heads, n_queries, width), n_keys, rates = query, key[2], facts.rates
     side = facts.attention_tile.rows
-    scores = math.prod(heads) * math.ceil(n_queries / side) * side
-    scores *= math.ceil((min(n_queries, n_keys) / 2 if is_causal else n_keys) / side) * side
-    before = 2 * scores * width / rates.attention
+    rows = math.prod(heads) * math.ceil(n_queries / side) * side
+    columns = math.ceil((min(n_queries, n_keys) / 2 if is_causal else n_keys) / side) * side
+    before = 2 * rows * columns * width / rates.attention
     # The exponentials take as long for a narrow head as for the widest.
+    scores = rows * (columns + _ATTENTION_START)
     after = 2 * scores * (width + 2 * max(WIDTHS)) / 3 / rates.fp8_attention
     before *= (width + max(WIDTHS) / 4) / (1.25 * width)
     extra = _launches(_ATTENTION_LAUNCHES, facts, _ATTENTION_BYTES * math.prod(key))

@@ -76,6 +76,7 @@ def fp8_attention(
     UNIT: tl.constexpr,
     REACH: tl.constexpr,
     ROWS: tl.constexpr,
+    ALONG_WIDTH: tl.constexpr,
     TRUNCATES: tl.constexpr,
 ):
     FP8: tl.constexpr = key_ptr.dtype.element_ty
@@ -99,7 +100,8 @@ def fp8_attention(
     for tile in range(some):
         columns = tile * KEYS + tl.arange(0, KEYS)
         keys = tl.load(key_ptr + (shared * length + columns[:, None]) * WIDTH + features)
-        along = tl.load(along_ptr + own * length + columns)
+        parts = along_ptr + (own * length + columns) * ALONG_WIDTH
+        along = tl.load(parts).to(tl.float32) + tl.load(parts + 1).to(tl.float32)
         scores = (tl.dot(data, keys.T) + share[:, None] * along[None, :]) * scale[:, None]
         if bias_ptr is not None:
             scores += tl.load(bias_ptr + sample * length + columns)[None, :]

@@ -64,6 +64,7 @@ def _launch_anywhere(
         *tensors,
         **arguments,
         ROWS=tile.rows,
+        ALONG_WIDTH=reference.ALONG_WIDTH,
         TRUNCATES=facts.truncates,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -75,9 +76,10 @@ def _launch_on_hopper(
 ) -> None:
     query, direction, key, key_scale, along, value, *rest = tensors
     sm90, keys, width = kernels("attention.attention_sm90_kernels"), reference.KEYS, query.size(3)
-    sm90.fp8_hopper_attention[_programs(query, 2 * sm90.WAVE.value)](
+    sm90.fp8_hopper_attention[_programs(query, sm90.GROUPS.value * sm90.WAVE.value)](
         *(query, direction, tiles_of(key.flatten(0, 2), keys, width), key_scale),
-        *(tiles_of(along.view(-1), keys), tiles_of(value.flatten(0, 2), width, keys), *rest),
+        tiles_of(along.flatten(0, 2), keys, reference.ALONG_WIDTH),
+        *(tiles_of(value.flatten(0, 2), width, keys), *rest),
         **arguments,
         STAGES=_HOPPER_STAGES,
         num_warps=4,

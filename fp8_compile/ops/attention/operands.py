@@ -6,7 +6,7 @@ FP8 would round with them. So each is taken out, in a way that leaves the result
 
     keys       less their centre, which moves all of a query's scores alike
     values     less their centre, which is added to the result
-    queries    less their part along one direction, whose product with each key is taken in float32
+    queries    less their part along one direction, whose product with each key is not quantized
 """
 
 import math
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fp8_compile.config import devices
 from fp8_compile.ops.attention import reference
-from fp8_compile.ops.attention.reference import KEYS, LOG2_E, LOWEST, in_column_order
+from fp8_compile.ops.attention.reference import KEYS, LOG2_E, LOWEST, in_column_order, in_two_parts
 from fp8_compile.ops.library import define_from
 
 SCHEMA = (
@@ -92,7 +92,7 @@ def operands(
         direction[:, :, 0],
         in_column_order(cast(key, key_scale), 2).to(dtype),
         key_scale[:, :, 0, 0] * (scale * LOG2_E),
-        in_column_order(F.pad(along.flatten(1, 2), (0, padding)), 2),
+        in_two_parts(in_column_order(F.pad(along.flatten(1, 2), (0, padding)), 2)),
         cast(value, value_scale).mT.contiguous().to(dtype),
         value_scale[:, :, 0],
         value_centre[:, :, 0],

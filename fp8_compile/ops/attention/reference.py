@@ -25,6 +25,8 @@ LOG2_E = math.log2(math.e)
 LOWEST = -1e30
 # A tile is quantized against no less than the largest score so far, less this.
 REACH = 40
+# The least K of a bfloat16 matmul on the tensor cores.
+ALONG_WIDTH = 16
 
 
 def in_column_order(x: Tensor, dim: int) -> Tensor:
@@ -33,6 +35,14 @@ def in_column_order(x: Tensor, dim: int) -> Tensor:
     On NVIDIA's cards, each thread then holds the very weights that it multiplies by the values.
     """
     return x.unflatten(dim, (-1, 4, 2, 2)).transpose(dim + 1, dim + 2).flatten(dim, dim + 3)
+
+
+def in_two_parts(x: Tensor) -> Tensor:
+    """Each float32 as two bfloat16s that add up to it. They are repeated along a new dimension."""
+    # Inductor would skip a cast to bfloat16 and back.
+    high = (x.view(torch.int32) & -0x10000).view(torch.float32)[..., None]
+    is_high = torch.arange(ALONG_WIDTH, device=x.device) % 2 == 0
+    return torch.where(is_high, high, x[..., None] - high).bfloat16()
 
 
 def empty_result(query: Tensor, order: Sequence[int]) -> Tensor:
@@ -58,13 +68,14 @@ def attention(
     """`query` is in high precision, and is quantized here, a token at a time.
 
     `key` is `[batch, heads, keys, width]` and `value` its transpose, padded to whole tiles. `along`
-    has the unquantized product of each key with each query head's `direction`. The keys of `key`,
-    `along` and `bias` are `in_column_order`. A query with no key to attend to gives zeros.
+    has the unquantized product of each key with each query head's `direction`, `in_two_parts`. The
+    keys of `key`, `along` and `bias` are `in_column_order`. A query with no key gives zeros.
     """
     result, dtype, length = empty_result(query, order), key.dtype, key.size(2)
     positions = in_column_order(torch.arange(length, device=query.device), 0)
     group, step = query.size(1) // key.size(1), max(KEYS, PIECE_ELEMENTS // length)
     queries = torch.arange(query.size(2), device=query.device)[:, None]
+    along = along[..., :2].float().sum(3)
     heads = ((sample, head) for sample in range(len(query)) for head in range(query.size(1)))
     with torch.autocast(query.device.type, enabled=False):
         for sample, head in heads:

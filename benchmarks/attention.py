@@ -1,4 +1,4 @@
-"""Attention alone, quantizing included: each bf16 kernel of torch, and `attention=True`.
+"""Attention alone, quantizing included: each bf16 kernel of torch, SageAttention, and `attention=True`.
 
 python -m benchmarks.attention [--tokens ...] [--heads N] [--width N] [--json FILE]
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fp8_compile  # noqa: F401  (registers the backend in a checkout that is not installed)
-from benchmarks import command, measure
+from benchmarks import command, contenders, measure
 
 KERNELS = {"bf16 cuDNN": SDPBackend.CUDNN_ATTENTION, "bf16 flash": SDPBackend.FLASH_ATTENTION}
 
@@ -35,6 +35,9 @@ def compare(shape: tuple[int, ...], is_causal: bool, profile: bool) -> dict[str,
     given = query, key, value + 0.5, is_causal
     peers = {name: partial(with_kernel, kernel, *given) for name, kernel in KERNELS.items()}
     steps: dict[str, Any] = {name: x for name, x in peers.items() if command.peer_runs(name, x)}
+    baselines = list(steps)
+    if contenders.sage_runs():
+        steps[contenders.SAGE] = partial(contenders.sage_attention, *given)
     options: Any = {"attention": True, "force": True}
     steps["fp8"] = partial(torch.compile(attend, backend="fp8", options=options), *given)
     exact = attend(*(x[:, :1].float() for x in given[:3]), is_causal=is_causal)  # type: ignore[misc]
@@ -42,7 +45,7 @@ def compare(shape: tuple[int, ...], is_causal: bool, profile: bool) -> dict[str,
     ms = measure.interleaved_ms(steps, rounds=3, calls=3)
     if profile:
         print(measure.kernel_profile(steps["fp8"], calls=1))
-    speedup = min(time for name, time in ms.items() if name != "fp8") / ms["fp8"]
+    speedup = min(ms[name] for name in baselines) / ms["fp8"]
     times = "".join(f"  {name} {time:.2f} ms" for name, time in ms.items())
     kind = "causal" if is_causal else "full"
     print(f"{shape[0]:6} tokens, {kind:6}{times}  {speedup:.2f}x  {decibels:.1f} dB", flush=True)

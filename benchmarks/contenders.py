@@ -1,15 +1,19 @@
 """The ways to serve a model that the benchmarks compare."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 import fp8_compile
 from benchmarks import command
 
 BASELINE = "bf16 Inductor"
+SAGE = "SageAttention"
 RECIPES = ("rowwise", "tensorwise", "weight_only")
 # "fp8" is the one-line call, "cached" adds cache_weights=True, and "quantize_" converts first.
 WAYS = ("torchao", "fp8", "cached", "quantize_")
@@ -47,6 +51,43 @@ def trains_with_torchao(recipe: str, device: str = "cuda") -> bool:
         model(x).backward(x.detach())
 
     return command.HAS_TORCHAO and command.peer_runs(f"torchao {recipe}", trial)
+
+
+@torch.library.custom_op("benchmarks::sage_attention", mutates_args=())
+def sage_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> Tensor:
+    from sageattention import sageattn
+
+    # Its own smoothing would write to the keys.
+    key = key - key.mean(2, keepdim=True)
+    return sageattn(query, key, value, is_causal=is_causal, smooth_k=False)
+
+
+sage_attention.register_fake(lambda query, *_: query.new_empty(query.shape))
+
+
+def sage_runs(device: str = "cuda") -> bool:
+    x = torch.ones(1, 1, 128, 128, device=device, dtype=torch.bfloat16)
+    return command.peer_runs(SAGE, partial(sage_attention, x, x, x, False))
+
+
+class WithSageAttention(nn.Module):
+    """A model whose attention is SageAttention's. It must have no mask and the usual scale."""
+
+    class _Mode(TorchFunctionMode):
+        def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None):
+            if function is not F.scaled_dot_product_attention:
+                return function(*args, **(kwargs or {}))
+            given = dict(zip(("query", "key", "value"), args, strict=False)) | (kwargs or {})
+            tensors = given["query"], given["key"], given["value"]
+            return sage_attention(*tensors, given.get("is_causal", False))
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, **inputs: Any) -> Any:
+        with self._Mode():
+            return self.model(**inputs)
 
 
 def prepare(

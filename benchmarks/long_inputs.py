@@ -13,7 +13,7 @@ from torch import nn
 
 import fp8_compile
 from benchmarks import command, contenders, measure
-from benchmarks.contenders import BASELINE
+from benchmarks.contenders import BASELINE, SAGE
 from benchmarks.models import SIZES, blocks
 
 Job = tuple[nn.Module, dict[str, Any]]
@@ -68,6 +68,8 @@ def compare(name: str, profile: bool) -> list[dict[str, Any]]:
     if command.HAS_TORCHAO and contenders.runs(PEER):
         contenders.prepare(PEER, converted := copy.deepcopy(model), least_side=512)
         compiled[PEER] = compile(converted)
+        if contenders.sage_runs():
+            compiled[f"torchao, {SAGE}"] = compile(contenders.WithSageAttention(converted))
     fp8_compile.quantize_(quantized := copy.deepcopy(model))
     for who, attention in (("fp8", False), ("fp8 with attention", True)):
         compiled[who] = compile(quantized, backend="fp8", options={"attention": attention})
@@ -78,7 +80,7 @@ def compare(name: str, profile: bool) -> list[dict[str, Any]]:
         if profile:
             print(f"\n{name}, {who}\n{measure.kernel_profile(step, calls=1)}")
         speedup, db = ms[BASELINE] / ms[who], measure.sqnr(outputs[BASELINE], outputs[who])
-        print(f"{name:8}{who:20}{ms[who]:8.2f} ms{speedup:7.2f}x{db:7.1f} dB", flush=True)
+        print(f"{name:8}{who:24}{ms[who]:8.2f} ms{speedup:7.2f}x{db:7.1f} dB", flush=True)
         results.append({"model": name, "contender": who, "ms": ms[who], "speedup": speedup})
     return results
 

@@ -1,4 +1,4 @@
-"""Attention alone, quantizing included: each bf16 kernel of torch, SageAttention, and `attention=True`.
+"""Attention alone, quantizing included: torch's bf16 kernels, SageAttention and ours.
 
 python -m benchmarks.attention [--tokens ...] [--heads N] [--width N] [--json FILE]
 """

@@ -35,6 +35,7 @@ from fp8_compile.passes.graph.weight_views import cacheable_inputs
 from fp8_compile.passes.head import fuse_heads
 from fp8_compile.passes.linear import head
 from fp8_compile.passes.linear.merge_backward import merge_backward
+from fp8_compile.passes.linear.merge_projections import merge_projections
 from fp8_compile.passes.linear.small_batch import small_batch
 
 # A node belongs to the first of these that claims it.
@@ -113,6 +114,7 @@ STEPS = (
     Step(Stage.JOINT, reuse_stored_bytes),
     Step(Stage.JOINT, drop_idle_precision_casts),
     Step(Stage.PARTITIONED, hoist_weights),
+    Step(Stage.PARTITIONED, merge_projections),
     Step(Stage.PARTITIONED, merge_bags),
     Step(Stage.PARTITIONED, record_graph),
     Step(Stage.PARTITIONED, realize_residuals),

@@ -22,6 +22,7 @@ from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.model import freezing, tied_tables
 from fp8_compile.model.graph_inputs import mark_if_stored
 from fp8_compile.model.parameters import Slot
+from fp8_compile.model.projections import lay_out_projections
 from fp8_compile.stored.base import FLOATS, StoredTensor
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 
@@ -69,6 +70,7 @@ def load_checkpoint(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             held.put(values.to(fallback if held.get().is_meta else held.get().device))
         apply_configs()
     mark_if_stored(model)
+    lay_out_projections(model)
     invalidate(model)
 
 

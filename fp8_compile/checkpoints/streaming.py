@@ -17,6 +17,7 @@ from fp8_compile.config.options import Options
 from fp8_compile.model import freezing, quantize, tied_tables
 from fp8_compile.model.graph_inputs import mark_if_stored
 from fp8_compile.model.parameters import slots_by_parameter
+from fp8_compile.model.projections import lay_out_projections
 from fp8_compile.model.quantize import Step
 from fp8_compile.stored.base import StoredTensor
 
@@ -89,6 +90,7 @@ class Load(ExitStack):
                 freezing.remember(slots)
                 slots[0].get().requires_grad_(False)
         mark_if_stored(model)
+        lay_out_projections(model)
         if self._options is not None:
             # This quantizes what the checkpoint lacked. Offloaded weights are quantized already.
             in_memory = [slots for slots in parameters if not slots[0].get().is_meta]

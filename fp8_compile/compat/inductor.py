@@ -79,7 +79,7 @@ def generate_code(graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -
     """Compile one partitioned graph with Inductor."""
     # Torch 2.14 passes our decompositions here. It cannot hash them, and would cache nothing.
     kwargs.pop("get_decomp_fn", None)
-    with patches.patch_wrapper_codegen():
+    with patches.patch_codegen():
         return compile_fx_inner(graph, inputs, **kwargs)
 
 
@@ -92,13 +92,24 @@ def write_out(node: fx.Node) -> None:
     node.meta["inductor_realize_to_strides"] = True
 
 
+def never_written(x: TensorBox) -> TensorBox:
+    """Keep Inductor from using an op's result for anything else once it has been read."""
+    V.graph.never_reuse_buffers.add(x.get_name())
+    return x
+
+
 def current_node() -> fx.Node:
     return V.graph.current_node
 
 
 def graph_state() -> dict[str, Any]:
     """A dict that all the lowerings of one graph share."""
-    return vars(V.graph).setdefault("_fp8_compile_state", {})
+    return patches.graph_state()
+
+
+def overlap_launches() -> None:
+    """Have each Triton kernel of this graph launched while the one before it still runs."""
+    graph_state()[patches.OVERLAPS] = True
 
 
 def known(claim: Any) -> bool:

@@ -8,6 +8,7 @@ import copy
 import functools
 import importlib.abc
 import importlib.util
+import inspect
 import re
 import sys
 import threading
@@ -35,9 +36,12 @@ from torch._dynamo.variables.misc import LoggingLoggerVariable
 from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchSubclassWrapper
 from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
 from torch._higher_order_ops import triton_kernel_wrap
+from torch._inductor import config as inductor_config
+from torch._inductor.choices import InductorChoices
 from torch._inductor.codegen.wrapper import AllocateLine, PythonWrapperCodegen
 from torch._inductor.dependencies import Dep, ReadWrites, StarDep
 from torch._inductor.ir import TensorBox
+from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.weak import WeakIdKeyDictionary
@@ -48,7 +52,7 @@ from fp8_compile.compat.modules import modules_on_stack, saved_tensor_hooks
 
 @contextmanager
 def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
-    original = getattr(owner, name)
+    original = inspect.getattr_static(owner, name)
     setattr(owner, name, replacement)
     try:
         yield
@@ -265,14 +269,43 @@ def _is_only_inner_tensors(meta: Any, kind: type[Tensor]) -> bool:
 
 
 @contextmanager
-def patch_wrapper_codegen() -> Iterator[None]:
-    """Apply the next three patches to the Python code that Inductor writes around its kernels."""
+def patch_codegen() -> Iterator[None]:
+    """Apply the next patches to Inductor's kernels, and to the code that it writes around them."""
     with (
+        _replaced(InductorChoices, "should_use_persistent_reduction", staticmethod(_holds_rows)),
         _replaced(AllocateLine, "should_reuse_buffer", _reuses_unless_large_copy),
         _replaced(PythonWrapperCodegen, "define_kernel", _define_for_static_launch),
         _replaced(PythonWrapperCodegen, "generate_kernel_call", _call_with_allocator),
     ):
         yield
+
+
+_is_persistent = InductorChoices.should_use_persistent_reduction
+_LONGEST_HELD_ROW = 8192
+_FEW_ROWS = 128
+
+
+def _holds_rows(features: Any, cooperative_reduction: bool) -> bool:
+    """Have a kernel that quantizes by rows keep each row in its registers.
+
+    From 1025 columns on, Inductor would load the row and work it out again for each reduction. A
+    norm that quantizes would do that three times.
+    """
+    if _is_persistent(features, cooperative_reduction):
+        return True
+    known = V.graph.sizevars.statically_known_leq
+    longest = _LONGEST_HELD_ROW * (2 if known(features.numel, _FEW_ROWS) else 1)
+    results = (x for node in features.scheduler_nodes() for x in node.get_outputs())
+    return (
+        inductor_config.triton.persistent_reductions
+        and features.get_reduction_hint() is ReductionHint.INNER
+        and known(features.reduction_numel, longest)
+        and any(_is_fp8(x.node.get_dtype()) for x in results)
+    )
+
+
+def _is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
 
 
 _should_reuse_buffer = AllocateLine.should_reuse_buffer
@@ -285,8 +318,7 @@ def _reuses_unless_large_copy(allocation: Any, freed: Any, size: int) -> bool:
     Inductor would hold it even through attention's backward, whose memory it does not see, and so
     raise the peak. Reuse saves the host one allocation, which matters only for a small buffer.
     """
-    dtype = allocation.node.get_dtype()
-    is_large_copy = dtype.is_floating_point and dtype.itemsize == 1 and size >= _LARGE_COPY_BYTES
+    is_large_copy = _is_fp8(allocation.node.get_dtype()) and size >= _LARGE_COPY_BYTES
     return not is_large_copy and _should_reuse_buffer(allocation, freed, size)
 
 
@@ -310,13 +342,40 @@ def _define_for_static_launch(wrapper: Any, name: str, body: str, *args: Any, **
         body = _AS_USER_KERNEL.sub(
             lambda x: f"fixed_config({x[1]}config={x[2] or {}},{x[3]}", body, count=1
         )
+    if OVERLAPS in graph_state():
+        body = _overlapping(name, body)
     if "make_tensor_descriptor" in body:
         _kernels_with_descriptors().add(name)
     return _define_kernel(wrapper, name, body, *args, **kwargs)
 
 
+OVERLAPS = "overlaps launches"
+_SIGNATURE = re.compile(r"^\)\n@triton\.jit\ndef \w+\([^()#]*\):\n(?= {4}\S)", re.MULTILINE)
+_FIRST_LINES = "    tl.extra.cuda.gdc_launch_dependents()\n    tl.extra.cuda.gdc_wait()\n"
+
+
+def _overlapping(name: str, body: str) -> str:
+    """Have a kernel launched while the one before it still runs, and first wait for that one.
+
+    This is CUDA's programmatic dependent launch. Inductor's own `enable_pdl` leaves out the
+    hand-written kernels. It also lets a kernel touch memory before it waits, which is unsafe once
+    three are in flight. Any kernel that is not changed here starts after the one before it ends.
+    """
+    if not _SIGNATURE.search(body) or "'launch_cooperative_grid': True" in body:
+        return body
+    # The matmul has chosen its own places for both lines.
+    if not name.startswith("fp8_few_token_mm"):
+        body = _SIGNATURE.sub(lambda x: x[0] + _FIRST_LINES, body, count=1)
+    body = body.replace(", 'launch_pdl': False", "")
+    return body.replace("triton_meta={", "triton_meta={'launch_pdl': True, ", 1)
+
+
+def graph_state() -> dict[str, Any]:
+    return vars(V.graph).setdefault("_fp8_compile_state", {})
+
+
 def _kernels_with_descriptors() -> set[str]:
-    return vars(V.graph).setdefault("_fp8_compile_descriptor_kernels", set())
+    return graph_state().setdefault("kernels with descriptors", set())
 
 
 _generate_kernel_call = PythonWrapperCodegen.generate_kernel_call

@@ -77,6 +77,8 @@ class Device:
     tma: bool = False
     # Whether it has Hopper's matrix instructions. The vendor has a block-scaled matmul only there.
     wgmma: bool = False
+    # Whether a kernel can be launched while the one before it still runs.
+    overlaps_launches: bool = False
     # If it has MXFP8 instructions, how the vendor's matmul takes the scales: "plain" or "swizzled".
     mx: str | None = None
     # The fewest rows of a left operand for which Triton uses the MXFP8 instructions.
@@ -117,6 +119,9 @@ class Device:
         MatmulTile(16, 32, 256, 4, 3),
         MatmulTile(32, 32, 128, 4, 3),
     )
+    # Where given, a linear with no block scales takes these in place of `few_token_tiles`. The
+    # first of a pair is for a program that has a processor to itself. Two of the second fit one.
+    few_token_pairs: tuple[tuple[MatmulTile, MatmulTile], ...] = ()
     # The queries of a program of attention, and a tile's keys.
     attention_tile: Tile = Tile(128, 128, 8, 2)
     bag_tile: BagTile = BagTile()
@@ -137,15 +142,15 @@ class Device:
         return tallest if out_features <= 8192 else tallest // 2
 
     def own_tokens(self, weight_only: bool, out_features: int, by_blocks: bool) -> int:
-        """The most tokens that our own matmul takes: `few_tokens`, or more for a narrow weight.
+        """The most tokens that our own matmul takes: `few_tokens`, or more with row scales.
 
-        The vendor's tiles are twice as wide, and leave half of the card idle where ours fill it.
+        The vendor's tiles are twice as wide, and for a narrow weight leave half of the card idle.
         """
+        if not self.row_scale_wave or weight_only or by_blocks:
+            return self.few_tokens(weight_only, out_features)
         tile = self.few_token_tiles[-1]
-        fits = self.row_scale_wave and 2 * -(-out_features // tile.n) <= self.row_scale_wave[0]
-        if fits and not (weight_only or by_blocks):
-            return 2 * tile.m
-        return self.few_tokens(weight_only, out_features)
+        is_narrow = 2 * -(-out_features // tile.n) <= self.row_scale_wave[0]
+        return tile.m * (2 if is_narrow else 1)
 
     @property
     def runs_triton(self) -> bool:
@@ -183,6 +188,7 @@ _SM90 = Device(
     drops_low_bits=True,
     tma=True,
     wgmma=True,
+    overlaps_launches=True,
     vendor_blocks=((12, 9), _ANY_LATER),
     row_scale_wave=(132, 128),
     shared_memory=227 * 1024,
@@ -193,6 +199,12 @@ _SM90 = Device(
         MatmulTile(32, 64, 256, 4, 6),
         MatmulTile(64, 64, 256, 4, 4),
         MatmulTile(128, 64, 128, 4, 6),
+    ),
+    few_token_pairs=(
+        (MatmulTile(16, 64, 256, 4, 6), MatmulTile(16, 64, 256, 4, 4)),
+        (MatmulTile(32, 64, 256, 4, 6), MatmulTile(32, 64, 256, 4, 4)),
+        (MatmulTile(64, 64, 256, 4, 6), MatmulTile(64, 64, 128, 4, 6)),
+        (MatmulTile(128, 64, 256, 4, 4), MatmulTile(128, 64, 128, 4, 4)),
     ),
     weight_only_tiles=(
         MatmulTile(16, 32, 256, 4, 4),

@@ -17,6 +17,7 @@ from fp8_compile.config.weight_format import Scheme
 from fp8_compile.model.parameters import TABLES
 from fp8_compile.model.regions import region_of
 from fp8_compile.model.roles import find_roles
+from fp8_compile.ops.stacked import place_of
 from fp8_compile.stored.head_weight import HeadWeight
 from fp8_compile.stored.quantized_weight import QuantizedWeight
 
@@ -37,6 +38,8 @@ class Weight:
     # How it is stored, if in FP8.
     scheme: Scheme | None = None
     is_left_out: bool = False
+    # If its bytes lie together with others': a number for that piece of memory, and its rows there.
+    place: tuple[int, int, int] | None = None
 
 
 class GraphInputs:
@@ -99,12 +102,14 @@ class GraphInputs:
                     sharded.update(map(id, tensors))
                 if any(tensor.dim() >= 2 for tensor in tensors):
                     self.holders.append(owner)
+        pieces: dict[int, int] = {}
         self.weights = {
             index: Weight(
                 tuple(owners.get(id(value), ())),
                 id(value) in embeddings,
                 _scheme(given),
                 id(value) in left_out,
+                _place(given, pieces),
             )
             for index, given in enumerate(inputs)
             for value in [_before_break(given)]
@@ -194,6 +199,11 @@ def mark_if_stored(model: nn.Module) -> None:
 def _scheme(value: object) -> Scheme | None:
     local = local_part(value)
     return local.scheme if isinstance(local, QuantizedWeight) else None
+
+
+def _place(value: object, pieces: dict[int, int]) -> tuple[int, int, int] | None:
+    place = place_of(value.qdata) if type(value) is QuantizedWeight else None
+    return place and (pieces.setdefault(id(place.whole), len(pieces)), place.start, place.stop)
 
 
 def without_ddp(module: nn.Module) -> nn.Module:

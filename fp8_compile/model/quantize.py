@@ -20,6 +20,7 @@ from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.model import caveats, freezing, tied_tables
 from fp8_compile.model.graph_inputs import LEFT_OUT, GraphInputs, mark_if_stored
 from fp8_compile.model.parameters import TABLES, Slot, slots_by_parameter, unwrapped
+from fp8_compile.model.projections import lay_out_projections
 from fp8_compile.model.quantize_report import QuantizeReport, weight_report
 from fp8_compile.model.roles import find_roles
 from fp8_compile.ops.embedding.packing import check_rows_fit
@@ -116,6 +117,7 @@ def carry_out(model: nn.Module, options: Options, steps: Sequence[Step]) -> Quan
             tied_tables.mark(slots, is_selected)
         weights.append(weight_report(slots[0].path, slots[0].get(), before, step.reason))
     mark_if_stored(model)
+    lay_out_projections(model)
     for fqn, module in model.named_modules():
         # A stack of unknown layout stays float. A compile rewrites it if these options select it.
         if any(weight.dim() > 2 for weight in module.parameters(recurse=False)):

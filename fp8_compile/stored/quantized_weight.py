@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from fp8_compile.config.recipes import parse_recipe
 from fp8_compile.config.weight_format import Scheme
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops import linear_reference as reference
+from fp8_compile.ops.stacked import place_of
 from fp8_compile.stored import eager_linear
 from fp8_compile.stored.base import StoredTensor, also_makes_parameters, geometry
 
@@ -287,6 +289,17 @@ def unpickle(state: dict[str, Any]) -> Tensor:
 
 unpickle.__module__ = "fp8_compile.stored"
 torch.serialization.add_safe_globals([unpickle])
+
+
+def _for_another_process(weight: QuantizedWeight) -> Any:
+    """CUDA shares only whole allocations, so bytes that lie with others' go as a view of those."""
+    function, (state,) = weight.__reduce_ex__(2)
+    if weight.is_cuda and (place := place_of(weight.qdata)):
+        state["qdata"] = place.whole[place.start : place.stop].view(torch.uint8)
+    return function, (state,)
+
+
+ForkingPickler.register(QuantizedWeight, _for_another_process)
 
 
 def for_device(data: Tensor, scale: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,7 @@ from fp8_compile.model import caveats, regions
 from fp8_compile.model.blocks import Stacks, has_matrix
 from fp8_compile.model.graph_inputs import GraphInputs, named_modules, without_ddp
 from fp8_compile.model.parameters import TABLES, unwrapped
+from fp8_compile.model.projections import lay_out_projections
 from fp8_compile.model.roles import find_roles
 from fp8_compile.tools.region_compiler import Compiler, install
 
@@ -38,6 +39,8 @@ def enable(model: Model, options: Mapping[str, Any] | None = None) -> Model:
     for message in caveats.idle_patterns(parsed, GraphInputs([root], [], [])):
         warnings.warn(message, stacklevel=2)
     parts = [root] if isinstance(model, nn.Module) else list(root.children())
+    # A model that was quantized on the CPU and then moved has its projections apart.
+    lay_out_projections(root)
     stacks = Stacks(parts)
     roles = {key: role for part in parts for key, role in find_roles(part).items()}
     compiler = Compiler(parsed, stacks.varying_integers())

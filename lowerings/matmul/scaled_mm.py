@@ -13,6 +13,7 @@ from fp8_compile.config import devices
 from fp8_compile.lowerings.matmul import blockwise, long_sums
 from fp8_compile.lowerings.quantize.inductor_ir import is_rowwise
 from fp8_compile.ops.linear_reference import ALIGNMENT
+from fp8_compile.ops.stacked import stacked
 
 
 def scaled_mm(
@@ -49,6 +50,12 @@ def scaled_mm(
         bias = None if bias is None else inductor.in_memory(inputs[4])
         long_sums.correct(left, left_scale, right, right_scale, bias, result)
     return result
+
+
+def stacked_weights(matrices: list[TensorBox]) -> TensorBox:
+    """The result is the weights' own memory, so Inductor must not reuse it."""
+    call = inductor.fallback_handler(stacked, add_to_fallback_set=False)
+    return inductor.never_written(call(matrices))
 
 
 def _product(inputs: list[Any], layout: Any, suits_vendor: bool, fast_accum: bool) -> TensorBox:

@@ -1,17 +1,20 @@
 """The lowering of serving_mm: our kernel for few tokens, or a choice made as the call runs."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import sympy
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 
 from fp8_compile.compat import inductor
 from fp8_compile.compat.inductor import TensorBox
 from fp8_compile.compat.modules import call_vendor_scaled_mm, tree_map_only
 from fp8_compile.config import devices
+from fp8_compile.config.devices import MatmulTile
+from fp8_compile.config.recipes import SHORT_K
 from fp8_compile.config.weight_format import Format
 from fp8_compile.lowerings.common.launch import kernels
 from fp8_compile.lowerings.matmul import blockwise, long_sums
@@ -23,6 +26,9 @@ from fp8_compile.ops.library import define
 _MOST_WEIGHTS = 3
 _DEQUANTIZE_BLOCK = 2048
 _ALL_ROWS = 2**30
+_MOST_SPLITS = 4
+# No tile takes more of K in a step.
+_LONGEST_STEP = 256
 
 
 def serving_mm(left: TensorBox, left_scale: TensorBox | None, *args: Any) -> Sequence[TensorBox]:
@@ -36,22 +42,60 @@ def serving_mm(left: TensorBox, left_scale: TensorBox | None, *args: Any) -> Seq
         TensorBox, lambda x: inductor.in_memory(inductor.contiguous(x)), [left, *args]
     )
     left_scale = None if left_scale is None else inductor.in_memory(left_scale)
-    outs = [inductor.empty([tokens, right.get_size()[0]], dtype, device) for right in rights]
+    facts, parsed = devices.facts(device), Format.parse(format)
+    widths = [int(right.get_size()[0]) for right in rights]
+    splits = 1 if parsed.block else _splits(left, widths, left_scale is None, facts)
+    kind = dtype if splits == 1 else torch.float32
+    outs = [inductor.empty([splits * tokens, width], kind, device) for width in widths]
     programs, warps, arguments = _plan(
-        left,
-        left_scale,
-        rights,
-        scales,
-        biases,
-        outs,
-        fast_accum,
-        Format.parse(format),
-        devices.facts(device),
+        left, left_scale, rights, scales, biases, outs, fast_accum, parsed, facts, splits
     )
-    inductor.launch(
-        kernels("matmul.small_batch_kernels").fp8_few_token_mm, programs, warps, **arguments
+    if facts.overlaps_launches and _is_all_own(inductor.current_node().graph):
+        inductor.overlap_launches()
+        arguments["OVERLAPS"] = True
+    kernel = kernels("matmul.small_batch_kernels").fp8_few_token_mm
+    written = [f"out{index}_ptr" for index in range(len(outs))]
+    inductor.launch(kernel, programs, warps, written, **arguments)
+    return outs if splits == 1 else [_added_up(out, splits, dtype) for out in outs]
+
+
+def _is_all_own(graph: fx.Graph) -> bool:
+    """Whether our kernel runs all its FP8 matmuls. We cannot see when the vendor's reads scales."""
+    own, others = (
+        graph.find_nodes(op="call_function", target=op)
+        for op in (linear_ops.serving_mm, linear_ops.scaled_mm)
     )
-    return outs
+    return not others and all(isinstance(x.meta["val"][0].size(0), int) for x in own)
+
+
+def _splits(left: Any, widths: Sequence[int], is_weight_only: bool, facts: devices.Device) -> int:
+    """Into how many parts to cut K, where a narrow weight would leave processors idle."""
+    (tokens, k_size), splits = map(int, left.shape), 1
+    programs = _programs(tokens, widths, _tile(tokens, facts.tiles(is_weight_only)))
+    processors = devices.processor_count(left.get_device())
+    while splits < _MOST_SPLITS and k_size % (2 * splits * _LONGEST_STEP) == 0:
+        # Adding up the parts takes time too, so a short K is cut only if most processors idle.
+        idle = processors // max(1, programs * splits)
+        if idle < 2 or k_size // splits <= (SHORT_K if idle >= 4 else 4 * SHORT_K):
+            break
+        splits *= 2
+    return splits
+
+
+def _added_up(parts: TensorBox, splits: int, dtype: torch.dtype) -> TensorBox:
+    """The sum of the splits' results. Inductor works it out in the kernel that reads it."""
+    tokens = parts.get_size()[0] // splits
+    each = (inductor.rows_of(parts, split * tokens, tokens) for split in range(splits))
+    total = functools.reduce(inductor.lowerings[torch.ops.aten.add], each)
+    return inductor.lowerings[torch.ops.prims.convert_element_type](total, dtype)
+
+
+def _tile(tokens: int, tiles: Sequence[MatmulTile]) -> MatmulTile:
+    return next((tile for tile in tiles if tokens <= tile.m), tiles[-1])
+
+
+def _programs(tokens: int, widths: Sequence[int], tile: MatmulTile) -> int:
+    return -(-tokens // tile.m) * sum(-(-width // tile.n) for width in widths)
 
 
 def _plan(
@@ -64,12 +108,16 @@ def _plan(
     fast_accum: bool | None,
     format: Format,
     facts: devices.Device,
+    splits: int = 1,
 ) -> tuple[int, int, dict[str, Any]]:
     """Programs, warps and arguments of a launch, on tensors or on Inductor's buffers."""
     tokens, k_size = map(int, left.shape)
     widths = [int(right.shape[0]) for right in rights]
-    tiles = facts.tiles(weight_only=left_scale is None)
-    tile = next((tile for tile in tiles if tokens <= tile.m), tiles[-1])
+    tile = _tile(tokens, facts.tiles(weight_only=left_scale is None))
+    if facts.few_token_pairs and left_scale is not None and not format.block:
+        device = left.device if isinstance(left, Tensor) else left.get_device()
+        is_crowded = splits * _programs(tokens, widths, tile) > devices.processor_count(device)
+        tile = _tile(tokens, [pair[is_crowded] for pair in facts.few_token_pairs])
     if left.dtype == torch.float32:
         # Float32 is multiplied outside the tensor cores, with the whole tile in registers. With a
         # larger N, Triton 3.6 would round it to TF32 for the tensor cores of some cards.
@@ -94,14 +142,15 @@ def _plan(
         "BLOCK_N": tile.n,
         "BLOCK_K": step,
         "STAGES": tile.stages,
+        "SPLITS": splits,
+        "OVERLAPS": False,
     }
     for index in range(_MOST_WEIGHTS):
         is_used = index < len(rights)
         for name, parts in (("weight", rights), ("scale", scales), ("bias", biases), ("out", outs)):
             arguments[f"{name}{index}_ptr"] = parts[index] if is_used else None
         arguments[f"N{index}"] = widths[index] if is_used else 0
-    programs = -(-tokens // tile.m) * sum(-(-width // tile.n) for width in widths)
-    return programs, tile.warps, arguments
+    return splits * _programs(tokens, widths, tile), tile.warps, arguments
 
 
 def _strides(scale: Any) -> Sequence[Any]:

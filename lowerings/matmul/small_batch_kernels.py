@@ -17,6 +17,14 @@ def _pick(part: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor
 
 
 @triton.jit
+def _prefetch(pointers: tl.tensor):
+    """Ask L2 for the lines at these addresses. It stays right if they are written afterwards."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1
+    )
+
+
+@triton.jit
 def fp8_few_token_mm(
     x_ptr: tl.tensor,
     x_scale_ptr: tl.tensor,
@@ -48,6 +56,8 @@ def fp8_few_token_mm(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
+    SPLITS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):
     """x [n_tokens, K] times each of up to three weights [N, K], all contiguous.
 
@@ -55,11 +65,13 @@ def fp8_few_token_mm(
     registers. A weight's scale covers SCALE_ROWS rows, and SCALE_COLUMNS columns or, at 0, all.
     A step takes several blocks only where the card's MXFP8 instructions apply their scales.
     RUN is how much of K one fast accumulation may cover: 0 for none, and -1 for all of it.
+    With several SPLITS of K, each has its own n_tokens rows in the results, to be added up later.
+    With OVERLAPS, it starts while the kernel before it still runs.
     """
     down = (n_tokens + BLOCK_M - 1) // BLOCK_M
     across0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
     across1: tl.constexpr = (N1 + BLOCK_N - 1) // BLOCK_N
-    column = tl.program_id(0) // down
+    split, column = tl.program_id(0) // down % SPLITS, tl.program_id(0) // down // SPLITS
     # The weight is selected by pointer. With a branch for each, each would get its own shared
     # memory.
     part = (column >= across0).to(tl.int32) + (column >= across0 + across1).to(tl.int32)
@@ -73,13 +85,19 @@ def fp8_few_token_mm(
     rows = (column * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
     ks = tl.arange(0, BLOCK_K)
     padded: tl.constexpr = (K + 15) // 16 * 16
+    weight_ptr += split * (K // SPLITS)
+    x_ptr += split * (K // SPLITS)
+    if OVERLAPS:
+        lines = tl.minimum(tl.arange(0, 8) * 128, padded // SPLITS - 1)[None, :]
+        _prefetch(weight_ptr + tl.minimum(rows, N - 1) * padded + lines)
+        tl.extra.cuda.gdc_wait()
     weight_ptr += rows * padded + ks[None, :]
     x_ptr += tokens * K + ks[:, None]
 
     # The weight is the dot's left operand, since x has fewer rows than that operand's minimum.
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     total = tl.zeros_like(acc)
-    for first in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+    for first in tl.range(0, K // SPLITS, BLOCK_K, num_stages=STAGES):
         w_mask, x_mask = rows < N, tokens < n_tokens
         if K % BLOCK_K != 0:
             w_mask &= first + ks[None, :] < padded
@@ -111,6 +129,9 @@ def fp8_few_token_mm(
                 x_scale = _scale_values(tl.load(x_scale_ptr + at, tokens < n_tokens, 0), E8M0)
                 acc += tl.dot(w, x) * (scale * x_scale)
 
+    if OVERLAPS:
+        # Any sooner, and the next matmul's prefetches would compete with this one's loads.
+        tl.extra.cuda.gdc_launch_dependents()
     if RUN > 0:
         acc += total
     if SCALE_COLUMNS == 0:
@@ -118,11 +139,14 @@ def fp8_few_token_mm(
         if x_scale_ptr is not None:
             scale *= tl.load(x_scale_ptr + tokens * x_scale_token_stride, tokens < n_tokens, 0.0)
         acc *= scale
-    acc = _add_bias(acc, bias0_ptr, rows, (rows < N) & (part == 0))
-    acc = _add_bias(acc, bias1_ptr, rows, (rows < N) & (part == 1))
-    acc = _add_bias(acc, bias2_ptr, rows, (rows < N) & (part == 2))
+    is_biased = (rows < N) & (split == 0)
+    acc = _add_bias(acc, bias0_ptr, rows, is_biased & (part == 0))
+    acc = _add_bias(acc, bias1_ptr, rows, is_biased & (part == 1))
+    acc = _add_bias(acc, bias2_ptr, rows, is_biased & (part == 2))
     mask = (rows < N) & (tokens < n_tokens)
-    tl.store(out_ptr + tokens * N + rows, acc.to(out_ptr.dtype.element_ty), mask)
+    tl.store(
+        out_ptr + (split * n_tokens + tokens) * N + rows, acc.to(out_ptr.dtype.element_ty), mask
+    )
 
 
 @triton.jit

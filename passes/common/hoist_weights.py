@@ -6,7 +6,6 @@ Projections of one input get one FP8 buffer between them, and become one matmul:
 """
 
 from collections.abc import Hashable, Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -17,20 +16,24 @@ from fp8_compile.config.weight_format import Format, Part
 from fp8_compile.ops import experts as expert_ops
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.ops.embedding import lookup as lookup_ops
-from fp8_compile.ops.linear_reference import ALIGNMENT, scale_shape
+from fp8_compile.ops.linear_reference import scale_shape
 from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.nodes import (
     argument,
     arguments,
-    emit,
-    evaluate_views,
     results,
     rows_of,
     value,
 )
-from fp8_compile.passes.graph.shared_input import cached_weight, sharing_an_input, takes_any_strides
-
-aten = torch.ops.aten
+from fp8_compile.passes.graph.shared_input import (
+    block_height,
+    cached_weight,
+    has_aligned_rows,
+    may_be_a_slice,
+    run_as_one,
+    sharing_an_input,
+    spans,
+)
 
 
 def hoist_weights(graph: fx.Graph, context: Context) -> int:
@@ -119,64 +122,22 @@ class _NewInputs:
 
 def _kind(matmul: fx.Node) -> Hashable | None:
     weight = argument(matmul, "right")
-    # Each part must start at an aligned address, in the buffer and in the result.
-    height = _block_height(matmul)
-    if cached_weight(weight) is None or value(weight).size(0) % max(ALIGNMENT, height):
-        return None
-    return value(weight).dtype
+    return value(weight).dtype if cached_weight(weight) and has_aligned_rows(matmul) else None
 
 
 def _merge(group: Sequence[fx.Node], inputs: _NewInputs) -> None:
-    first = group[0]
     quantizes: list[Any] = [cached_weight(argument(node, "right")) for node in group]
     if len(set(quantizes)) < len(quantizes):
         return
     data, scale = inputs.of(quantizes)
-    stops = list(accumulate(value(node).size(1) for node in group))
-    spans = list(zip(group, [0, *stops], stops, strict=False))
-    if not all(map(_may_be_a_slice, group)):
-        # Copies of the slices would cost more than one matmul saves. The buffer is still shared,
-        # so that another graph with these weights finds it.
-        height = _block_height(first)
-        for node, start, stop in spans:
-            with node.graph.inserting_before(node):
-                own = rows_of(node, data, start, stop)
-                own_scale = rows_of(node, scale, start // height, stop // height)
-            node.args = arguments(node, right=own, right_scale=own_scale)
+    if all(map(may_be_a_slice, group)):
+        run_as_one(group, data, scale)
         return
-    with first.graph.inserting_before(first):
-        joined = arguments(first, right=data, right_scale=scale, bias=_joined_bias(group))
-        merged = emit(first, linear_ops.scaled_mm, *joined)
-    for node, start, stop in spans:
+    # Copies of the slices would cost more than one matmul saves. The buffer is still shared, so
+    # that another graph with these weights finds it.
+    height = block_height(group[0])
+    for node, start, stop in spans(group):
         with node.graph.inserting_before(node):
-            columns = emit(node, aten.slice.Tensor, merged, 1, start, stop)
-        node.replace_all_uses_with(columns)
-        node.graph.erase_node(node)
-        evaluate_views(columns)
-
-
-def _may_be_a_slice(matmul: fx.Node) -> bool:
-    own = value(matmul)
-    with aot.detect_fake_mode([own]):  # type: ignore[union-attr]
-        matmul.meta["val"] = own.new_empty(own.size(0), 2 * own.size(1))[:, : own.size(1)]
-    answer = takes_any_strides(matmul)
-    matmul.meta["val"] = own
-    evaluate_views(matmul)
-    return answer
-
-
-def _block_height(matmul: fx.Node) -> int:
-    return Format.parse(argument(matmul, "format")).block_rows
-
-
-def _joined_bias(group: Sequence[fx.Node]) -> fx.Node | None:
-    if all(argument(node, "bias") is None for node in group):
-        return None
-    like = {"dtype": value(group[0]).dtype, "device": value(group[0]).device}
-    with aot.detect_fake_mode([value(group[0])]):  # type: ignore[union-attr]
-        biases = [
-            argument(node, "bias")
-            or emit(node, aten.full.default, [value(node).size(1)], 0, **like)
-            for node in group
-        ]
-    return emit(group[0], aten.cat.default, biases)
+            own = rows_of(node, data, start, stop)
+            own_scale = rows_of(node, scale, start // height, stop // height)
+        node.args = arguments(node, right=own, right_scale=own_scale)

@@ -16,6 +16,7 @@ import torch
 from helpers import compiles, fp8, mlp, randn
 from torch import nn
 from torch._functorch._aot_autograd import runtime_wrappers
+from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.utils import run_and_get_code
 from torch.overrides import BaseTorchFunctionMode
@@ -186,6 +187,22 @@ def test_inductor_gives_a_users_kernel_no_static_launcher(sm90, monkeypatch):
     fp8(mlp(128, 128).bfloat16(), recipe="blockwise")(randn(128, 128))
     assert {x.kind for x in sm90.kernels() if x.name == "fp8_cast_blocks"} == {"user_autotune"}
     assert not torch._inductor.config.static_launch_user_defined_triton_kernels
+
+
+def test_inductor_loads_a_long_row_again_to_quantize_it(sm90, monkeypatch):
+    monkeypatch.setattr(patches, "_holds_rows", patches._is_persistent)
+    with torch.no_grad():
+        fp8(mlp(2048, 16).bfloat16())(randn(512, 2048))
+    assert {x.kind for x in sm90.kernels() if x.name == "reduction"} == {"reduction"}
+
+
+def test_inductor_overlaps_the_launch_of_no_hand_written_kernel(sm90, monkeypatch):
+    monkeypatch.setattr(patches, "_overlapping", lambda _, body: body)
+    monkeypatch.setattr(TritonKernel, "_enable_pdl_codegen", staticmethod(lambda: True))
+    with torch.no_grad():
+        fp8(mlp(64, 16).bfloat16())(randn(2, 64))
+    overlaps = {x.name: bool(x.triton_meta.get("launch_pdl")) for x in sm90.kernels()}
+    assert overlaps == {"reduction": True, "fp8_few_token_mm": False}
 
 
 def test_inductor_can_launch_a_kernel_before_it_sets_the_allocator():

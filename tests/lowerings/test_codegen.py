@@ -8,7 +8,7 @@ from contextvars import Context
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Model, fp8, mlp, randn
+from helpers import Model, fp8, mlp, randn, sqnr
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 
@@ -199,3 +199,44 @@ def test_a_norm_reads_the_residual_stream_and_not_all_its_terms():
         fp8(nn.Sequential(block(), block()).bfloat16())(randn(2, 128, 128))
     last = gpu.kernels()[-1].function.arg_names
     assert len([name for name in last if name.startswith("in_")]) == 2
+
+
+def served_kernels(card, tokens, width=128):
+    model = Block(Size(width=width, hidden=256, heads=4, kv_heads=2, tokens=0)).bfloat16()
+    quantize_(model)
+    with simulate(card, run=False) as gpu, torch.no_grad():
+        fp8(model)(randn(tokens, 1, width))
+    return gpu.kernels()
+
+
+def test_a_step_of_decoding_overlaps_its_launches_and_each_kernel_waits_first():
+    for kernel in served_kernels("sm90", 2):
+        before, wait, _ = kernel.function.src.partition("tl.extra.cuda.gdc_wait()")
+        assert wait and kernel.triton_meta["launch_pdl"], kernel.name
+        assert "tl.load" not in before and "tl.store" not in before
+        assert kernel.name != FEW or kernel.constants["OVERLAPS"]
+
+
+@pytest.mark.parametrize(("card", "tokens"), [("sm90", 512), ("sm89", 2), ("gfx942", 2)])
+def test_no_launch_overlaps_beside_the_vendors_matmul_or_on_other_cards(card, tokens):
+    for kernel in served_kernels(card, tokens):
+        assert not kernel.triton_meta.get("launch_pdl") and not kernel.constants.get("OVERLAPS")
+
+
+def test_only_a_kernel_that_quantizes_holds_long_rows():
+    model = Model(lambda m, x: m.norm(m.linear(m.norm(x))), norm=nn.LayerNorm(3072))
+    model.linear = nn.Linear(3072, 3072)
+    quantize_(model.bfloat16())
+    with simulate("sm90", run=False) as gpu, torch.no_grad():
+        fp8(model)(randn(512, 3072))
+    kinds = [kernel.kind for kernel in gpu.kernels() if kernel.name == "reduction"]
+    assert kinds == ["persistent_reduction", "reduction"]
+
+
+def test_a_narrow_weight_with_a_long_k_is_cut_and_added_up_by_its_reader():
+    quantize_(model := nn.Sequential(nn.Linear(8192, 16), nn.ReLU()).bfloat16())
+    x = randn(3, 8192).detach()
+    with simulate("sm90") as gpu, torch.no_grad():
+        got = fp8(model)(x)
+    assert gpu.names() == ["reduction", FEW, "pointwise"]
+    assert gpu.launches[1].constants["SPLITS"] == 2 and sqnr(model(x), got) > 28

@@ -96,6 +96,8 @@ def launch_with_every_tile(facts):
     for name, case in all_cases(facts).items():
         if (name in fewest or name.startswith("experts")) and (facts.mx or "MX" not in name):
             list(case(CPU))
+    if facts.few_token_pairs:
+        list(linear.narrow_and_wide(True, CPU))
     if facts.mx:
         list(experts.training(MX, 0, CPU))
     if facts.native:
@@ -151,7 +153,9 @@ def matmul_tiles(facts):
         return {FEW: facts.weight_only_tiles}
     few = facts.few_token_tiles + facts.weight_only_tiles
     return {
-        FEW: few,
+        FEW: [*sum(facts.few_token_pairs, ()), *facts.weight_only_tiles]
+        if facts.few_token_pairs
+        else few,
         "fp8_few_row_grouped_mm": [tile for tile in few if tile.m < TILE],
         "fp8_block_mm": [facts.block_matmul_tile],
         "fp8_grouped_mm": [

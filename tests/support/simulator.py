@@ -270,6 +270,8 @@ def _tanh(x):
 
 
 def _inline_asm(asm, constraints, args, *_, **__):
+    if asm.startswith("prefetch"):
+        return None
     assert asm == "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
     return args[0].to(tl.bfloat16).to(tl.float32).to(tl.int32, bitcast=True)
 
@@ -344,6 +346,8 @@ def _interpreting():
         (libdevice, "isinf", lambda x: tl.abs(x) == float("inf")),
         (libdevice, "isnan", lambda x: x != x),
         (libdevice, "rsqrt", lambda x: tl.rsqrt(x)),
+        (tl.extra.cuda, "gdc_wait", lambda: None),
+        (tl.extra.cuda, "gdc_launch_dependents", lambda: None),
         (triton_helpers, "max2", lambda x, dim: tl.max(x, dim)),
     ):
         yield

@@ -61,6 +61,8 @@ def cases(facts: devices.Device, thorough: bool) -> Iterator[tuple[str, Case]]:
             tiles = facts.tiles(weight_only)[0 if thorough or not format.block else -1 :]
             if facts.native or weight_only:
                 yield name, partial(few_tokens, tiles, weight_only, format, dtype)
+        if facts.native:
+            yield "few tokens, narrow and wide", partial(narrow_and_wide, thorough)
         yield "dequantize", dequantize
         yield "refresh kept weights", refresh_weights
 
@@ -263,6 +265,17 @@ def few_tokens(
         yield Outcome(
             small_batch.by_token_count(*args), partial(linear_ops.serving_mm, *args), SUMS
         )
+
+
+def narrow_and_wide(thorough: bool, device: torch.device) -> Iterator[Outcome]:
+    """A compiled call cuts the long K of a narrow weight. A wide one crowds the processors."""
+    tiles, processors = devices.facts(device).few_token_tiles, devices.processor_count(device)
+    for tile in tiles[0 if thorough else -1 :]:
+        for n, k in ((16, 8192), (tile.n * processors + 16, 1040)):
+            data, scale = quantized(random_matrix(n, k, device), ROWS)
+            left = quantized(random_matrix(tile.m - 1, k, device), ROWS)
+            args = *left, [data], [scale], [50 * random_matrix(1, n, device)[0]], BF16, None, None
+            yield compiled(lambda *args: linear_ops.serving_mm(*args), *args, tolerance=SUMS)
 
 
 def dequantize(device: torch.device) -> Iterator[Outcome]:

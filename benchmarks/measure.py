@@ -63,15 +63,19 @@ def peak_mib(step: Step) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def kernel_profile(step: Step, calls: int = 5) -> str:
+def kernel_ms(step: Step, calls: int = 5) -> dict[str, tuple[float, int]]:
     """Each kernel's time and launches per call, the costliest first."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(calls):
             step()
         torch.cuda.synchronize()
-    events = [event for event in profile.key_averages() if event.device_time_total]
-    return "\n".join(
-        f"{event.device_time_total / calls / 1e3:9.4f} ms {event.count // calls:4}x  "
-        f"{event.key[:90]}"
-        for event in sorted(events, key=lambda event: -event.device_time_total)
-    )
+    return {
+        event.key: (event.device_time_total / calls / 1e3, event.count // calls)
+        for event in sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
+        if event.device_time_total
+    }
+
+
+def kernel_profile(step: Step, calls: int = 5) -> str:
+    found = kernel_ms(step, calls).items()
+    return "\n".join(f"{ms:9.4f} ms {count:4}x  {name[:90]}" for name, (ms, count) in found)

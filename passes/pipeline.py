@@ -26,6 +26,7 @@ from fp8_compile.passes.common.hoist_weights import hoist_weights
 from fp8_compile.passes.common.measure_error import hold_originals, measure_error
 from fp8_compile.passes.common.precision_casts import drop_idle_precision_casts
 from fp8_compile.passes.common.realize_residuals import realize_residuals
+from fp8_compile.passes.common.realize_tables import realize_tables
 from fp8_compile.passes.common.report_entries import list_ops
 from fp8_compile.passes.common.stored_weights import reuse_stored_bytes, share_dequantizes
 from fp8_compile.passes.embedding.merge_bags import merge_bags
@@ -118,6 +119,7 @@ STEPS = (
     Step(Stage.PARTITIONED, merge_bags),
     Step(Stage.PARTITIONED, record_graph),
     Step(Stage.PARTITIONED, realize_residuals),
+    Step(Stage.PARTITIONED, realize_tables),
     Step(Stage.PARTITIONED, small_batch),
     Step(Stage.PARTITIONED, fuse_producers),
     Step(Stage.PARTITIONED, fuse_quantize),

@@ -240,3 +240,20 @@ def test_a_narrow_weight_with_a_long_k_is_cut_and_added_up_by_its_reader():
         got = fp8(model)(x)
     assert gpu.names() == ["reduction", FEW, "pointwise"]
     assert gpu.launches[1].constants["SPLITS"] == 2 and sqnr(model(x), got) > 28
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_table_of_cosines_is_worked_out_once_for_all_heads(backward):
+    def forward(m, x):
+        angles = torch.arange(64)[:, None] * torch.arange(16).double().exp()
+        table = angles.cos().repeat_interleave(2, 1).float()[:, None]
+        return (m.linear(x).view(64, 8, 32) * table).bfloat16()
+
+    model = Model(forward, linear=nn.Linear(32, 256)).bfloat16()
+    with simulate("sm90", run=False) as gpu, torch.set_grad_enabled(backward):
+        if (output := fp8(model)(randn(64, 32))).requires_grad:
+            output.backward(output)
+    with_cosines = [
+        kernel.function.src for kernel in gpu.kernels() if "cos(" in kernel.function.src
+    ]
+    assert with_cosines and all(f"xnumel = {64 * 32}\n" in source for source in with_cosines)

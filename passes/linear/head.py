@@ -16,9 +16,9 @@ from fp8_compile.passes.linear.rewrite import rewrite_linears
 from fp8_compile.stored.head_weight import HeadWeight
 
 # Each token reads rows of the float weight, so with more tokens the copy saves nothing.
-MOST_TOKENS = 32
+MOST_TOKENS = 16
 # With fewer elements, reading half of the bytes saves less than the second launch takes.
-_LEAST_ELEMENTS = 2**24
+_LEAST_ELEMENTS = 2**25
 
 
 def find_heads(graph: fx.Graph, context: Context) -> list[Linear]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, fx, nn
 
 import fp8_compile
 from benchmarks import command
+from fp8_compile.compat.inductor import compile_fx
 
 BASELINE = "bf16 Inductor"
 SAGE = "SageAttention"
@@ -70,24 +70,14 @@ def sage_runs(device: str = "cuda") -> bool:
     return command.peer_runs(SAGE, partial(sage_attention, x, x, x, False))
 
 
-class WithSageAttention(nn.Module):
-    """A model whose attention is SageAttention's. It must have no mask and the usual scale."""
-
-    class _Mode(TorchFunctionMode):
-        def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None):
-            if function is not F.scaled_dot_product_attention:
-                return function(*args, **(kwargs or {}))
-            given = dict(zip(("query", "key", "value"), args, strict=False)) | (kwargs or {})
-            tensors = given["query"], given["key"], given["value"]
-            return sage_attention(*tensors, given.get("is_causal", False))
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, **inputs: Any) -> Any:
-        with self._Mode():
-            return self.model(**inputs)
+def with_sage_attention(module: fx.GraphModule, inputs: list[Any]) -> Any:
+    """A backend: Inductor with SageAttention. Attention must have no mask and the usual scale."""
+    for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        given = dict(zip(("query", "key", "value"), node.args, strict=False)) | node.kwargs
+        node.target, node.kwargs = torch.ops.benchmarks.sage_attention.default, {}
+        node.args = given["query"], given["key"], given["value"], given.get("is_causal", False)
+    module.recompile()
+    return compile_fx(module, inputs)
 
 
 def prepare(

@@ -69,7 +69,8 @@ def compare(name: str, profile: bool) -> list[dict[str, Any]]:
         contenders.prepare(PEER, converted := copy.deepcopy(model), least_side=512)
         compiled[PEER] = compile(converted)
         if contenders.sage_runs():
-            compiled[f"torchao, {SAGE}"] = compile(contenders.WithSageAttention(converted))
+            backend = contenders.with_sage_attention
+            compiled[f"torchao, {SAGE}"] = compile(converted, backend=backend)
     fp8_compile.quantize_(quantized := copy.deepcopy(model))
     for who, attention in (("fp8", False), ("fp8 with attention", True)):
         compiled[who] = compile(quantized, backend="fp8", options={"attention": attention})

@@ -40,7 +40,10 @@ def compare(model: nn.Module, x: Tensor, recipe: str, profile: bool) -> list[dic
     with tempfile.TemporaryDirectory() as folder:
         path, case = f"{folder}/blocks.pt2", f"{folder}/case.pt"
         torch._inductor.aoti_compile_and_package(program, package_path=path)
-        steps = {"package": partial(torch._inductor.aoti_load_package(path), x)}
+        load = partial(torch._inductor.aoti_load_package, path)
+        # By default, a call of a package waits on the host until the one before it has ended.
+        steps = {"package": partial(load(), x)}
+        steps["package, one thread"] = partial(load(run_single_threaded=True), x)
         torch.save((x, steps["package"]()), case)
         # The other process runs while this one compiles, and ends before anything is timed.
         with subprocess.Popen([sys.executable, "-c", WITH_TORCH_ALONE, path, case]) as alone:
@@ -49,7 +52,7 @@ def compare(model: nn.Module, x: Tensor, recipe: str, profile: bool) -> list[dic
     ms = measure.interleaved_ms(steps)
     print(f"\n{recipe}: the package {'FAILS' if alone.returncode else 'runs'} with torch alone")
     for name, step in steps.items():
-        print(f"{name:10}{ms[name]:8.3f} ms{ms['compiled'] / ms[name]:7.3f}x{db[name]:7.1f} dB")
+        print(f"{name:20}{ms[name]:8.3f} ms{ms['compiled'] / ms[name]:7.3f}x{db[name]:7.1f} dB")
         if profile:
             print(measure.kernel_profile(step))
     shared = {"recipe": recipe, "runs_with_torch_alone": not alone.returncode}

@@ -33,9 +33,10 @@ _PRECISE = 0.94
 # A fused head moves so many bytes for each element of its input, and takes the host so long.
 _HEAD_INPUT_BYTES, _HEAD_HOST = 40, 2000
 # Quantizing keys and values takes so many launches, and so many bytes for each element of a key.
-_ATTENTION_LAUNCHES, _ATTENTION_BYTES = 14, 12
-# Loading and quantizing a tile of queries, and storing its result, take as long as so many keys.
-_ATTENTION_START = 512
+_ATTENTION_LAUNCHES, _ATTENTION_BYTES = 14, 15
+# Quantizing a tile of queries, storing its result and waiting for the last tiles take as long as so
+# many keys.
+_ATTENTION_START = 1650
 # The matmuls that read each tensor, and on which side.
 _READERS = {
     "input": (("output", "left"), ("grad_weight", "right")),

@@ -22,6 +22,7 @@ from fp8_compile.passes import attention, embedding, experts, family, linear
 from fp8_compile.passes.common.causal_masks import drop_causal_masks
 from fp8_compile.passes.common.decompose import decompose
 from fp8_compile.passes.common.fuse_quantize import fuse_quantize
+from fp8_compile.passes.common.grouped_queries import drop_repeated_heads
 from fp8_compile.passes.common.hoist_weights import hoist_weights
 from fp8_compile.passes.common.measure_error import hold_originals, measure_error
 from fp8_compile.passes.common.precision_casts import drop_idle_precision_casts
@@ -113,6 +114,7 @@ STEPS = (
     Step(Stage.JOINT, rewrite),
     Step(Stage.JOINT, measure_error),
     Step(Stage.JOINT, reuse_stored_bytes),
+    Step(Stage.JOINT, drop_repeated_heads),
     Step(Stage.JOINT, drop_idle_precision_casts),
     Step(Stage.PARTITIONED, hoist_weights),
     Step(Stage.PARTITIONED, merge_projections),

@@ -21,6 +21,12 @@ EMBEDDING_BAGS = (
 )
 assert_on_device = torch.ops.aten._assert_async.msg
 FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention.default
+# The kernels that take fewer heads of keys and values than of queries.
+GROUPED_QUERY_ATTENTION = (
+    FLASH_ATTENTION,
+    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+)
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 PIN_MEMORY = torch.ops.aten._pin_memory.default

@@ -9,6 +9,7 @@ import functools
 import importlib.abc
 import importlib.util
 import inspect
+import math
 import re
 import sys
 import threading
@@ -41,6 +42,7 @@ from torch._inductor.choices import InductorChoices
 from torch._inductor.codegen.wrapper import AllocateLine, PythonWrapperCodegen
 from torch._inductor.dependencies import Dep, ReadWrites, StarDep
 from torch._inductor.ir import TensorBox
+from torch._inductor.ops_handler import OpCounterCSE
 from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
@@ -273,6 +275,7 @@ def patch_codegen() -> Iterator[None]:
     """Apply the next patches to Inductor's kernels, and to the code that it writes around them."""
     with (
         _replaced(InductorChoices, "should_use_persistent_reduction", staticmethod(_holds_rows)),
+        _replaced(OpCounterCSE, "to_dtype", _count_unless_rounding),
         _replaced(AllocateLine, "should_reuse_buffer", _reuses_unless_large_copy),
         _replaced(PythonWrapperCodegen, "define_kernel", _define_for_static_launch),
         _replaced(PythonWrapperCodegen, "generate_kernel_call", _call_with_allocator),
@@ -306,6 +309,22 @@ def _holds_rows(features: Any, cooperative_reduction: bool) -> bool:
 
 def _is_fp8(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize == 1
+
+
+_count_cast = OpCounterCSE.to_dtype
+
+
+def _count_unless_rounding(counter: Any, x: Any, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+    """Leave out of a kernel's count of ops the two casts that round a value as eager code does.
+
+    Inductor writes a value to memory once it takes 30 ops. The roundings would triple the count,
+    and so add kernels to the parts of a model that we do not rewrite.
+    """
+    rounded = vars(counter).pop("rounded", None)
+    if kwargs.get("use_compute_types") is False:
+        counter.rounded = x, dtype
+        return x
+    return x if rounded == (x, dtype) else _count_cast(counter, x, dtype, *args, **kwargs)
 
 
 _should_reuse_buffer = AllocateLine.should_reuse_buffer
@@ -352,6 +371,8 @@ def _define_for_static_launch(wrapper: Any, name: str, body: str, *args: Any, **
 OVERLAPS = "overlaps launches"
 _SIGNATURE = re.compile(r"^\)\n@triton\.jit\ndef \w+\([^()#]*\):\n(?= {4}\S)", re.MULTILINE)
 _FIRST_LINES = "    tl.extra.cuda.gdc_launch_dependents()\n    tl.extra.cuda.gdc_wait()\n"
+_SIZE_HINTS = re.compile(r"size_hints=\{([^{}]*)\}")
+_MOST_OVERLAPPED_ELEMENTS = 2**21
 
 
 def _overlapping(name: str, body: str) -> str:
@@ -360,7 +381,12 @@ def _overlapping(name: str, body: str) -> str:
     This is CUDA's programmatic dependent launch. Inductor's own `enable_pdl` leaves out the
     hand-written kernels. It also lets a kernel touch memory before it waits, which is unsafe once
     three are in flight. Any kernel that is not changed here starts after the one before it ends.
+
+    Each program pays for the two signals, so a large kernel is better off without them.
     """
+    sizes = re.findall(r": (\d+)", hints[1]) if (hints := _SIZE_HINTS.search(body)) else ()
+    if math.prod(map(int, sizes)) > _MOST_OVERLAPPED_ELEMENTS:
+        return body
     if not _SIGNATURE.search(body) or "'launch_cooperative_grid': True" in body:
         return body
     # The matmul has chosen its own places for both lines.

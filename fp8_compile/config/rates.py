@@ -14,7 +14,7 @@ class Rates(NamedTuple):
     weight_only: float = 1.28e8
     # The same for attention with heads of 128, in 16-bit floats and in FP8.
     attention: float = 3.3e8
-    fp8_attention: float = 4.8e8
+    fp8_attention: float = 4.9e8
     # A matmul with fewer results, or a weight with fewer rows, leaves a part of the card idle and
     # takes as long as with these.
     plain_results: float = 4.15e5

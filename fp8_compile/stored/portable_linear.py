@@ -14,29 +14,26 @@ from fp8_compile.ops import linear_reference as reference
 
 
 def portable_linear(
-    x: Tensor,
+    quantized: tuple[Tensor, Tensor],
     data: Tensor,
     scale: Tensor,
-    input_scale: Tensor | None,
-    scheme: Scheme,
+    dtype: torch.dtype,
     rows: range,
     fast_accum: bool,
 ) -> Tensor:
-    """`x @ weight[rows].T`."""
-    matmul, facts = for_inference(scheme.recipe).output, devices.facts(x.device)
-    assert matmul is not None and matmul.left is not None
+    """`x @ weight[rows].T` as a matrix, from what `quantize_input` has made of `x`."""
+    (left, left_scale), facts = quantized, devices.facts(data.device)
     # The rows that follow pad the ones that are wanted, where there are enough of them.
     taken = slice(rows.start, rows.start + reference.padded(len(rows)))
     right, right_scale = with_aligned_rows(data[taken], scale[taken] if scale.dim() == 2 else scale)
     right_scale = right_scale.T if right_scale.dim() == 2 else right_scale
-    left, left_scale = _quantize(x.reshape(-1, x.size(-1)), input_scale, scheme, matmul)
     is_rowwise = [each.dim() == 2 for each in (left_scale, right_scale)]
-    has_types = x.dtype == torch.bfloat16 and left.dtype == right.dtype == facts.e4m3
+    has_types = dtype == torch.bfloat16 and left.dtype == right.dtype == facts.e4m3
     has_rows = has_types and facts.native and facts.has_vendor_rows
     if not any(is_rowwise) or (all(is_rowwise) and has_rows):
         scales = left_scale, right_scale
         product = call_vendor_scaled_mm(
-            left, right.T, *scales, out_dtype=x.dtype, use_fast_accum=fast_accum
+            left, right.T, *scales, out_dtype=dtype, use_fast_accum=fast_accum
         )
     else:
         # Row scales suit only some builds and types, so here they are applied afterwards.
@@ -44,15 +41,14 @@ def portable_linear(
         product = call_vendor_scaled_mm(
             left, right.T, one, one, out_dtype=torch.float32, use_fast_accum=fast_accum
         )
-        product = (product * (left_scale * right_scale)).to(x.dtype)
-    return product[:, : len(rows)].contiguous().view(*x.shape[:-1], len(rows))
+        product = (product * (left_scale * right_scale)).to(dtype)
+    return product[:, : len(rows)].contiguous()
 
 
-def _quantize(
-    x: Tensor, input_scale: Tensor | None, scheme: Scheme, matmul: Matmul
-) -> tuple[Tensor, Tensor]:
-    operand, bound, amax = matmul.left, scheme.input_bound, None
-    assert operand is not None
+def quantize_input(x: Tensor, input_scale: Tensor | None, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    matmul = for_inference(scheme.recipe).output
+    assert matmul is not None and matmul.left is not None
+    x, operand, bound, amax = x.reshape(-1, x.size(-1)), matmul.left, scheme.input_bound, None
     if input_scale is not None:
         # A checkpoint's scale is for e4m3fn, whatever the device's own type.
         amax = input_scale * torch.finfo(torch.float8_e4m3fn).max

@@ -97,7 +97,6 @@ def quantize_produced(
 ) -> Sequence[TensorBox]:
     results = empty_results()
     work = tiled.Work(group_arguments(results[0].get_size(), tiles, starts), *settings)
-    assert not work.block
     source = partial(Source, inputs, picks, Producer.parse(producer))
     return tiled.quantize(source, work, results, amax)
 

@@ -1,4 +1,4 @@
-"""Writes the kernels that quantize groups by rows or as tensors, from a `Source`'s tiles.
+"""Writes the kernels that quantize groups, from a `Source`'s tiles.
 
 A program works within one tile of a plan, so all its rows belong to one group.
 """
@@ -51,6 +51,9 @@ def quantize(
     source: Callable[[], Source], work: Work, results: list[TensorBox], amax: TensorBox | None
 ) -> list[TensorBox]:
     """Fill `results`. `source` gives a new one for each kernel."""
+    if work.block:
+        _Kernel(source(), work, results).in_blocks(work.block[1])
+        return results
     if amax is not None:
         results[4] = contiguous_buffer(amax)
     elif work.by_rows and not (work.by_columns or work.keeps_amax):
@@ -160,6 +163,28 @@ class _Kernel:
         programs = tile_count(self.work.groups, TILE) * steps
         lines = head + self._in_group(lines, padding)
         source.launch("fp8_group_quantize_rows", lines, programs, tile.warps)
+
+    def in_blocks(self, width: int) -> None:
+        """Write the plain copy of one group, with a scale for each `width` columns of a row."""
+        source, work = self.source, self.work
+        assert self.is_stack and not (self.is_heavy or work.is_transposed or self.plain_factor)
+        tile = source.facts.group_block_tile._replace(columns=width)
+        across = inductor.ceil_div(source.n_columns, width)
+        count, amax = source.number(across), f"_largest({self._row_bits()}, 1)"
+        scales = f"{source.result(self.results[1])} + block.to(tl.int64) * end"
+        lines = [
+            f"step, block = tl.program_id(0) // {count}, tl.program_id(0) % {count}",
+            f"start, end, column = 0, {self.group_rows}, block * {width}",
+            self._columns(tile),
+            *self._rows(tile),
+            *source.values(tile),
+            f"amax = {amax}.to(tl.float32, bitcast=True)",
+            f"scale, inverse = _scale_and_inverse(amax, {self.arithmetic})",
+            f"tl.store({scales} + rows, scale, rows < end)",
+            *self._stores(tile),
+        ]
+        programs = tile_count(work.groups, tile.rows) * across
+        source.launch("fp8_group_quantize_blocks", lines, programs, tile.warps)
 
     def _launch(
         self, name: str, program: str, tile: Tile, lines: list[str], unused: Sequence[str] = ()

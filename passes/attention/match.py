@@ -13,7 +13,6 @@ from fp8_compile.ops.attention.reference import WIDTHS
 from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.candidates import Site, WeightMatmul
 from fp8_compile.passes.graph.nodes import (
-    RESHAPES,
     argument,
     is_always,
     is_derivative,
@@ -22,6 +21,7 @@ from fp8_compile.passes.graph.nodes import (
     value,
 )
 from fp8_compile.passes.graph.pointwise_chain import is_pointwise
+from fp8_compile.passes.graph.repeated_heads import unrepeated
 
 aten = torch.ops.aten
 
@@ -42,10 +42,7 @@ class Attention(WeightMatmul):
 
 def _operands(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node, fx.Node | None]:
     given = aot.named_arguments(node)
-    key, values = _unrepeated(given["key"]), _unrepeated(given["value"])
-    if not is_always(value(key).size(1) == value(values).size(1)):
-        key, values = given["key"], given["value"]
-    return given["query"], key, values, given.get("attn_bias") or given.get("attn_mask")
+    return given["query"], *unrepeated(node), given.get("attn_bias") or given.get("attn_mask")
 
 
 def find_attention(graph: fx.Graph, context: Context) -> list[Attention]:
@@ -113,20 +110,6 @@ def _obstacle(op: Attention, given: dict[str, Any]) -> str | None:
     if not all(is_always(x.size(0) == query.size(0)) for x in (key, values)):
         return "its keys are shared by several samples"
     return None
-
-
-def _unrepeated(node: fx.Node) -> fx.Node:
-    """The keys or values before a model has repeated each head for its group of queries."""
-    inner = node
-    while inner.target in (*RESHAPES, aten.clone.default):
-        inner = argument(inner, 0)
-    if inner.target is not aten.expand.default or value(inner).dim() != 5:
-        return node
-    if (single := argument(inner, 0)).target is not aten.unsqueeze.default:
-        return node
-    source, whole = argument(single, 0), value(node)
-    is_same = all(is_always(value(source).size(dim) == whole.size(dim)) for dim in (0, 2, 3))
-    return source if is_same and argument(single, "dim") == 2 else node
 
 
 def _is_padding(mask: fx.Node) -> bool:

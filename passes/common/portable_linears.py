@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from fp8_compile.config.weight_format import Scheme
 from fp8_compile.ops import linear as linear_ops
 from fp8_compile.passes.graph.nodes import value
-from fp8_compile.stored.portable_linear import portable_linear
+from fp8_compile.stored.portable_linear import portable_linear, quantize_input
 
 aten = torch.ops.aten
 
@@ -23,6 +23,7 @@ _VIEWS = ("t", "numpy_T", "mT", "permute", "transpose", "slice", "narrow")
 _SPLITS = ("split", "split_with_sizes", "chunk")
 # For each matmul, the positions of its input and its weight.
 _MATMULS = {"linear": (0, 1), "mm": (0, 1), "matmul": (0, 1), "addmm": (1, 2)}
+_QUANTIZES = "fp8_quantizes"
 
 
 @dataclass(frozen=True)
@@ -86,10 +87,27 @@ def _rewrite(
     dtype, input = value(matmul).dtype, matmul.args[_MATMULS[name][0]]
     bias = matmul.args[0] if name == "addmm" else (*matmul.args, None)[2]
 
-    def linear(x: Tensor, bias: Tensor | None, *parts: Any) -> Tensor:
-        data, scale, input_scale = parts
-        settings = weight.scheme, rows, weight.fast_accum
-        product = portable_linear(x.to(dtype), data, scale, input_scale, *settings)
+    def linear(x: Tensor, bias: Tensor | None, *operands: Any) -> Tensor:
+        quantized, data, scale = operands
+        product = portable_linear(quantized, data, scale, dtype, rows, weight.fast_accum)
+        product = product.view(*x.shape[:-1], len(rows))
         return product if bias is None else product + bias.to(dtype)
 
-    matmul.target, matmul.args = linear, (input, bias, *source.args[:2], weight.input_scale)
+    quantized = _quantized(input, weight, dtype)  # type: ignore[arg-type]
+    matmul.target, matmul.args = linear, (input, bias, quantized, *source.args[:2])
+
+
+def _quantized(input: fx.Node, weight: PortableWeight, dtype: torch.dtype) -> fx.Node:
+    """The node that quantizes an input. Its linears share it, since Inductor would not."""
+    key = weight.scheme, weight.input_scale, dtype
+    for user in input.users:
+        if user.meta.get(_QUANTIZES) == key:
+            return user
+
+    def quantize(x: Tensor, input_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+        return quantize_input(x.to(dtype), input_scale, weight.scheme)
+
+    with input.graph.inserting_before(min(input.users)):
+        node = input.graph.call_function(quantize, (input, weight.input_scale))
+    node.meta[_QUANTIZES] = key
+    return node

@@ -29,6 +29,7 @@ from fp8_compile.passes.experts.routing import as_gather
 from fp8_compile.passes.family import Context
 from fp8_compile.passes.graph.nodes import (
     argument,
+    arguments,
     chain,
     emit,
     is_always,
@@ -64,15 +65,15 @@ def fuse_producers(graph: fx.Graph, context: Context) -> int:
     if not any(devices.facts(value(node).device).native for node in products):
         return 0
     rows = (aot.size_hint(math.prod(value(node).shape[:-1])) for node in products)
-    if context.is_served and all(
-        count is not None and count < _FEWEST_SERVED_ROWS for count in rows
-    ):
-        return 0
-    fuse_quantize = partial(_fuse_quantize, is_served=context.is_served)
+    is_short = all(count is not None and count < _FEWEST_SERVED_ROWS for count in rows)
+    quantizes = find(expert_ops.quantize_groups)
     fusions: list[tuple[fx.Node, Callable[[fx.Node], bool]]] = [
-        *((node, fuse_quantize) for node in find(expert_ops.quantize_groups)),
-        *((node, _fuse_sum) for node in find(aten.sum.dim_IntList)),
+        (node, _fuse_blocks) for node in quantizes if argument(node, "block")
     ]
+    if not (context.is_served and is_short):
+        fuse_quantize = partial(_fuse_quantize, is_served=context.is_served)
+        fusions += [(node, fuse_quantize) for node in quantizes if not argument(node, "block")]
+        fusions += [(node, _fuse_sum) for node in find(aten.sum.dim_IntList)]
     count = 0
     for node, fuse in sorted(fusions, key=operator.itemgetter(0)):
         if node.users and devices.facts(value(argument(node, 0)).device).native:
@@ -95,7 +96,7 @@ def _write_plain_operands(graph: fx.Graph) -> None:
 def _fuse_quantize(node: fx.Node, is_served: bool) -> bool:
     x, *rest = aot.named_arguments(node).values()
     groups = value(x).size(0) if value(x).dim() == 3 else 0
-    if argument(node, "block") or not isinstance(groups, int) or not results(node):
+    if not isinstance(groups, int) or not results(node):
         return False
     # A weight has a kernel that reads it once.
     if origin(x).op == "placeholder":
@@ -111,6 +112,23 @@ def _fuse_quantize(node: fx.Node, is_served: bool) -> bool:
             return False
         new = emit(node, expert_ops.quantize_produced, *produced.arguments, groups, *rest)
         node.replace_all_uses_with(new)
+    return True
+
+
+def _fuse_blocks(node: fx.Node) -> bool:
+    """Blocks that lie within rows need no plan, so all rows are quantized as one group."""
+    given, read = aot.named_arguments(node), results(node)
+    is_plain = set(read) == {0, 1} and given["block"][0] == 1 and not given["plain_factor"]
+    if not (is_plain and given["tiles"]):
+        return False
+    with node.graph.inserting_before(node):
+        if (produced := trace(node, given["x"])) is None:
+            return False
+        settings = arguments(node, tiles=None, starts=None, transposed_factor=None)[1:]
+        new = emit(node, expert_ops.quantize_produced, *produced.arguments, 1, *settings)
+        data, scale, *_ = unpack(new)
+        read[0].replace_all_uses_with(emit(node, aten.select.int, data, 0, 0))
+        read[1].replace_all_uses_with(scale)
     return True
 
 

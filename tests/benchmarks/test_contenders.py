@@ -36,3 +36,15 @@ def test_a_recipe_that_the_card_lacks_is_left_out(pretend_to_be, capsys, card, r
     assert len(list(filter(contenders.runs, names))) == 1 + 2 * recipes
     said = "quantize_ rowwise is left out: there are no FP8 matmuls for gfx90a"
     assert (said in capsys.readouterr().out) == (card == "gfx90a")
+
+
+def test_sage_attention_takes_the_place_of_torchs(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(contenders, "compile_fx", lambda x, _: graphs.append(x.graph) or torch.neg)
+
+    def attend(x):
+        return torch.nn.functional.scaled_dot_product_attention(x, key=x, value=x, is_causal=True)
+
+    torch.compile(attend, backend=contenders.with_sage_attention)(torch.ones(1, 1, 4, 8))
+    (call,) = (node for node in graphs[0].nodes if node.op == "call_function")
+    assert str(call.target) == "benchmarks.sage_attention.default" and call.args[3] is True

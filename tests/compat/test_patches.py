@@ -196,6 +196,22 @@ def test_inductor_loads_a_long_row_again_to_quantize_it(sm90, monkeypatch):
     assert {x.kind for x in sm90.kernels() if x.name == "reduction"} == {"reduction"}
 
 
+@pytest.mark.parametrize("is_patched", [True, False])
+def test_inductor_counts_each_rounding_as_two_ops(sm90, monkeypatch, is_patched):
+    if not is_patched:
+        monkeypatch.setattr(patches, "_count_unless_rounding", patches._count_cast)
+    model = mlp(16, 16).bfloat16()
+
+    def function(x, y):
+        for _ in range(6):
+            y = y * y - y
+        return model(x), y.sum(0), y.sum(1)
+
+    _, (code,) = run_and_get_code(fp8(function), randn(16, 16), randn(48, 48).detach())
+    is_written = any("= empty_strided" in x and "((48, 48)" in x for x in code.splitlines())
+    assert is_written != is_patched
+
+
 def test_inductor_overlaps_the_launch_of_no_hand_written_kernel(sm90, monkeypatch):
     monkeypatch.setattr(patches, "_overlapping", lambda _, body: body)
     monkeypatch.setattr(TritonKernel, "_enable_pdl_codegen", staticmethod(lambda: True))

@@ -217,6 +217,15 @@ def test_a_step_of_decoding_overlaps_its_launches_and_each_kernel_waits_first():
         assert kernel.name != FEW or kernel.constants["OVERLAPS"]
 
 
+def test_a_large_kernel_in_a_step_of_decoding_does_not_overlap():
+    model = mlp(128, 128).bfloat16()
+    quantize_(model)
+    with simulate("sm90", run=False) as gpu, torch.no_grad():
+        fp8(lambda x, cache: (model(x), cache * 2))(randn(2, 128), randn(4096, 1024))
+    left_out = [x for x in gpu.kernels() if not x.triton_meta.get("launch_pdl")]
+    assert [x.name for x in left_out] == ["pointwise"] and FEW in gpu.names()
+
+
 @pytest.mark.parametrize(("card", "tokens"), [("sm90", 512), ("sm89", 2), ("gfx942", 2)])
 def test_no_launch_overlaps_beside_the_vendors_matmul_or_on_other_cards(card, tokens):
     for kernel in served_kernels(card, tokens):

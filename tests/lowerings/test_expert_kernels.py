@@ -28,6 +28,7 @@ ROUTED = {
     "masked": ("by_inverse", {"tokens": 40, "hidden": 16}, "rowwise", True, "sm90"),
     "uneven": ("by_index_copy", {"tokens": 200, "width": 72}, "rowwise", True, "gfx942"),
     "tensors": ("by_scatter_add", {"width": 200, "hidden": 80}, "tensorwise", True, "sm90"),
+    "by blocks": ("by_inverse", {"tokens": 9, "width": 200}, "blockwise", False, "sm90"),
     "strided": ("by_index_add", {}, "rowwise_with_gw_hp", True, "sm89"),
 }
 LARGE = {"k": 528, "n": 1040}
@@ -41,6 +42,7 @@ GPU_CASES = {
     "float32": ("picked", {"dtype": torch.float32}, "rowwise", True),
     "routed": ("by_inverse", {"tokens": 1500, "width": 528, "hidden": 272}, "rowwise", True),
     "routed, served": ("by_inverse", {"tokens": 900, "width": 200}, "rowwise", False),
+    "routed blocks": ("by_inverse", {"tokens": 900, "width": 384}, "blockwise", False),
     "served": ("F.grouped_mm", {"sizes": (700, 0, 300), **LARGE}, "rowwise", False),
     "served few": ("F.grouped_mm", {"sizes": (40, 0, 3, 1), **LARGE}, "tensorwise", False),
     "weight only": ("bmm", {"sizes": (130,) * 4, "dtype": torch.float16}, "weight_only", False),
@@ -82,11 +84,14 @@ def test_on_a_simulated_card(case):
 
 
 @pytest.mark.parametrize(
-    "case", [name if name == "masked" else pytest.param(name, marks=SLOW) for name in ROUTED]
+    "case", [x if x in ("masked", "by blocks") else pytest.param(x, marks=SLOW) for x in ROUTED]
 )
 def test_routing_on_a_simulated_card(case):
     gpu = assert_as_reference(*ROUTED[case])
-    assert gpu.names().count("fp8_sum_runs") == 2 and "fp8_sum_columns" in gpu.names()
+    if case == "by blocks":
+        assert gpu.names().count("fp8_group_quantize_blocks") == 2
+    else:
+        assert gpu.names().count("fp8_sum_runs") == 2 and "fp8_sum_columns" in gpu.names()
 
 
 def test_a_row_out_of_range_is_never_gathered():

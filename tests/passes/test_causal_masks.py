@@ -9,13 +9,6 @@ import fp8_compile
 from fp8_compile.compat import aot
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def card(request):
-    if request.param == "cpu":
-        request.getfixturevalue("pretend_to_be")("sm90")
-    return request.param
-
-
 def masks_in(report):
     given = (
         aot.named_arguments(node)

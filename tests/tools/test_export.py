@@ -51,6 +51,21 @@ def test_it_gives_the_backends_results_for_any_token_count(quick_device, recipe,
         assert sqnr(fp8(model)(x[:, :tokens]), loaded(x[:, :tokens].contiguous())) > 45
 
 
+@torch.no_grad()
+def test_linears_share_a_quantized_input_until_it_is_written():
+    class Projections(nn.ModuleList):
+        def forward(self, x):
+            x = x * 2
+            early = [self[0](x), self[1](x)]
+            return torch.stack([*early, self[2](x.add_(1))])
+
+    model, x = Projections(nn.Linear(32, 32) for _ in range(3)), torch.randn(8, 32)
+    program = export(model, (x,))
+    first, second, third = (node.args[0] for node in calls(program))
+    assert first is second is not third
+    assert sqnr(model(x), program.module()(x)) > 25
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "count"), [("llama", 7), ("gpt2", 9)])
 def test_a_language_model_however_it_was_prepared(name, count, no_codegen):

@@ -89,7 +89,11 @@ def routing(device: torch.device) -> Iterator[Outcome]:
         both = expert_ops.quantize_produced(
             *given, halves, 0, *plan, None, *settings, None, by_rows[1]
         )
-        return by_rows[:3], both[:3], expert_ops.gather_groups(data, picks - 1, *plan, x.size(1))
+        blocks = expert_ops.quantize_produced(
+            *given, whole, 1, None, None, None, *settings[:3], RUNS.block
+        )
+        gathered = expert_ops.gather_groups(data, picks - 1, *plan, x.size(1))
+        return by_rows[:3], both[:3], blocks[:2], gathered
 
     def sums(x: Tensor, gates: Tensor, picks: Tensor) -> Any:
         given = [x, gates], [picks], whole

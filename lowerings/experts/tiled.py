@@ -168,7 +168,7 @@ class _Kernel:
         """Write the plain copy of one group, with a scale for each `width` columns of a row."""
         source, work = self.source, self.work
         assert self.is_stack and not (self.is_heavy or work.is_transposed or self.plain_factor)
-        tile = source.facts.group_block_tile._replace(columns=width)
+        tile = source.facts.group_block_tile.fitted(width)._replace(columns=width)
         across = inductor.ceil_div(source.n_columns, width)
         count, amax = source.number(across), f"_largest({self._row_bits()}, 1)"
         scales = f"{source.result(self.results[1])} + block.to(tl.int64) * end"

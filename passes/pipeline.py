@@ -19,6 +19,7 @@ from torch import fx
 
 from fp8_compile.compat import aot
 from fp8_compile.passes import attention, embedding, experts, family, linear
+from fp8_compile.passes.common.attention_gradients import separate_attention_plans
 from fp8_compile.passes.common.causal_masks import drop_causal_masks
 from fp8_compile.passes.common.decompose import decompose
 from fp8_compile.passes.common.fuse_quantize import fuse_quantize
@@ -116,6 +117,7 @@ STEPS = (
     Step(Stage.JOINT, reuse_stored_bytes),
     Step(Stage.JOINT, drop_repeated_heads),
     Step(Stage.JOINT, drop_idle_precision_casts),
+    Step(Stage.PARTITIONED, separate_attention_plans),
     Step(Stage.PARTITIONED, hoist_weights),
     Step(Stage.PARTITIONED, merge_projections),
     Step(Stage.PARTITIONED, merge_bags),

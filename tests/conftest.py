@@ -86,6 +86,14 @@ def quick_device(request):
     return request.param
 
 
+@pytest.fixture(params=["cpu", GPU])
+def sm90_device(request):
+    """A real GPU, or the CPU with the facts of an H100 and no generated code."""
+    if request.param == "cpu":
+        request.getfixturevalue("pretend_to_be")("sm90")
+    return request.param
+
+
 @pytest.fixture
 def as_many_tokens(monkeypatch):
     """Gives a small matmul the kernels that a large one gets."""

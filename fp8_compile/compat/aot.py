@@ -27,6 +27,12 @@ GROUPED_QUERY_ATTENTION = (
     torch.ops.aten._scaled_dot_product_cudnn_attention.default,
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
+# Those that may run with another call's strides for the gradient.
+BACKWARD_WITH_SHARED_PLANS = (
+    (torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default,)
+    if torch.__version__ < "2.14"
+    else ()
+)
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 PIN_MEMORY = torch.ops.aten._pin_memory.default

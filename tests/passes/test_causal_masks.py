@@ -43,13 +43,16 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", [*CAUSAL, *OTHERS])
-def test_only_a_mask_that_is_always_causal_is_dropped(card, name):
+def test_only_a_mask_that_is_always_causal_is_dropped(sm90_device, name):
     def attend(x, is_token):
         places = torch.arange(x.size(3), device=x.device)
         mask = (CAUSAL | OTHERS)[name](places[:, None], places[None], is_token)
         return F.scaled_dot_product_attention(*x, mask)
 
-    x, is_token = randn(3, 2, 2, 100, 64, device=card), torch.ones(100, device=card).bool()
+    x, is_token = (
+        randn(3, 2, 2, 100, 64, device=sm90_device),
+        torch.ones(100, device=sm90_device).bool(),
+    )
     gradient = torch.randn_like(x[0])
     with fp8_compile.capture() as report:
         got = fp8(attend)(x, is_token)
@@ -60,7 +63,7 @@ def test_only_a_mask_that_is_always_causal_is_dropped(card, name):
     assert sqnr(torch.autograd.grad(exact, x, gradient)[0], got_gradient) > 40
 
 
-def test_a_mask_of_a_dynamic_length_stays(card):
+def test_a_mask_of_a_dynamic_length_stays(sm90_device):
     def attend(x):
         places = torch.arange(x.size(3), device=x.device)
         distance = places[:, None] - places
@@ -69,17 +72,17 @@ def test_a_mask_of_a_dynamic_length_stays(card):
     compiled = fp8(attend, dynamic=True)
     with torch.no_grad():
         for length in (24, 80):
-            x = randn(3, 2, 2, length, 64, device=card)
+            x = randn(3, 2, 2, length, 64, device=sm90_device)
             assert sqnr(attend(x), compiled(x)) > 40
 
 
 @pytest.mark.parametrize("has_padding", [False, True])
-def test_a_whole_language_model_gets_the_causal_kernel(card, has_padding):
+def test_a_whole_language_model_gets_the_causal_kernel(sm90_device, has_padding):
     hf = pytest.importorskip("transformers")
     sizes = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 64}
     config = hf.LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
-    model = hf.LlamaModel(config).to(card, torch.bfloat16)
-    inputs = {"input_ids": torch.randint(64, (2, 32), device=card), "use_cache": False}
+    model = hf.LlamaModel(config).to(sm90_device, torch.bfloat16)
+    inputs = {"input_ids": torch.randint(64, (2, 32), device=sm90_device), "use_cache": False}
     if has_padding:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     with fp8_compile.capture() as report, torch.no_grad():

@@ -32,18 +32,18 @@ FORMS = {
 @pytest.mark.parametrize("n_queries", [1, 20])
 @pytest.mark.parametrize("form", FORMS)
 @torch.no_grad()
-def test_a_step_that_writes_to_its_cache(card, form, n_queries):
+def test_a_step_that_writes_to_its_cache(sm90_device, form, n_queries):
     spread, heads = FORMS[form]
 
     def step(query, new, keys, values, is_seen):
         for cache in (keys, values):
-            cache.index_copy_(2, torch.arange(n_queries, device=card), new)
+            cache.index_copy_(2, torch.arange(n_queries, device=sm90_device), new)
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]):
             return F.scaled_dot_product_attention(query, spread(keys), spread(values), is_seen)
 
-    query, new = (randn(2, n, n_queries, 64, device=card) for n in (8, 2))
-    caches = [randn(2, 2, 301, 64, device=card) for _ in range(2)]
-    is_seen = torch.rand(2, 1, n_queries, 301, device=card) < 0.5
+    query, new = (randn(2, n, n_queries, 64, device=sm90_device) for n in (8, 2))
+    caches = [randn(2, 2, 301, 64, device=sm90_device) for _ in range(2)]
+    is_seen = torch.rand(2, 1, n_queries, 301, device=sm90_device) < 0.5
     copies = [x.clone() for x in caches]
     with fp8_compile.capture() as report:
         got = fp8(step)(query, new, *caches, is_seen)
@@ -52,10 +52,12 @@ def test_a_step_that_writes_to_its_cache(card, form, n_queries):
     assert all(map(torch.equal, caches, copies))
 
 
-def test_training_keeps_the_copies(card):
+def test_training_keeps_the_copies(sm90_device):
     def attend(query, key):
         return F.scaled_dot_product_attention(query, repeated(key), repeated(key))
 
     with fp8_compile.capture() as report:
-        fp8(attend)(randn(1, 8, 16, 64, device=card), randn(1, 2, 16, 64, device=card))
+        fp8(attend)(
+            randn(1, 8, 16, 64, device=sm90_device), randn(1, 2, 16, 64, device=sm90_device)
+        )
     assert key_heads(report) == {8}

@@ -8,6 +8,7 @@ In every function, `kind` is the class of quantized tensors.
 import functools
 import inspect
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -194,6 +195,22 @@ def patch_disk_offload(kind: type) -> None:
         if _QUANTIZED in weight_info:
             return torch.load(weight_file, weights_only=True)
         return original(weight_file, weight_info)
+
+
+def patch_tied_addresses(kind: type, parts_of: Callable[[Any], list[Tensor]]) -> None:
+    """Have Accelerate forget the address of a tied weight once that memory is freed.
+
+    It would take any weight that is later read from disk to the same address for the tied one.
+    """
+
+    @_wraps("accelerate.big_modeling", "attach_align_device_hook_on_blocks")
+    def attach(original: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        tied = _by_name(original, (model, *args), kwargs).get("tied_params_map") or {}
+        if any(isinstance(weight, kind) for weight in model.parameters()):
+            for weight in (x for x in model.parameters() if x.data_ptr() in tied.keys() - {0}):
+                data = parts_of(weight)[0] if isinstance(weight, kind) else weight
+                weakref.finalize(data.untyped_storage(), tied.pop, data.data_ptr(), None)
+        original(model, *args, **kwargs)
 
 
 def patch_group_offload(kind: type, parts_of: Callable[[Any], list[Tensor]]) -> None:

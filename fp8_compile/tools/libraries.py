@@ -19,6 +19,7 @@ def register() -> None:
     hugging_face.patch_trainer(_check_trainable)
     hugging_face.patch_modules_to_save(_make_trainable)
     hugging_face.patch_disk_offload(StoredTensor)
+    hugging_face.patch_tied_addresses(StoredTensor, StoredTensor._parts)
     hugging_face.patch_group_offload(StoredTensor, StoredTensor._parts)
     hugging_face.patch_layerwise_casting(StoredTensor)
 

@@ -1,5 +1,7 @@
 """What each library does without our patch. When one of these fails, its patch can be deleted."""
 
+import gc
+
 import pytest
 import torch
 from helpers import mlp
@@ -73,6 +75,20 @@ def test_accelerate_cannot_write_a_quantized_weight_to_disk(tmp_path, monkeypatc
     write = unpatch(monkeypatch, "accelerate.utils.offload", "offload_weight")
     with pytest.raises(RuntimeError, match="no float storage"):
         write(quantized("mlp")[0].weight, "weight", tmp_path)
+
+
+@pytest.mark.parametrize("head", [False, True, "plain"])
+@pytest.mark.parametrize("is_patched", [True, False])
+def test_accelerate_keeps_a_freed_tied_weights_address(tmp_path, monkeypatch, is_patched, head):
+    accelerate = pytest.importorskip("accelerate")
+    if not is_patched:
+        unpatch(monkeypatch, "accelerate.big_modeling", "attach_align_device_hook_on_blocks")
+    model = tiny("gpt2")[0]
+    quantize_(model, {"quantize_head": head})
+    address, places = model.lm_head.weight.data_ptr(), {"transformer": "disk", "lm_head": "disk"}
+    accelerate.dispatch_model(model, places, "cpu", offload_dir=tmp_path, force_hooks=True)
+    gc.collect()
+    assert (address in model.lm_head._hf_hook.tied_params_map) != is_patched
 
 
 def test_diffusers_cannot_write_a_quantized_weight_to_disk(tmp_path, monkeypatch):

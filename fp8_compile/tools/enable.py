@@ -23,6 +23,7 @@ from fp8_compile.model.graph_inputs import GraphInputs, named_modules, without_d
 from fp8_compile.model.parameters import TABLES, unwrapped
 from fp8_compile.model.projections import lay_out_projections
 from fp8_compile.model.roles import find_roles
+from fp8_compile.tools import decoding
 from fp8_compile.tools.region_compiler import Compiler, install
 
 Model = TypeVar("Model")
@@ -97,7 +98,10 @@ def _compiled_step(model: Any, config: Any) -> Callable[..., Any]:
     region, config = regions.region_of(model), config or sys.modules["transformers"].CompileConfig()
     if region is None or config.backend not in ("inductor", "fp8"):
         return type(model).get_compiled_call(model, config)
-    return partial(region.compiler.decoding_step(model, config.to_dict()), model)
+    step = region.compiler.decoding_step(model, config.to_dict())
+    if decoding.runs_only_transformers(sys._getframe(1).f_locals):
+        return decoding.Steps(step, model)
+    return partial(step.compiled, model)
 
 
 def _compiled_loss(model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -22,7 +22,7 @@ from fp8_compile.model import regions
 from fp8_compile.model.blocks import structure
 from fp8_compile.model.graph_inputs import named_modules, stored_marks
 from fp8_compile.model.regions import Region, region_of
-from fp8_compile.tools import kv_cache
+from fp8_compile.tools import decoding, kv_cache
 
 _CUDA_GRAPHS = "triton.cudagraphs"
 # Where a module keeps a `forward` that another library had put on it. That is a tuple of one or
@@ -117,7 +117,7 @@ class Compiler:
         self._prepared[region] = _Prepared(compiled, whole, index)
         return self._prepared[region]
 
-    def decoding_step(self, model: nn.Module, config: Mapping[str, Any]) -> Callable[..., Any]:
+    def decoding_step(self, model: nn.Module, config: Mapping[str, Any]) -> decoding.Step:
         """The whole model as one graph. `config` holds arguments of `torch.compile`."""
         theirs = parse_options(config["options"], config["mode"]).inductor
         options = replace(self.options, inductor={**theirs, **self.options.inductor})
@@ -126,7 +126,12 @@ class Compiler:
         if (region := vars(model)[regions.ATTRIBUTE]) not in self._steps:
             self._set_keys(model)
             self._steps[region] = _starter(model, self, _call)
-        return self._compile(self._steps[region], options, **arguments)
+        return decoding.Step(
+            function=self._steps[region],
+            backend=_RegionBackend(self, options, False),
+            compiled=self._compile(self._steps[region], options, **arguments),
+            as_it_is=self._compile(decoding.run_as_it_is, options),
+        )
 
     def function(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if function not in self._compiled:

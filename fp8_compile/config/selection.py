@@ -62,7 +62,12 @@ def lineage(fqn: str) -> list[str]:
     return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
 
 
-HEAD, ROUTER = "head", "router"
+HEAD, ROUTER, LATENT = "head", "router", "latent"
+# The roles that are rewritten only if an override names them, and why.
+_ONLY_BY_NAME = {
+    ROUTER: "it is a router: its result picks a top-k",
+    LATENT: "it reads or writes the latents: it is small, and its error reaches the whole result",
+}
 IS_HEAD = "it is the vocabulary head; see quantize_head"
 HEAD_WITHOUT_COPY = (
     "it is the vocabulary head, whose logits are in FP8 only without gradients, and after "
@@ -82,8 +87,8 @@ def wanted(fqn: str, options: Options, role: str | None) -> tuple[Recipe | None,
     reason = not_selected(fqn, options) or _no_recipe(recipe, override)
     if not reason and role == HEAD:
         reason = None if options.quantize_head == "plain" else IS_HEAD
-    elif not reason and role == ROUTER and not (override and names_exactly(override, fqn)):
-        reason = "it is a router: its result picks a top-k; name it in overrides to rewrite it"
+    elif not reason and role in _ONLY_BY_NAME and not (override and names_exactly(override, fqn)):
+        reason = f"{_ONLY_BY_NAME[role]}; name it in overrides to rewrite it"
     return (None, reason) if reason else (recipe, None)
 
 

@@ -1,21 +1,37 @@
-"""Find a model's vocabulary heads and routers from what it declares and how it is built.
+"""Find a model's vocabulary heads, its routers and the linears of its latents.
 
 A graph shows a router by its top-k, and a tied head by its table. These rules serve where there
 is no graph, as in `quantize_`, or where the graph holds only that one linear.
 """
 
+import sys
 from collections.abc import Iterator
 
 from torch import nn
 
-from fp8_compile.config.selection import HEAD, ROUTER, bare
+from fp8_compile.config.selection import HEAD, LATENT, ROUTER, bare
 from fp8_compile.model.parameters import TABLES, Slot, slots_by_parameter
+
+# A diffusion model is at least so many times as wide as a patch of its latents.
+_LEAST_WIDENING = 8
 
 
 def find_roles(model: nn.Module) -> dict[int, str]:
-    """The role of each module that is a head or a router, or lies inside one, by its `id`."""
-    roles = {id(part): ROUTER for router in _routers(model) for part in router.modules()}
+    """The role of each module that has one, or that lies inside such a module, by its `id`."""
+    roles = {id(part): LATENT for linear in _of_latents(model) for part in linear.modules()}
+    roles |= {id(part): ROUTER for router in _routers(model) for part in router.modules()}
     return roles | {id(part): HEAD for head in _heads(model) for part in head.modules()}
+
+
+def _of_latents(model: nn.Module) -> Iterator[nn.Module]:
+    """The linears between the latents of a diffusers model and its blocks."""
+    kind = getattr(sys.modules.get("diffusers.models.modeling_utils"), "ModelMixin", ())
+    owners = (module for module in model.modules() if isinstance(module, kind))
+    for child in (child for owner in owners for child in owner.children()):
+        # An adapter's wrapper has these attributes too.
+        sides = [getattr(child, name, 0) for name in ("in_features", "out_features")]
+        if 0 < _LEAST_WIDENING * min(sides) <= max(sides):
+            yield child
 
 
 def _heads(model: nn.Module) -> Iterator[nn.Module]:

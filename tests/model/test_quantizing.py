@@ -390,3 +390,23 @@ def test_what_else_people_do_with_a_weight():
 def test_a_block_that_was_left_out_stays_so_when_it_is_compiled_alone():
     model = copy.deepcopy(quantized(nn.Sequential(mlp(16, 16), mlp(16, 16)), exclude="0"))
     assert "left out" in reasons(explain(model[0], torch.ones(4, 16)))["0"]
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+@torch.no_grad()
+def test_the_linears_of_a_diffusion_models_latents_stay_unless_named(no_codegen, is_named):
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"joint_attention_dim": 64, "pooled_projection_dim": 64, "in_channels": 16}
+    model = diffusers.FluxTransformer2DModel(
+        num_layers=0, num_single_layers=1, num_attention_heads=1, **sizes
+    )
+    shapes = {"hidden_states": (1, 32, 16), "encoder_hidden_states": (1, 8, 64), "timestep": (1,)}
+    shapes |= {"pooled_projections": (1, 64), "img_ids": (32, 3), "txt_ids": (8, 3)}
+    inputs = {name: torch.randn(shape) for name, shape in shapes.items()}
+    exact, ends = model(**inputs)[0], {"x_embedder", "proj_out"}
+    report = quantize_(model, {"overrides": dict.fromkeys(ends, "rowwise")} if is_named else {})
+    assert ("it reads or writes the latents" in str(report)) != is_named
+    with fp8_compile.capture() as report:
+        decibels = sqnr(exact, torch.compile(model, backend="fp8")(**inputs)[0])
+    assert (ends <= set(rewritten(report))) == is_named
+    assert decibels < 30 if is_named else decibels > 38

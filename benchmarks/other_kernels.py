@@ -7,12 +7,14 @@ python -m benchmarks.other_kernels [--models ...] [--json FILE]
 """
 
 import argparse
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fp8_compile  # noqa: F401  (registers the backend in a checkout that is not installed)
 from benchmarks import command, measure
@@ -80,12 +82,14 @@ def compare(name: str) -> dict[str, Any]:
 
     ours: Any = {"backend": "fp8", "options": {"include": "beside", "force": True}}
     steps = [partial(step, torch.compile(model, dynamic=False, **x)) for x in ({}, ours)]
-    for own in steps:
-        own()
-    plain, found = (
-        sum(ms for kernel, (ms, _) in measure.kernel_ms(own).items() if "triton_" in kernel)
-        for own in steps
-    )
+    # Before torch 2.14, cuDNN's backward reads out of bounds for Flux under plain Inductor.
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if name == "flux" else nullcontext():
+        for own in steps:
+            own()
+        plain, found = (
+            sum(ms for kernel, (ms, _) in measure.kernel_ms(own).items() if "triton_" in kernel)
+            for own in steps
+        )
     print(f"{name:14}Inductor {plain:7.3f} ms, ours {found:7.3f} ms {plain / found:6.2f}x")
     return {"model": name, "inductor_ms": plain, "ms": found, "speedup": plain / found}
 

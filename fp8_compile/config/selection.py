@@ -87,9 +87,15 @@ def wanted(fqn: str, options: Options, role: str | None) -> tuple[Recipe | None,
     reason = not_selected(fqn, options) or _no_recipe(recipe, override)
     if not reason and role == HEAD:
         reason = None if options.quantize_head == "plain" else IS_HEAD
-    elif not reason and role in _ONLY_BY_NAME and not (override and names_exactly(override, fqn)):
+    elif not reason and role in _ONLY_BY_NAME and not _is_named(override, fqn):
         reason = f"{_ONLY_BY_NAME[role]}; name it in overrides to rewrite it"
     return (None, reason) if reason else (recipe, None)
+
+
+def _is_named(override: str | None, fqn: str) -> bool:
+    # PEFT moves a layer that it adapts to this name.
+    names = fqn, fqn.removesuffix(".base_layer")
+    return override is not None and any(names_exactly(override, name) for name in names)
 
 
 def unfused_head(why: str) -> str:

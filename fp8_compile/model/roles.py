@@ -30,7 +30,7 @@ def _of_latents(model: nn.Module) -> Iterator[nn.Module]:
     for child in (child for owner in owners for child in owner.children()):
         # An adapter's wrapper has these attributes too.
         sides = [getattr(child, name, 0) for name in ("in_features", "out_features")]
-        if 0 < _LEAST_WIDENING * min(sides) <= max(sides):
+        if all(type(x) is int for x in sides) and 0 < _LEAST_WIDENING * min(sides) <= max(sides):
             yield child
 
 

@@ -6,11 +6,16 @@ user's own code runs there, so those facts are checked only until the steps repe
 the step's inputs and its cache are checked in every step.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
 
 from fp8_compile.compat import dynamo
 from fp8_compile.compat.guards import Version
+
+_VARIABLES = {"self", "logits_processor", "stopping_criteria", "streamer"}
+# Those of the model that `generate` calls between two steps.
+_METHODS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 
 
 class Step(NamedTuple):
@@ -29,14 +34,21 @@ def run_as_it_is(code: Callable[..., Any], model: Any, kwargs: dict[str, Any]) -
 dynamo.never_compile_alone(run_as_it_is)
 
 
-def runs_only_transformers(variables: Mapping[str, Any]) -> bool:
-    """Whether these are the variables of a loop of `generate` that calls no code of the user's."""
-    try:
-        between = [*variables["logits_processor"], *variables["stopping_criteria"]]
-    except KeyError:
+def runs_only_transformers(loop: FrameType) -> bool:
+    """Whether this frame is a loop of `generate` that calls none of the user's code."""
+    variables = loop.f_locals
+    if not (_is_theirs(loop.f_globals["__name__"]) and variables.keys() >= _VARIABLES):
         return False
-    between += filter(None, [variables.get("streamer")])
-    return all(type(x).__module__.startswith("transformers.") for x in between)
+    helpers = [*variables["logits_processor"], *variables["stopping_criteria"]]
+    helpers += filter(None, [variables["streamer"]])
+    # One of their processors may hold a function of the user's, as for `prefix_allowed_tokens_fn`.
+    held = [x for own in helpers for x in getattr(own, "__dict__", {}).values() if callable(x)]
+    methods = [getattr(variables["self"], name) for name in _METHODS]
+    return all(_is_theirs(getattr(x, "__module__", None)) for x in (*helpers, *held, *methods))
+
+
+def _is_theirs(module: str | None) -> bool:
+    return str(module).startswith(("transformers.", "peft."))
 
 
 class Steps:

@@ -99,7 +99,7 @@ def _compiled_step(model: Any, config: Any) -> Callable[..., Any]:
     if region is None or config.backend not in ("inductor", "fp8"):
         return type(model).get_compiled_call(model, config)
     step = region.compiler.decoding_step(model, config.to_dict())
-    if decoding.runs_only_transformers(sys._getframe(1).f_locals):
+    if decoding.runs_only_transformers(sys._getframe(1)):
         return decoding.Steps(step, model)
     return partial(step.compiled, model)
 

@@ -5,11 +5,10 @@ from functools import partial
 
 from torch import fx
 
-from fp8_compile.compat import aot
 from fp8_compile.ops.attention.operands import quantized_attention
 from fp8_compile.passes.attention.match import Attention
 from fp8_compile.passes.family import Choice, Context
-from fp8_compile.passes.graph.nodes import emit_traced, results, value
+from fp8_compile.passes.graph.nodes import emit_traced, memory_order, results, value
 
 
 def rewrite_attention(
@@ -19,8 +18,7 @@ def rewrite_attention(
     for op in chosen:
         node = op.sites[0].node
         for result in results(node).values():
-            strides = [aot.size_hint(stride) or 0 for stride in value(result).stride()]
-            order = [*sorted(range(3), key=lambda dim: -strides[dim]), 3]
+            order = memory_order(value(result))
             function = partial(
                 quantized_attention, scale=op.scale, is_causal=op.is_causal, order=order
             )

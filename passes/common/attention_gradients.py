@@ -14,29 +14,29 @@ from torch import Tensor, fx
 from fp8_compile.compat import aot
 from fp8_compile.ops.layout import laid_out
 from fp8_compile.passes.family import Context
-from fp8_compile.passes.graph.nodes import argument, emit, is_always, value
+from fp8_compile.passes.graph.nodes import argument, emit, is_always, memory_order, value
 
-# Samples, tokens, heads and width, as the linear that follows attention lays out its gradient.
-_USUAL = [0, 2, 1, 3]
+# The orders of the dimensions in which the linear after attention lays out its gradient.
+_SAMPLES_FIRST, _TOKENS_FIRST = [0, 2, 1, 3], [2, 0, 1, 3]
 _GAP = 64
 
 
 def separate_attention_plans(graph: fx.Graph, context: Context) -> int:
     count = 0
     for node in (x for x in graph.nodes if x.target in aot.BACKWARD_WITH_SHARED_PLANS):
-        gradient, query, out = (argument(node, name) for name in ("grad_out", "query", "out"))
-        if not any(_is_dense(value(gradient), x) for x in (_USUAL, _order(value(out)))):
+        gradient, query = argument(node, "grad_out"), argument(node, "query")
+        if not _is_dense(value(gradient), _usual_order(value(query))):
             with graph.inserting_before(node):
-                gradient = emit(node, laid_out, gradient, _USUAL, 0)
-                query = emit(node, laid_out, query, _order(value(query)), _GAP)
+                gradient = emit(node, laid_out, gradient, _usual_order(value(query)), 0)
+                query = emit(node, laid_out, query, memory_order(value(query)), _GAP)
             aot.set_arguments(node, grad_out=gradient, query=query)
             count += 1
     return count
 
 
-def _order(x: Tensor) -> list[int]:
-    strides = [aot.size_hint(stride) or 0 for stride in x.stride()]
-    return [*sorted(range(3), key=lambda dim: -strides[dim]), 3]
+def _usual_order(query: Tensor) -> list[int]:
+    """It depends on the queries alone, so that calls which share a plan agree on it."""
+    return _TOKENS_FIRST if memory_order(query) == _TOKENS_FIRST else _SAMPLES_FIRST
 
 
 def _is_dense(x: Tensor, order: list[int]) -> bool:

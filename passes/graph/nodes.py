@@ -114,6 +114,12 @@ def origin(node: fx.Node) -> fx.Node:
     return list(chain(node))[-1]
 
 
+def memory_order(x: torch.Tensor) -> list[int]:
+    """A tensor's dimensions from the outermost in memory. The last one is taken to be innermost."""
+    strides = [aot.size_hint(stride) or 0 for stride in x.stride()]
+    return [*sorted(range(x.dim() - 1), key=lambda dim: -strides[dim]), x.dim() - 1]
+
+
 def is_one_matrix(node: fx.Node) -> bool:
     """Whether a matmul's operand is a matrix, or a batch that repeats one."""
     x = value(node)

@@ -52,6 +52,7 @@ from fp8_compile.backend import weight_cache
 
 
 @on_ranks("gloo", NCCL)
+@pytest.mark.slow
 def test_ddp_keeps_names_in_the_pieces_of_a_split_graph(mesh):
     # Each weight fills one of DDP's buckets, which are no smaller than 1 MiB.
     def net():

@@ -83,7 +83,7 @@ def expected_kernels(facts):
     names -= {"fp8_attention"} if facts.wgmma else set()
     written_for_a_graph = {"fp8_amax", "fp8_cast", "fp8_cast_blocks", "fp8_quantize_rows"}
     written_for_a_graph |= {f"fp8_group_{name}" for name in ("amax", "cast", "quantize_rows")}
-    written_for_a_graph |= {"fp8_sum_runs", "fp8_sum_columns"}
+    written_for_a_graph |= {"fp8_group_quantize_blocks", "fp8_sum_runs", "fp8_sum_columns"}
     return names | written_for_a_graph | {"template", "pointwise", "reduction"}
 
 

@@ -74,6 +74,7 @@ def traffic(model, x):
 
 @each_recipe
 @on_ranks("gloo", NCCL)
+@pytest.mark.slow
 def test_the_gathered_bytes_feed_both_passes(mesh, recipe):
     expected = expected_of_net(mesh, recipe, torch.bfloat16)
     model = shard(compile_blocks(gathering(Net(), recipe), recipe), mesh, mp_policy=MIXED)

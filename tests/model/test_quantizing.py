@@ -404,9 +404,11 @@ def test_the_linears_of_a_diffusion_models_latents_stay_unless_named(no_codegen,
     shapes |= {"pooled_projections": (1, 64), "img_ids": (32, 3), "txt_ids": (8, 3)}
     inputs = {name: torch.randn(shape) for name, shape in shapes.items()}
     exact, ends = model(**inputs)[0], {"x_embedder", "proj_out"}
+    if is_named:
+        model.add_adapter(pytest.importorskip("peft").LoraConfig(target_modules=["x_embedder"]))
     report = quantize_(model, {"overrides": dict.fromkeys(ends, "rowwise")} if is_named else {})
     assert ("it reads or writes the latents" in str(report)) != is_named
     with fp8_compile.capture() as report:
         decibels = sqnr(exact, torch.compile(model, backend="fp8")(**inputs)[0])
-    assert (ends <= set(rewritten(report))) == is_named
+    assert (ends <= {x.removesuffix(".base_layer") for x in rewritten(report)}) == is_named
     assert decibels < 30 if is_named else decibels > 38

@@ -41,6 +41,20 @@ def test_a_dense_gradient_beside_a_slice(device, monkeypatch, samples, dynamic):
     assert min(map(sqnr, exact, got)) > 35
 
 
+def test_two_dense_gradients_in_other_orders(no_codegen, monkeypatch):
+    monkeypatch.setattr(aot, "BACKWARD_WITH_SHARED_PLANS", (CPU_BACKWARD,))
+
+    def both(*inputs):
+        first, second = (F.scaled_dot_product_attention(*x) for x in inputs)
+        return first.transpose(1, 2).flatten(2) * 2, second * 2
+
+    with fp8_compile.capture() as report:
+        outputs = fp8(both)(randn(3, 2, 2, 48, 64), randn(3, 2, 2, 48, 64))
+        torch.autograd.backward(outputs, [torch.ones(x.shape, dtype=x.dtype) for x in outputs])
+    calls = nodes(report, CPU_BACKWARD.overloadpacket)
+    assert [node.args[0].meta["val"].stride() for node in calls] == [(6144, 64, 128, 1)] * 2
+
+
 def test_the_copy_has_exactly_the_strides_that_were_asked_for():
     x = torch.randn(2, 3, 5, 8)
     copy = laid_out(x, [0, 2, 1, 3], 64)

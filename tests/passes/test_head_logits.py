@@ -196,6 +196,7 @@ def test_a_checkpoint_has_the_float_head_and_loading_makes_the_copy(name, tmp_pa
     assert not reasons(report) and "lm_head" in [op.fqn for op in report.ops]
 
 
+@pytest.mark.slow
 def test_the_norms_train_through_a_tied_head_as_through_a_float_one(no_codegen):
     model, inputs = tiny("gpt2", torch.float32)
     plain, ids = copy.deepcopy(model), inputs["input_ids"]

@@ -46,25 +46,35 @@ def test_the_model_is_checked_only_in_the_first_steps_of_each_call(quick_device,
     assert torch.equal(logits(model), expected * 2)
 
 
-def test_a_change_by_the_users_code_between_steps_counts(no_codegen):
+@pytest.mark.parametrize("way", ["processor", "callback", "method"])
+def test_a_change_by_the_users_code_between_steps_counts(no_codegen, way):
     model = served(LlamaConfig(**SIZES), "cpu")
     expected = logits(model)
 
     def doubles(ids, scores):
-        if ids.size(1) == 10:
+        if ids.size(-1) == 10:
             model.lm_head.register_forward_hook(lambda module, args, output: output * 2)
         return scores
 
     expected[8:] *= 2
-    assert torch.equal(logits(model, logits_processor=[doubles]), expected)
+    settings = {
+        "processor": {"logits_processor": [doubles]},
+        "callback": {"prefix_allowed_tokens_fn": lambda _, ids: doubles(ids, range(96))},
+    }
+    if way == "method":
+        prepare = model.prepare_inputs_for_generation
+        model.prepare_inputs_for_generation = lambda x, **kw: prepare(x, **doubles(x[:, 1:], kw))
+    assert torch.equal(logits(model, **settings.get(way, {})), expected)
 
 
+@pytest.mark.slow
 def test_a_sliding_window_that_fills_up_gets_other_code(no_codegen, full_checks):
     model = served(MistralConfig(**SIZES, sliding_window=10), "cpu")
     expected = logits(model, logits_processor=[unchanged])
     assert torch.equal(logits(model), expected) and 2 < len(full_checks) < 11
 
 
+@pytest.mark.slow
 def test_a_model_that_counts_its_own_steps(no_codegen):
     model = served(LlamaConfig(**SIZES), "cpu")
     expected = logits(model)

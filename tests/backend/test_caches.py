@@ -122,6 +122,7 @@ def test_the_same_graph_with_a_parameter_and_with_an_activation():
         assert exact == (right is other)
 
 
+@pytest.mark.slow
 def test_the_same_graph_under_each_autocast():
     model, x = mlp(32, 32, bias=False), torch.randn(16, 32)
     for dtype in (torch.bfloat16, torch.float16):

@@ -14,6 +14,7 @@ from fp8_compile.passes import linear, pipeline
 pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call")
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_runs_wholly_in_fp8():
     result = zoo.run("mixtral")
     assert (result.fp8_share, result.graphs) == (1, 1) and result.idle_experts

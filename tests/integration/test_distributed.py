@@ -78,6 +78,7 @@ class WithLoss(Net):
 
 
 @on_ranks("gloo", NCCL)
+@pytest.mark.slow
 def test_a_fused_head_under_ddp_and_fsdp(mesh):
     def net():
         return WithLoss(512, 512).to(mesh.device_type)

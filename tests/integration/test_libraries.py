@@ -85,6 +85,7 @@ def test_trainer_with_saving_and_resuming(quick_device, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["enable", "enable, then adapters", "compile"])
+@pytest.mark.slow
 def test_trl(quick_device, tmp_path, way):
     """Its defaults are bfloat16 autocast and checkpointed blocks."""
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
@@ -219,6 +220,7 @@ def test_a_cache_that_reads_its_own_length(no_codegen):
 
 
 @pytest.mark.parametrize(("build", "most"), [(llama, 5), (t5, 10), (gpt_neo, 5), (gpt2, 12)])
+@pytest.mark.slow
 def test_blocks_that_share_code_each_read_their_own_layer_of_the_cache(no_codegen, build, most):
     model = build(3 if build is gpt2 else 6).eval()
     expected, before = generate(model), compiles()

@@ -77,6 +77,7 @@ def test_an_install_works_with_no_import(checkout, tmp_path, source):
     assert Path(found.strip()).is_relative_to(site)
 
 
+@pytest.mark.slow
 def test_importing_touches_no_gpu():
     program = "import fp8_compile, torch; print(torch.cuda.is_initialized())"
     assert run(sys.executable, "-c", program, cwd=ROOT).strip() == "False"

@@ -168,6 +168,7 @@ def gated_mlp():
     ],
     indirect=["kernel_device"],
 )
+@pytest.mark.slow
 def test_both_gradients_of_a_gate_come_from_one_kernel(
     kernel_device, programs, monkeypatch, recipe
 ):

@@ -87,6 +87,7 @@ def projections():
 
 @BOTH
 @pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.slow
 def test_serving_gives_what_the_cpu_gives(kernel_device, recipe, is_stored):
     model = projections().to(kernel_device)
     block = (128, 128) if recipe == "blockwise" else (1, 32)

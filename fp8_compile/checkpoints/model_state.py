@@ -1,12 +1,12 @@
 """The tensors of a model that belong in a checkpoint, with their names and ties."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fp8_compile.compat.hugging_face import is_instance
 from fp8_compile.compat.modules import is_sharded
 from fp8_compile.embeddings.stored_tables import PackedTable
 from fp8_compile.model.parameters import Slot, join, plain_name, unwrapped
@@ -61,17 +61,17 @@ def owner(name: str) -> str:
 
 
 def is_hugging_face(module: nn.Module) -> bool:
-    return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+    return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
 def is_diffusers(module: nn.Module) -> bool:
-    is_model = _is_instance(module, "diffusers.models.modeling_utils", "ModelMixin")
-    return is_model and _is_instance(module, "diffusers.configuration_utils", "ConfigMixin")
+    is_model = is_instance(module, "diffusers.models.modeling_utils", "ModelMixin")
+    return is_model and is_instance(module, "diffusers.configuration_utils", "ConfigMixin")
 
 
 def without_peft(model: Any) -> Any:
     """The model that a PEFT model adapts, or else the model itself."""
-    return model.get_base_model() if _is_instance(model, "peft.peft_model", "PeftModel") else model
+    return model.get_base_model() if is_instance(model, "peft.peft_model", "PeftModel") else model
 
 
 def without_wrappers(model: object, caller: str) -> nn.Module:
@@ -79,11 +79,6 @@ def without_wrappers(model: object, caller: str) -> nn.Module:
     module = unwrapped(model, caller)
     is_parallel = isinstance(module, DistributedDataParallel | nn.DataParallel)
     return without_wrappers(module.module, caller) if is_parallel else module
-
-
-def _is_instance(module: nn.Module, library: str, name: str) -> bool:
-    # No such model can exist unless its library is imported already.
-    return isinstance(module, getattr(sys.modules.get(library), name, ()))
 
 
 def declared_ties(model: nn.Module) -> dict[str, str]:

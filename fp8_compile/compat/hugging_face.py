@@ -8,6 +8,7 @@ In every function, `kind` is the class of quantized tensors.
 import functools
 import inspect
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -25,6 +26,11 @@ _MODEL_CLASSES = {
 }
 # In Accelerate's index of offloaded tensors, this key marks a quantized one.
 _QUANTIZED = "fp8_compile"
+
+
+def is_instance(module: object, library: str, name: str) -> bool:
+    """Whether it is of a library's class. It cannot be unless the library is imported already."""
+    return isinstance(module, getattr(sys.modules.get(library), name, ()))
 
 
 def _wraps(module: str, path: str) -> Callable[[Callable[..., Any]], None]:

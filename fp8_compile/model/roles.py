@@ -4,11 +4,11 @@ A graph shows a router by its top-k, and a tied head by its table. These rules s
 is no graph, as in `quantize_`, or where the graph holds only that one linear.
 """
 
-import sys
 from collections.abc import Iterator
 
 from torch import nn
 
+from fp8_compile.compat.hugging_face import is_instance
 from fp8_compile.config.selection import HEAD, LATENT, ROUTER, bare
 from fp8_compile.model.parameters import TABLES, Slot, slots_by_parameter
 
@@ -25,8 +25,8 @@ def find_roles(model: nn.Module) -> dict[int, str]:
 
 def _of_latents(model: nn.Module) -> Iterator[nn.Module]:
     """The linears between the latents of a diffusers model and its blocks."""
-    kind = getattr(sys.modules.get("diffusers.models.modeling_utils"), "ModelMixin", ())
-    owners = (module for module in model.modules() if isinstance(module, kind))
+    kind = "diffusers.models.modeling_utils", "ModelMixin"
+    owners = (module for module in model.modules() if is_instance(module, *kind))
     for child in (child for owner in owners for child in owner.children()):
         # An adapter's wrapper has these attributes too.
         sides = [getattr(child, name, 0) for name in ("in_features", "out_features")]

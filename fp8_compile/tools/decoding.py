@@ -1,9 +1,9 @@
 """The decoding steps of one call of `generate`.
 
-Before each step, Dynamo checks thousands of facts about the model. With FP8 weights that takes the
-host longer than the step takes the GPU. Nothing can change the model between two steps unless the
-user's own code runs there, so those facts are checked only until the steps repeat. The facts about
-the step's inputs and its cache are checked in every step.
+Before each step, Dynamo checks thousands of facts about the model. With FP8 weights that is about
+half of the host's time for a step. Nothing can change the model between two steps unless the user's
+own code runs there, so those facts are checked only until the steps repeat. The facts about the
+step's inputs and its cache are checked in every step.
 """
 
 from collections.abc import Callable

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from fp8_compile.backend.deferred_logits import DeferredLogits
+from fp8_compile.checkpoints.model_state import is_hugging_face
 from fp8_compile.compat.modules import COMPILED, drop_own_compile
 from fp8_compile.config.options import Options, parse_options
 from fp8_compile.model import caveats, regions
@@ -56,7 +57,7 @@ def enable(model: Model, options: Mapping[str, Any] | None = None) -> Model:
         if isinstance(module, nn.TransformerEncoder):
             # As under any compile: its layers could not be compiled for nested tensors.
             module.use_nested_tensor = False
-        if _is_of_transformers(module):
+        if is_hugging_face(module):
             _enable_transformers_model(module)
     return model
 
@@ -79,11 +80,6 @@ def _is_worth_compiling(module: nn.Module, options: Options) -> bool:
     if isinstance(module, TABLES) and not options.embedding:
         return type(getattr(module, "weight", None)) is not nn.Parameter
     return has_matrix(module)
-
-
-def _is_of_transformers(module: nn.Module) -> bool:
-    models = sys.modules.get("transformers.modeling_utils")
-    return models is not None and isinstance(module, models.PreTrainedModel)
 
 
 def _enable_transformers_model(model: Any) -> None:

@@ -1,7 +1,7 @@
 """attention(q, repeat(k), repeat(v)) -> attention(q, k, v), in a graph that is served.
 
 transformers copies each head of its cache for every query of the head's group, as soon as there is
-a mask. In a step of decoding, writing and reading those copies takes a third as long as the FP8
+a mask. In a step of decoding after 2048 tokens, those copies take a quarter as long as the FP8
 matmuls. Most of torch's attention kernels can share a head among its queries.
 """
 

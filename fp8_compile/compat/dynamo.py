@@ -25,6 +25,7 @@ from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallab
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import (
@@ -168,6 +169,13 @@ def cannot_compile(arguments: Iterable[object]) -> bool:
 def never_compile_alone(function: Callable[..., Any]) -> None:
     """Have Dynamo start no graph at this function. It still traces through it."""
     eval_frame.skip_code(function.__code__)
+
+
+def never_compile_within(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have Dynamo start no graph at this function or at any that it calls, at no cost per call."""
+    skip = FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(skip, skip))
+    return function
 
 
 def compiled_call_arguments() -> list[Any]:

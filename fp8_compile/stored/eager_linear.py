@@ -23,15 +23,20 @@ _plans: dict[Hashable, Plan | None] = {}
 _MOST_PLANS = 4096
 
 
-def run(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
-    """x @ weight + bias, for any view of a quantized weight. None where there is no kernel."""
-    data, scale, device = weight.qdata, weight.scale, x.device
-    if type(x) is not Tensor or type(data) is not Tensor or data.device != device:
+def run(x: Tensor, weight: Any, bias: Tensor | None, is_linear: bool) -> Tensor | None:
+    """`F.linear`, or else x @ weight + bias, for any view of a quantized weight.
+
+    It gives None where there is no kernel.
+    """
+    data, scale = weight.qdata, weight.scale
+    if type(x) is not Tensor or type(data) is not Tensor or x.is_nested:
+        return None
+    if (device := x.device) != data.device:
         return None
     facts = devices.facts(device)
     # Schemes are shared and never freed, and hashing one is slow.
     key = (
-        (device, facts.name, x.shape, x.dtype, x.layout),
+        (device, facts.name, x.shape, x.dtype, x.layout, is_linear),
         (id(weight.scheme), weight.shape, weight.stride(), weight.storage_offset(), weight.dtype),
         (weight.columns, data.shape, data.dtype, scale.shape),
         bias is not None and (type(bias), bias.shape, bias.dtype, bias.device),
@@ -41,17 +46,22 @@ def run(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
     except KeyError:
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        plan = _plans[key] = _plan(x, weight, bias, facts)
+        plan = _plans[key] = _plan(x, weight, bias, is_linear, facts)
     if plan is None:
         return None
     for watcher in watchers:
-        watcher(x, weight, plan[0])
+        watcher(x, weight.t() if is_linear else weight, plan[0])
     return plan[1](x, data, scale, bias)
 
 
-def _plan(x: Tensor, weight: Any, bias: Tensor | None, facts: devices.Device) -> Plan | None:
+def _plan(
+    x: Tensor, weight: Any, bias: Tensor | None, is_linear: bool, facts: devices.Device
+) -> Plan | None:
+    if weight.dim() != 2 or not (x.dim() >= 2 if is_linear else x.dim() == 2):
+        return None
+    weight = weight.t() if is_linear else weight
     scheme, data, format = weight.scheme, weight.qdata, weight.scheme.format
-    if not (weight.dim() == 2 and weight.is_transposed and weight._is_whole()):
+    if not (weight.is_transposed and weight._is_whole()):
         return None
     has_kernel = facts.runs_triton and not (format.block and format.block[1] % 32)
     if not has_kernel or scheme.matrix_rows or not (facts.native or data.dtype == facts.e4m3):
@@ -59,11 +69,7 @@ def _plan(x: Tensor, weight: Any, bias: Tensor | None, facts: devices.Device) ->
     if not (x.numel() and data.numel()) or x.layout != torch.strided:
         return None
     # Torch raises the error for operands that do not go together.
-    if (
-        x.shape[1:] != weight.shape[:1]
-        or x.dtype != weight.dtype
-        or x.dtype not in selection.DTYPES
-    ):
+    if x.size(-1) != weight.size(0) or x.dtype != weight.dtype or x.dtype not in selection.DTYPES:
         return None
     if bias is not None and (
         type(bias) not in (Tensor, torch.nn.Parameter)
@@ -72,7 +78,7 @@ def _plan(x: Tensor, weight: Any, bias: Tensor | None, facts: devices.Device) ->
         return None
     # With few tokens the host is the limit, so the input stays as it is, which spares a launch.
     is_weight_only = (
-        len(x) <= facts.few_tokens(True, len(data))
+        x.shape[:-1].numel() <= facts.few_tokens(True, len(data))
         or scheme.recipe.output.left is None
         or not scheme.has_recipes_block
         or bool(selection.lacks(facts, scheme.recipe))

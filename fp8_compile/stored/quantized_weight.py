@@ -9,7 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8_compile.compat.modules import hidden_from_module_conversion, make_wrapper_subclass
+from fp8_compile.compat import dynamo
+from fp8_compile.compat.modules import (
+    hidden_from_module_conversion,
+    make_wrapper_subclass,
+    only_computes,
+    without_torch_function,
+)
 from fp8_compile.config import devices
 from fp8_compile.config.recipes import parse_recipe
 from fp8_compile.config.weight_format import Scheme
@@ -169,10 +175,26 @@ class QuantizedWeight(StoredTensor):
         return unpickle, state | {"version": _PICKLE_VERSION}
 
     @classmethod
+    @dynamo.never_compile_within
+    def __torch_function__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        """Takes an eager linear whole, since the host's time limits decoding."""
+        if len(types) > 1 and (others := tuple(x for x in types if x not in (cls, Tensor))):
+            # Another subclass acts as it would beside a float weight.
+            answers = (x.__torch_function__(function, others, args, kwargs or {}) for x in others)
+            return next((x for x in answers if x is not NotImplemented), NotImplemented)
+        with without_torch_function():
+            is_plain = function is F.linear and not kwargs and only_computes(args[0])
+            if is_plain and (result := _linear(*args)) is not None:
+                return result
+            return function(*args, **(kwargs or {}))
+
+    @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # The ops of an eager linear come first, since the host's time limits decoding.
+        # Other spellings of a linear, and those that autograd or autocast has seen, come here.
         shortcut = _OF_LINEARS.get(id(op))
         result = shortcut(*args) if shortcut and not kwargs else None
         return super().__torch_dispatch__(op, types, args, kwargs) if result is None else result
@@ -207,15 +229,11 @@ def _transposed(weight: Any) -> Any:
 
 
 def _mm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    return eager_linear.run(x, weight, bias) if isinstance(weight, QuantizedWeight) else None
+    return eager_linear.run(x, weight, bias, False) if type(weight) is QuantizedWeight else None
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    """Under `inference_mode`, a linear comes whole."""
-    if type(x) is not Tensor or x.is_nested or x.layout != torch.strided or x.dim() < 2:
-        return None
-    out = _mm(x.flatten(0, -2), _transposed(weight), bias)
-    return None if out is None else out.view(*x.shape[:-1], -1)
+    return eager_linear.run(x, weight, bias, True) if type(weight) is QuantizedWeight else None
 
 
 # By `id`, since an op's hash is computed in Python.

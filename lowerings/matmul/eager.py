@@ -34,7 +34,8 @@ def plan_linear(
     is_weight_only: bool,
 ) -> Linear:
     """The linear for any operands that have the sizes, types and device of these. It keeps none."""
-    facts = devices.facts(x.device)
+    facts, size = devices.facts(x.device), (*x.shape[:-1], len(data))
+    x = x.flatten(0, -2)
 
     def ready(x: Tensor, data: Tensor, scale: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
         data = aligned(data) if facts.native else aligned(data).view(torch.uint8)
@@ -42,9 +43,13 @@ def plan_linear(
 
     with torch.cuda.device_of(x):
         if is_weight_only and len(x) <= facts.few_tokens(True, len(data)):
-            multiply = _few_tokens(*ready(x, data, scale, bias), format=format)
+            multiply = _few_tokens(*ready(x, data, scale, bias), format=format, size=size)
         else:
-            multiply = _many_tokens(aligned(x), data, scale, bias, format, is_weight_only)
+            of_matrix = _many_tokens(aligned(x), data, scale, bias, format, is_weight_only)
+
+            def multiply(x: Tensor, *others: Any) -> Tensor:  # type: ignore[misc]
+                # Autograd would refuse a later write to a view that was made under `no_grad`.
+                return of_matrix(x.flatten(0, -2), *others).view(size).detach()
 
     def linear(*operands: Any) -> Tensor:
         return multiply(*ready(*operands))
@@ -56,9 +61,10 @@ def plan_linear(
     return linear if torch.cuda.device_count() == 1 else on_own_device
 
 
-def _few_tokens(*operands: Any, format: Format) -> Linear:
+def _few_tokens(*operands: Any, format: Format, size: Sequence[int]) -> Linear:
+    """The kernel takes only addresses, so its input and its result need not be matrices."""
     x, data, scale, bias = operands
-    out = x.new_empty(size := (len(x), len(data)))
+    out = x.new_empty(len(x), len(data))
     settings = None, format, devices.facts(x.device)
     plan = small_batch._plan(x, None, [data], [scale], [bias], [out], *settings)
     launch = _direct(

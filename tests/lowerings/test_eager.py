@@ -8,6 +8,8 @@ import pytest
 import torch
 from helpers import E4M3_DB, ONE_CARD, ONE_OPERAND_DB, profiled, randn, results, sqnr
 from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import fp8_compile
 from fp8_compile import quantize_
@@ -83,3 +85,39 @@ def test_other_uses_and_wrong_operands_behave_as_for_a_float_weight(kernel_devic
     for wrong in (x.float(), x[:, :100]):
         with pytest.raises(RuntimeError):
             model(wrong)
+
+
+@ONE_CARD
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_a_linear_without_gradients_skips_the_dispatcher(tokens, kernel_device):
+    (_, model), x = quantized(kernel_device), randn(2, tokens, 200, device=kernel_device)
+    with torch.no_grad():
+        got = model(x)
+        ops = profiled(lambda: model(x))
+    assert not ops["aten::linear"] and not ops["aten::t"]
+    assert torch.equal(got, model(x))
+    # An adapter may add to the result of a frozen layer in place.
+    got.add_(added := torch.ones_like(got, requires_grad=True)).sum().backward()
+    assert added.grad.eq(1).all()
+
+
+@ONE_CARD
+@torch.no_grad()
+def test_modes_transforms_and_subclasses_still_see_such_a_linear(kernel_device):
+    (_, model), x = quantized(kernel_device), randn(5, 200, device=kernel_device).detach()
+    expected = model(x)
+    with FlopCounterMode(display=False) as counter:
+        model(x)
+    assert counter.get_total_flops() == 2 * 5 * 200 * 48
+    with torch.autocast(kernel_device, torch.float16):
+        assert model(x).dtype == torch.float16
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(x, x))).tangent
+    assert sqnr(expected - model[0].bias, tangent) > 40
+    assert sqnr(expected, torch.vmap(model)(x[:, None])[:, 0]) > 40
+
+    class Tagged(torch.Tensor):
+        pass
+
+    got = model(x.as_subclass(Tagged))
+    assert type(got) is Tagged and sqnr(expected, got) > 40

@@ -58,10 +58,15 @@ def quantize_input(x: Tensor, input_scale: Tensor | None, scheme: Scheme) -> tup
         # An infinity must not be clipped out of sight.
         x = clipped.where(x.isfinite(), math.nan)
     if amax is None:
-        amax = x.abs().amax(1, keepdim=True).float()
+        # As integers, the bits of NaN are the largest, so no element needs a test for it.
+        bits = x.float().view(torch.int32) & reference.MAGNITUDE_MASK
+        amax = bits.amax(1, keepdim=True).view(torch.float32)
         amax = amax if operand.granularity == "rowwise" else amax.amax(0)
     dtype = devices.facts(x.device).dtype(operand.dtype)
-    return reference.quantize(x, amax, dtype, operand.power_of_two and input_scale is None, False)
+    scale = reference.scale_of(amax, dtype, operand.power_of_two and input_scale is None)
+    x = F.pad(x.float(), (0, reference.padded(x.size(1)) - x.size(1)))
+    # Nothing exceeds the amax, so the cast need not saturate. Inductor's kernel would feel a clamp.
+    return (x * scale.reciprocal()).to(dtype, memory_format=torch.contiguous_format), scale
 
 
 def with_aligned_rows(data: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:

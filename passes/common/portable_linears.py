@@ -23,7 +23,7 @@ _VIEWS = ("t", "numpy_T", "mT", "permute", "transpose", "slice", "narrow")
 _SPLITS = ("split", "split_with_sizes", "chunk")
 # For each matmul, the positions of its input and its weight.
 _MATMULS = {"linear": (0, 1), "mm": (0, 1), "matmul": (0, 1), "addmm": (1, 2)}
-_QUANTIZES = "fp8_quantizes"
+_QUANTIZES, _IS_PRODUCT = "fp8_quantizes", "fp8_is_product"
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,23 @@ def rewrite_portable_linears(graph: fx.Graph, weights: Mapping[fx.Node, Portable
         if weight.scheme.recipe.output and weight.scheme.recipe.output.left:
             count += _follow(node, torch.empty(data.shape, device="meta"), node, weight)
     graph.eliminate_dead_code()
+    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        if _is_residual_stream(node):
+            node.target = _written_sum
     return count
+
+
+def _is_residual_stream(node: fx.Node) -> bool:
+    """Whether Inductor would add it up again in each later norm. See `realize_residuals`."""
+    adds_product = any(x.meta.get(_IS_PRODUCT) for x in node.all_input_nodes)
+    is_added_to = any(user.target is aten.add.Tensor for user in node.users)
+    return adds_product and is_added_to and len(node.users) > 1 and value(node).is_contiguous()
+
+
+def _written_sum(*args: Any, **kwargs: Any) -> Tensor:
+    """Inductor writes out what `as_strided` reads. On a vector, that op changes nothing."""
+    total = aten.add.Tensor(*args, **kwargs)
+    return total.reshape(-1).as_strided([total.numel()], [1]).view(total.shape)
 
 
 def _follow(node: fx.Node, view: Any, source: fx.Node, weight: PortableWeight) -> int:
@@ -95,6 +111,7 @@ def _rewrite(
 
     quantized = _quantized(input, weight, dtype)  # type: ignore[arg-type]
     matmul.target, matmul.args = linear, (input, bias, quantized, *source.args[:2])
+    matmul.meta[_IS_PRODUCT] = True
 
 
 def _quantized(input: fx.Node, weight: PortableWeight, dtype: torch.dtype) -> fx.Node:

@@ -66,6 +66,22 @@ def test_linears_share_a_quantized_input_until_it_is_written():
     assert sqnr(model(x), program.module()(x)) > 25
 
 
+@pytest.mark.parametrize("form", ["plain", "transposed", "picked"])
+@torch.no_grad()
+def test_a_contiguous_residual_stream_is_written_out(form):
+    class Stream(nn.ModuleList):
+        def forward(self, x):
+            x = {"plain": x, "transposed": x.T, "picked": x[x[:, 0] > 0]}[form]
+            for layer in self:
+                x = x + layer(x)
+            return x
+
+    model, x = Stream(nn.Linear(32, 32) for _ in range(3)), torch.randn(32, 32)
+    program = export(model, (x,))
+    assert len(calls(program, torch.ops.aten.as_strided.default)) == 2 * (form != "transposed")
+    assert sqnr(model(x), program.module()(x)) > 25
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "count"), [("llama", 7), ("gpt2", 9)])
 def test_a_language_model_however_it_was_prepared(name, count, no_codegen):

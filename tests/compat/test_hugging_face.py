@@ -94,7 +94,7 @@ def test_accelerate_keeps_a_freed_tied_weights_address(tmp_path, monkeypatch, is
 def test_diffusers_cannot_write_a_quantized_weight_to_disk(tmp_path, monkeypatch):
     unpatch(monkeypatch, "diffusers.hooks.group_offloading", "ModuleGroup.__init__")
     settings = {"offload_type": "leaf_level", "offload_to_disk_path": str(tmp_path)}
-    with pytest.raises((RuntimeError, ValueError), match="no float storage|wrapper subclass"):
+    with pytest.raises((RuntimeError, ValueError), match=r"no float storage|wrapper subclass"):
         quantized("flux").enable_group_offload(torch.device("cpu"), **settings)
 
 

@@ -94,7 +94,7 @@ def test_a_linear_without_gradients_skips_the_dispatcher(tokens, kernel_device):
     with torch.no_grad():
         got = model(x)
         ops = profiled(lambda: model(x))
-    assert not ops["aten::linear"] and not ops["aten::t"]
+    assert not ops["aten::linear"] and not ops["aten::addmm"]
     assert torch.equal(got, model(x))
     # An adapter may add to the result of a frozen layer in place.
     got.add_(added := torch.ones_like(got, requires_grad=True)).sum().backward()

@@ -107,7 +107,7 @@ class Device:
     sum_runs_tile: Tile = Tile(1, 1024, 4)
     sum_columns_tile: Tile = Tile(1, 1024, 4)
     # For the block scales of experts' inputs. Its width becomes the block's.
-    group_block_tile: Tile = Tile(16, 128, 4)
+    group_block_tile: Tile = Tile(32, 128, 4)
     fast_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)
     # A precise sum needs registers for a second accumulator.
     precise_matmul_tile: MatmulTile = MatmulTile(128, 128, 64, 8, 3)

@@ -11,6 +11,7 @@ from fp8_compile.compat.inductor import TensorBox
 from fp8_compile.config import devices
 from fp8_compile.config.recipes import SHORT_K
 from fp8_compile.lowerings.common.launch import kernels
+from fp8_compile.lowerings.experts import blockwise
 from fp8_compile.lowerings.experts.groups import (
     contiguous_buffer,
     empty_results,
@@ -39,11 +40,16 @@ def grouped_mm(
     fast_k: int,
     blocks: Sequence[int] | None,
 ) -> TensorBox:
-    (out,), device = empty_results(), left.get_device_or_error()
+    device, k_size = left.get_device_or_error(), left.get_size()[-1]
     facts, (n_groups, n_columns, _) = devices.facts(device), right.get_size()
-    groups = group_arguments(left.get_size(), tiles, starts) | {"n_groups": n_groups}
-    k_size = left.get_size()[-1]
     has_few_rows = height < TILE or left_scale is None
+    # A K that depends on data may be zero, which a TMA descriptor cannot describe.
+    is_persistent = facts.tma and not has_few_rows and inductor.known(k_size > 0)
+    if is_persistent and blockwise.fits_hopper(facts, blocks, n_columns, dtype):
+        call = inductor.fallback_handler(blockwise.hopper_grouped_mm, add_to_fallback_set=False)
+        return call(left, left_scale, right, right_scale, tiles, starts, dtype)
+    (out,) = empty_results()
+    groups = group_arguments(left.get_size(), tiles, starts) | {"n_groups": n_groups}
     operands = _operands(left, left_scale, right, right_scale)
     run = _fast_run(k_size, fast_k, blocks)
     # By default a long sum is fast only if it is corrected afterwards, and else uses short runs.
@@ -62,8 +68,6 @@ def grouped_mm(
         "RUN": run,
         "M": height,
     }
-    # A K that depends on data may be zero, which a TMA descriptor cannot describe.
-    is_persistent = facts.tma and not has_few_rows and inductor.known(k_size > 0)
     if has_few_rows:
         offered = facts.tiles(weight_only=left_scale is None)
         tile = next((tile for tile in offered if tile.m == height), None)

@@ -147,6 +147,18 @@ def _allocate(source, COUNT: gl.constexpr):
 
 
 @gluon.jit
+def _barriers(STAGES: gl.constexpr):
+    """For each stage, one that the loader fills, and one that both groups of warps free."""
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(free.index(stage), count=2)
+    hopper.fence_async_shared()
+    return full, free
+
+
+@gluon.jit
 def fp8_hopper_block_mm(
     left,
     left_scale,
@@ -163,12 +175,7 @@ def fp8_hopper_block_mm(
 ):
     a, b, a_scale = _allocate(left, STAGES), _allocate(right, STAGES), _allocate(left_scale, STAGES)
     b_scale = _allocate(right_scale, STAGES) if PER_ROW else a_scale
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(free.index(stage), count=2)
-    hopper.fence_async_shared()
+    full, free = _barriers(STAGES)
     stages = a, a_scale, b, b_scale, full, free
     first = gl.allocate_shared_memory(out.dtype, out.block_shape, out.layout)
     second = gl.allocate_shared_memory(out.dtype, out.block_shape, out.layout)

@@ -20,6 +20,7 @@ CASES = {
     "grouped": ("F.grouped_mm", {"k": 40, "n": 72}, "rowwise", True, "sm90"),
     "stacked": ("bmm", {"sizes": (9,) * 4, "k": 35, "n": 20}, "tensorwise", True, "gfx942"),
     "blocks": ("F.grouped_mm", {"sizes": (130, 0, 3), "k": 136, "n": 8}, "blockwise", True, "sm90"),
+    "in Triton": ("F.grouped_mm", {"sizes": (130, 3), "k": 136, "n": 8}, "blockwise", True, "sm89"),
     "one token": ("picked", {"sizes": (1, 0, 0, 1)}, "rowwise", False, "sm90"),
     "few tokens": ("F.grouped_mm", {"sizes": (20, 0, 3, 1)}, "weight_only", False, "sm90"),
 }
@@ -37,6 +38,8 @@ GPU_CASES = {
     "tensorwise": ("F.grouped_mm", {"by_columns": True, **LARGE}, "tensorwise", True),
     "precise": ("weight first", {"sizes": (8, 0) * 70, "k": 64, "n": 48}, PRECISE, True),
     "blockwise": ("F.grouped_mm", {"sizes": (700, 0, 129), **LARGE}, "blockwise", True),
+    "many blocks": ("F.grouped_mm", {"sizes": (65, 191, 0) * 30, **LARGE}, "blockwise", True),
+    "stacked blocks": ("bmm", {"sizes": (200,) * 4, "dtype": torch.float16}, "blockwise", True),
     "mxfp8": ("bmm, weight first", {"sizes": (130,) * 4, "k": 200}, "mxfp8", True),
     "long rows": ("bmm", {"sizes": (130,) * 4, "k": 16400, "n": 64}, "rowwise", True),
     "float32": ("picked", {"dtype": torch.float32}, "rowwise", True),

@@ -33,8 +33,10 @@ from triton.runtime import interpreter
 from fp8_compile.config import devices
 from fp8_compile.config.weight_format import PLAIN_FP8, Format
 from fp8_compile.lowerings.attention import launcher
+from fp8_compile.lowerings.experts import blockwise as grouped
 from fp8_compile.lowerings.head import softmax
 from fp8_compile.lowerings.matmul import blockwise, eager, small_batch
+from fp8_compile.ops import experts_reference
 from fp8_compile.ops import linear_reference as reference
 
 TARGETS = {
@@ -413,6 +415,11 @@ def _hopper_block_mm(gpu, operands, out, format, _):
     out.copy_(reference.scaled_mm(*operands, out.dtype, False, format.text))
 
 
+def _hopper_grouped_mm(gpu, operands, out):
+    gpu.launches.append("fp8_hopper_grouped_mm")
+    out.copy_(experts_reference.grouped_mm(*operands, 128, out.dtype, 0, (128, 128)))
+
+
 @contextmanager
 def _patched(*patches):
     with ExitStack() as stack:
@@ -474,6 +481,7 @@ def simulate(name, run=True):
                 for caller in (blockwise, eager, small_batch, softmax)
             ),
             (blockwise, "_launch_on_hopper", hopper),
+            *[(grouped, "_launch_on_hopper", functools.partial(_hopper_grouped_mm, gpu))] * run,
             *[(launcher, "_launch_on_hopper", launcher._launch_anywhere)] * run,
             (triton.JITFunction, "run", lambda *args, **kw: _launch_directly(gpu, *args, **kw)),
             *((triton_heuristics, kind, heuristic(kind)) for kind in _HEURISTICS),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp8_compile.check.cases.common import (
     BF16,
+    BLOCKS,
     ROWS,
     RUNS,
     SUMS,
@@ -37,6 +38,7 @@ def cases(facts: devices.Device, thorough: bool) -> Iterator[tuple[str, Case]]:
         yield "experts, weight-only", partial(few_rows, [*weight_only, TILE], ROWS, True)
         yield "experts, precise sums", partial(training, ROWS, 0)
         yield "experts by blocks", partial(training, RUNS, 0)
+        yield "experts by square blocks", square_blocks
         yield "experts by blocks, few tokens", partial(few_rows, few, RUNS, False)
 
 
@@ -69,6 +71,21 @@ def training(format: Format, fast_k: int, device: torch.device) -> Iterator[Outc
         )
 
     yield compiled(function, *_routed_tokens(device), tolerance=SUMS)
+
+
+def square_blocks(device: torch.device) -> Iterator[Outcome]:
+    """The weights of published experts, by a plan that leaves the last rows out, and as a stack."""
+    x, stack, ends = _routed_tokens(device)
+    settings, sums = (devices.facts(device).e4m3, True, False), (TILE, BF16, 0, BLOCKS.block)
+
+    def function(x: Tensor, stack: Tensor, ends: Tensor) -> Iterator[Tensor]:
+        right = expert_ops.quantize_groups(stack, None, None, None, *settings, BLOCKS.block)
+        plan = expert_ops.plan_groups(ends.clamp_max(len(x) - 3), len(x), TILE)
+        for rows, own in ((x, plan), (x.unflatten(0, (len(stack), -1)), (None, None))):
+            left = expert_ops.quantize_groups(rows, *own, None, *settings, RUNS.block)
+            yield expert_ops.grouped_mm(*left[:2], *right[:2], *own, *sums)
+
+    yield compiled(lambda *args: list(function(*args)), x, stack, ends, tolerance=SUMS)
 
 
 def routing(device: torch.device) -> Iterator[Outcome]:

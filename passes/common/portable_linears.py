@@ -59,8 +59,9 @@ def _is_residual_stream(node: fx.Node) -> bool:
 
 def _written_sum(*args: Any, **kwargs: Any) -> Tensor:
     """Inductor writes out what `as_strided` reads. On a vector, that op changes nothing."""
-    total = aten.add.Tensor(*args, **kwargs)
-    return total.reshape(-1).as_strided([total.numel()], [1]).view(total.shape)
+    # A call may bring other strides than the example had. If not, Inductor drops this copy.
+    total = aten.add.Tensor(*args, **kwargs).clone(memory_format=torch.contiguous_format)
+    return total.view(-1).as_strided([total.numel()], [1]).view(total.shape)
 
 
 def _follow(node: fx.Node, view: Any, source: fx.Node, weight: PortableWeight) -> int:

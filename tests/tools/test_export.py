@@ -79,7 +79,8 @@ def test_a_contiguous_residual_stream_is_written_out(form):
     model, x = Stream(nn.Linear(32, 32) for _ in range(3)), torch.randn(32, 32)
     program = export(model, (x,))
     assert len(calls(program, torch.ops.aten.as_strided.default)) == 2 * (form != "transposed")
-    assert sqnr(model(x), program.module()(x)) > 25
+    for given in (x, x.T):
+        assert sqnr(model(given), program.module()(given)) > 25
 
 
 @pytest.mark.slow

@@ -171,8 +171,11 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
     eval_frame.skip_code(function.__code__)
 
 
-def never_compile_within(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Have Dynamo start no graph at this function or at any that it calls, at no cost per call."""
+def never_compile_within(function: Any) -> Any:
+    """Have Dynamo start no graph at this function or at any that it calls, at no cost per call.
+
+    Torch calls a tensor subclass's hooks from eager code too, such as that after a graph break.
+    """
     skip = FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(skip, skip))
     return function

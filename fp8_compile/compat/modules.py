@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo import eval_frame
 from torch._ops import OpOverload
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._python_dispatch import _disable_current_modes as untraced
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -37,19 +36,6 @@ SHARDED = "_is_fsdp_managed_module"
 COMPILED = "_orig_mod"
 # The attributes under which any of torch's wrappers holds a module.
 WRAPPED = (COMPILED, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-
-
-def only_computes(x: Tensor) -> bool:
-    """Whether an op on `x` would go straight to its kernel: nothing records, casts or maps it."""
-    return not (
-        torch.is_grad_enabled()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-        or x.is_neg()
-    )
 
 
 def version(tensor: Tensor) -> int:

@@ -211,7 +211,8 @@ class StoredTensor(Tensor):
         return nn.Parameter(tensor, requires_grad=False) if state["is_parameter"] else tensor
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
+    @dynamo.never_compile_within
+    def __torch_dispatch__(
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}

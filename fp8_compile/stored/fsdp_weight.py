@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8_compile.compat import aot
+from fp8_compile.compat import aot, dynamo
 from fp8_compile.compat.modules import (
     NO_TORCH_FUNCTION,
     in_backward,
@@ -134,7 +134,8 @@ class ShardedWeight(Tensor):
         return repr((self.shape, self.stride(), self.dtype, self.device, self.requires_grad))
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
+    @dynamo.never_compile_within
+    def __torch_dispatch__(
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None

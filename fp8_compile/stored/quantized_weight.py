@@ -10,12 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_compile.compat import dynamo
-from fp8_compile.compat.modules import (
-    hidden_from_module_conversion,
-    make_wrapper_subclass,
-    only_computes,
-    without_torch_function,
-)
+from fp8_compile.compat.modules import hidden_from_module_conversion, make_wrapper_subclass
+from fp8_compile.compat.plain_linears import PlainLinears
 from fp8_compile.config import devices
 from fp8_compile.config.recipes import parse_recipe
 from fp8_compile.config.weight_format import Scheme
@@ -28,6 +24,10 @@ from fp8_compile.stored.base import StoredTensor, also_makes_parameters, geometr
 aten = torch.ops.aten
 
 _PICKLE_VERSION = 1
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    return eager_linear.run(x, weight, bias, True) if type(weight) is QuantizedWeight else None
 
 
 class QuantizedWeight(StoredTensor):
@@ -53,6 +53,9 @@ class QuantizedWeight(StoredTensor):
     _FIELDS = ("qdata", "scale", "input_scale", "scheme", "columns")
     _WHAT = "weight that is stored in FP8"
     _INSTEAD = "Exclude a layer that is to be trained or edited"
+
+    # The host's time limits eager decoding, and each op that Python dispatches adds to it.
+    __torch_function__ = PlainLinears(_linear)
 
     @staticmethod
     @also_makes_parameters
@@ -176,22 +179,7 @@ class QuantizedWeight(StoredTensor):
 
     @classmethod
     @dynamo.never_compile_within
-    def __torch_function__(  # type: ignore[override]
-        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        """Takes an eager linear whole, since the host's time limits decoding."""
-        if len(types) > 1 and (others := tuple(x for x in types if x not in (cls, Tensor))):
-            # Another subclass acts as it would beside a float weight.
-            answers = (x.__torch_function__(function, others, args, kwargs or {}) for x in others)
-            return next((x for x in answers if x is not NotImplemented), NotImplemented)
-        with without_torch_function():
-            is_plain = function is F.linear and not kwargs and only_computes(args[0])
-            if is_plain and (result := _linear(*args)) is not None:
-                return result
-            return function(*args, **(kwargs or {}))
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
+    def __torch_dispatch__(
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # Other spellings of a linear, and those that autograd or autocast has seen, come here.
@@ -230,10 +218,6 @@ def _transposed(weight: Any) -> Any:
 
 def _mm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     return eager_linear.run(x, weight, bias, False) if type(weight) is QuantizedWeight else None
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    return eager_linear.run(x, weight, bias, True) if type(weight) is QuantizedWeight else None
 
 
 # By `id`, since an op's hash is computed in Python.

@@ -117,7 +117,31 @@ def test_modes_transforms_and_subclasses_still_see_such_a_linear(kernel_device):
     assert sqnr(expected, torch.vmap(model)(x[:, None])[:, 0]) > 40
 
     class Tagged(torch.Tensor):
-        pass
+        @classmethod
+        def __torch_function__(cls, function, *args):
+            result = super().__torch_function__(function, *args)
+            assert result is not NotImplemented
+            return result
 
     got = model(x.as_subclass(Tagged))
     assert type(got) is Tagged and sqnr(expected, got) > 40
+
+
+@torch.no_grad()
+def test_torchs_own_layers_keep_their_fast_paths():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 32, batch_first=True), 2).eval()
+    quantize_(model, {"exclude": "layers.0.*"})
+    x, is_padding = torch.randn(2, 5, 32), torch.arange(5) >= torch.tensor([[5], [3]])
+    assert not model(x, src_key_padding_mask=is_padding)[is_padding].any()
+    assert model.layers[1].self_attn(x, x, x)[0].is_contiguous()
+
+
+@torch.no_grad()
+def test_dynamo_does_not_compile_a_weights_own_dispatch():
+    (_, model), x = quantized("cpu"), randn(5, 200).detach()
+
+    def function(x):
+        with torch.device("cpu"):
+            return model(x)
+
+    assert sqnr(model(x), torch.compile(function, backend="eager")(x)) > 45

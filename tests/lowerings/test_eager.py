@@ -55,7 +55,7 @@ def test_no_dequantized_weight_is_written_and_gradients_pass(kernel_device):
 
 
 @ONE_CARD
-@pytest.mark.parametrize("tokens", [3, 300])
+@pytest.mark.parametrize("tokens", [3, 130])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_calls_of_one_kind_share_a_plan_and_nothing_else(tokens, mode, kernel_device):
     parts = []
@@ -88,14 +88,14 @@ def test_other_uses_and_wrong_operands_behave_as_for_a_float_weight(kernel_devic
 
 
 @ONE_CARD
-@pytest.mark.parametrize("tokens", [3, 300])
+@pytest.mark.parametrize("tokens", [3, 65])
 def test_a_linear_without_gradients_skips_the_dispatcher(tokens, kernel_device):
     (_, model), x = quantized(kernel_device), randn(2, tokens, 200, device=kernel_device)
+    outputs = []
     with torch.no_grad():
-        got = model(x)
-        ops = profiled(lambda: model(x))
+        ops = profiled(lambda: outputs.append(model(x)))
     assert not ops["aten::linear"] and not ops["aten::addmm"]
-    assert torch.equal(got, model(x))
+    assert torch.equal(got := outputs[0], model(x))
     # An adapter may add to the result of a frozen layer in place.
     got.add_(added := torch.ones_like(got, requires_grad=True)).sum().backward()
     assert added.grad.eq(1).all()

@@ -95,7 +95,8 @@ def test_a_linear_without_gradients_skips_the_dispatcher(tokens, kernel_device):
     with torch.no_grad():
         ops = profiled(lambda: outputs.append(model(x)))
     assert not ops["aten::linear"] and not ops["aten::addmm"]
-    assert torch.equal(got := outputs[0], model(x))
+    got = outputs[0]
+    assert torch.equal(got, model(x))
     # An adapter may add to the result of a frozen layer in place.
     got.add_(added := torch.ones_like(got, requires_grad=True)).sum().backward()
     assert added.grad.eq(1).all()

@@ -14,6 +14,11 @@ from fp8_compile.passes.linear import profitability, small_batch
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
+def pytest_collection_modifyitems(items):
+    # These take minutes each. If they came last, the other workers would wait for them.
+    items.sort(key=lambda item: not item.name.startswith("test_every_kernel_compiles"))
+
+
 def pytest_collection_finish():
     # Or each collection of garbage would walk all that torch and transformers have imported.
     gc.collect()

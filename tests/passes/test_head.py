@@ -311,3 +311,11 @@ def test_it_is_fused_only_where_that_is_faster(tokens, is_fused, pretend_to_be):
     with planned() as report:
         torch.compile(model, backend="fp8")(x.requires_grad_(), y)
     assert [op.rewritten for op in report.ops] == [is_fused]
+
+
+def test_a_perfect_prediction_has_no_gradient_on_average(quick_device):
+    model = head(dtype=torch.float32, device=quick_device)
+    x = torch.zeros(1, WORDS, WIDTH, device=quick_device, requires_grad=True)
+    fp8(model)(x, torch.arange(WORDS, device=quick_device)[None]).backward()
+    # With the target's row exact, the rounding errors of the others leave 0.03.
+    assert x.grad.sum(1).norm() < 0.003 * x.grad.norm()

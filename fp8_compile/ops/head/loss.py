@@ -142,7 +142,10 @@ class _HeadLoss(torch.autograd.Function):
         if needs[0]:
             # A token's gradients sum to zero over the vocabulary, so the mean row adds nothing.
             others = product * (share * settings.slope)[:, None] * weight_scale.T
-            grad_input = linear_ops.snapshot((others + own[:, None] * centred).to(x.dtype))
+            # The target's row is rounded like the others, so that a perfect prediction has no
+            # gradient on average. The weight's rounding errors would push the same way each step.
+            rounded = (centred / weight_scale.T).to(facts.e4m3).float() * weight_scale.T
+            grad_input = linear_ops.snapshot((others + own[:, None] * rounded).to(x.dtype))
         ctx.settings, ctx.adds_early = settings, adds_early
         compared = (weight, bias) if settings.watched else ()
         ctx.save_for_backward(x, target, counts, own, grad_input, kept, input_scale, *compared)

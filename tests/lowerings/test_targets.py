@@ -94,6 +94,8 @@ def launch_with_every_tile(facts):
     """
     fewest = all_cases(facts, thorough=False)
     for name, case in all_cases(facts).items():
+        if case is experts.square_blocks and not facts.wgmma:
+            continue
         if (name in fewest or name.startswith("experts")) and (facts.mx or "MX" not in name):
             list(case(CPU))
     if facts.few_token_pairs:

@@ -55,7 +55,7 @@ def test_no_dequantized_weight_is_written_and_gradients_pass(kernel_device):
 
 
 @ONE_CARD
-@pytest.mark.parametrize("tokens", [3, 130])
+@pytest.mark.parametrize("tokens", [3, 300])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_calls_of_one_kind_share_a_plan_and_nothing_else(tokens, mode, kernel_device):
     parts = []

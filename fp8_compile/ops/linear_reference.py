@@ -121,7 +121,7 @@ def quantize(
     """`x`, or its transpose, as `data` and `scale`."""
     scale = scale_of(amax, dtype, power_of_two)
     return saturating_cast(
-        _padded(_oriented(x, transpose, factor)) * scale.reciprocal(), dtype
+        padded_floats(_oriented(x, transpose, factor)) * scale.reciprocal(), dtype
     ), scale
 
 
@@ -133,10 +133,12 @@ def quantize_transposed(
     The other operand takes `scale` as its `factor`. With no `scale`, `x` is the data already.
     """
     matrix = _oriented(x, True, None if scale is None else scale.reciprocal())
-    return saturating_cast(_padded(matrix), dtype), x.new_ones(x.size(1), 1, dtype=torch.float32)
+    return saturating_cast(padded_floats(matrix), dtype), x.new_ones(
+        x.size(1), 1, dtype=torch.float32
+    )
 
 
-def _padded(matrix: Tensor) -> Tensor:
+def padded_floats(matrix: Tensor) -> Tensor:
     return F.pad(matrix.float(), (0, padded(matrix.size(1)) - matrix.size(1)))
 
 

@@ -64,7 +64,7 @@ def quantize_input(x: Tensor, input_scale: Tensor | None, scheme: Scheme) -> tup
         amax = amax if operand.granularity == "rowwise" else amax.amax(0)
     dtype = devices.facts(x.device).dtype(operand.dtype)
     scale = reference.scale_of(amax, dtype, operand.power_of_two and input_scale is None)
-    x = F.pad(x.float(), (0, reference.padded(x.size(1)) - x.size(1)))
+    x = reference.padded_floats(x)
     # Nothing exceeds the amax, so the cast need not saturate. Inductor's kernel would feel a clamp.
     return (x * scale.reciprocal()).to(dtype, memory_format=torch.contiguous_format), scale
 

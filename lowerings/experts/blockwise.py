@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp8_compile.config import devices
 from fp8_compile.lowerings.common.launch import kernels
-from fp8_compile.lowerings.matmul.blockwise import aligned, tiles_of
+from fp8_compile.lowerings.matmul.blockwise import aligned, hopper_can_store, tiles_of
 from fp8_compile.ops.library import define
 from fp8_compile.ops.linear_reference import BLOCK
 
@@ -16,9 +16,7 @@ from fp8_compile.ops.linear_reference import BLOCK
 def fits_hopper(
     facts: devices.Device, blocks: Sequence[int] | None, n_columns: Any, dtype: torch.dtype
 ) -> bool:
-    """TMA needs each row of the result to start on a multiple of 16 bytes."""
-    is_blockwise = tuple(blocks or ()) == (BLOCK, BLOCK)
-    return facts.wgmma and is_blockwise and dtype.itemsize == 2 and n_columns % 8 == 0
+    return tuple(blocks or ()) == (BLOCK, BLOCK) and hopper_can_store(facts, n_columns, dtype)
 
 
 def _empty(left: Tensor, right: Tensor, dtype: torch.dtype, **_: Any) -> Tensor:

@@ -38,9 +38,8 @@ def run(
         if dtype in _HALF_TYPES and (scales := _vendor_scales(operands, parsed, facts)):
             return call_vendor_scaled_mm(left, right.T, *scales, bias, out_dtype=dtype)
         out = left.new_empty(m, n, dtype=dtype)
-        # The Hopper kernel needs each row of its result to start on a multiple of 16 bytes.
         is_blockwise = parsed.block in ((1, BLOCK), (BLOCK, BLOCK)) and parsed.scale == "float32"
-        fits_hopper = facts.wgmma and is_blockwise and dtype in _HALF_TYPES and n % 8 == 0
+        fits_hopper = is_blockwise and hopper_can_store(facts, n, dtype)
         launch = _launch_on_hopper if fits_hopper else _launch_anywhere
         launch(operands, out, parsed, facts)
     return out
@@ -53,6 +52,11 @@ block_mm = define(
     run,
     lambda left, right, dtype, **_: left.new_empty(left.size(0), right.size(0), dtype=dtype),
 )
+
+
+def hopper_can_store(facts: devices.Device, n_columns: Any, dtype: torch.dtype) -> bool:
+    """The Hopper kernels need each row of their result to start on a multiple of 16 bytes."""
+    return facts.wgmma and dtype in _HALF_TYPES and n_columns % 8 == 0
 
 
 def aligned(x: Tensor) -> Tensor:

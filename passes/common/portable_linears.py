@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from fp8_compile.config.weight_format import Scheme
 from fp8_compile.ops import linear as linear_ops
+from fp8_compile.passes.common.realize_residuals import is_residual_stream
 from fp8_compile.passes.graph.nodes import value
 from fp8_compile.stored.portable_linear import portable_linear, quantize_input
 
@@ -45,16 +46,10 @@ def rewrite_portable_linears(graph: fx.Graph, weights: Mapping[fx.Node, Portable
             count += _follow(node, torch.empty(data.shape, device="meta"), node, weight)
     graph.eliminate_dead_code()
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
-        if _is_residual_stream(node):
+        is_stream = is_residual_stream(node, lambda x: x.meta.get(_IS_PRODUCT))
+        if is_stream and value(node).is_contiguous():
             node.target = _written_sum
     return count
-
-
-def _is_residual_stream(node: fx.Node) -> bool:
-    """Whether Inductor would add it up again in each later norm. See `realize_residuals`."""
-    adds_product = any(x.meta.get(_IS_PRODUCT) for x in node.all_input_nodes)
-    is_added_to = any(user.target is aten.add.Tensor for user in node.users)
-    return adds_product and is_added_to and len(node.users) > 1 and value(node).is_contiguous()
 
 
 def _written_sum(*args: Any, **kwargs: Any) -> Tensor:

@@ -4,6 +4,8 @@ Inductor would sum it again from all the earlier terms in every norm that reads 
 also quantizes goes over its input three times.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import fx
 
@@ -19,10 +21,14 @@ aten = torch.ops.aten
 def realize_residuals(graph: fx.Graph, context: Context) -> int:
     count = 0
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
-        adds_product = any(origin(x).target is linear_ops.scaled_mm for x in node.all_input_nodes)
-        is_added_to = any(user.target is aten.add.Tensor for user in node.users)
-        is_stream = adds_product and is_added_to and len(node.users) > 1
+        is_stream = is_residual_stream(node, lambda x: origin(x).target is linear_ops.scaled_mm)
         if context.is_inference and is_stream and devices.facts(value(node).device).native:
             inductor.write_out(node)
             count += 1
     return count
+
+
+def is_residual_stream(add: fx.Node, is_product: Callable[[fx.Node], object]) -> bool:
+    """Whether it adds an FP8 matmul's result, and both a later sum and another op read it."""
+    is_added_to = any(user.target is aten.add.Tensor for user in add.users)
+    return any(map(is_product, add.all_input_nodes)) and is_added_to and len(add.users) > 1

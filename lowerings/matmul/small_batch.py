@@ -50,7 +50,7 @@ def serving_mm(left: TensorBox, left_scale: TensorBox | None, *args: Any) -> Seq
     programs, warps, arguments = _plan(
         left, left_scale, rights, scales, biases, outs, fast_accum, parsed, facts, splits
     )
-    if facts.overlaps_launches and _is_all_own(inductor.current_node().graph):
+    if facts.overlaps_launches and _should_overlap(inductor.current_node().graph):
         inductor.overlap_launches()
         arguments["OVERLAPS"] = True
     kernel = kernels("matmul.small_batch_kernels").fp8_few_token_mm
@@ -59,13 +59,21 @@ def serving_mm(left: TensorBox, left_scale: TensorBox | None, *args: Any) -> Seq
     return outs if splits == 1 else [_added_up(out, splits, dtype) for out in outs]
 
 
-def _is_all_own(graph: fx.Graph) -> bool:
-    """Whether our kernel runs all its FP8 matmuls. We cannot see when the vendor's reads scales."""
+def _should_overlap(graph: fx.Graph) -> bool:
+    """Whether our kernel runs all its FP8 matmuls, and takes their tiles from `few_token_pairs`.
+
+    We cannot see when the vendor's kernel reads scales. Only the pairs are tuned for an early
+    start: weight-only matmuls, which have smaller tiles, take longer with one.
+    """
     own, others = (
         graph.find_nodes(op="call_function", target=op)
         for op in (linear_ops.serving_mm, linear_ops.scaled_mm)
     )
-    return not others and all(isinstance(x.meta["val"][0].size(0), int) for x in own)
+    for node in own:
+        _, left_scale, *_, format = node.args
+        if left_scale is None or format or not isinstance(node.meta["val"][0].size(0), int):
+            return False
+    return not others
 
 
 def _splits(left: Any, widths: Sequence[int], is_weight_only: bool, facts: devices.Device) -> int:

@@ -201,16 +201,17 @@ def test_a_norm_reads_the_residual_stream_and_not_all_its_terms():
     assert len([name for name in last if name.startswith("in_")]) == 2
 
 
-def served_kernels(card, tokens, width=128):
+def served_kernels(card, tokens, width=128, recipe="rowwise"):
     model = Block(Size(width=width, hidden=256, heads=4, kv_heads=2, tokens=0)).bfloat16()
-    quantize_(model)
+    quantize_(model, {"recipe": recipe})
     with simulate(card, run=False) as gpu, torch.no_grad():
-        fp8(model)(randn(tokens, 1, width))
+        fp8(model, recipe=recipe)(randn(tokens, 1, width))
     return gpu.kernels()
 
 
-def test_a_step_of_decoding_overlaps_its_launches_and_each_kernel_waits_first():
-    for kernel in served_kernels("sm90", 2):
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+def test_a_step_of_decoding_overlaps_its_launches_and_each_kernel_waits_first(recipe):
+    for kernel in served_kernels("sm90", 2, recipe=recipe):
         before, wait, _ = kernel.function.src.partition("tl.extra.cuda.gdc_wait()")
         assert wait and kernel.triton_meta["launch_pdl"], kernel.name
         assert "tl.load" not in before and "tl.store" not in before
@@ -229,6 +230,14 @@ def test_a_large_kernel_in_a_step_of_decoding_does_not_overlap():
 @pytest.mark.parametrize(("card", "tokens"), [("sm90", 512), ("sm89", 2), ("gfx942", 2)])
 def test_no_launch_overlaps_beside_the_vendors_matmul_or_on_other_cards(card, tokens):
     for kernel in served_kernels(card, tokens):
+        assert not kernel.triton_meta.get("launch_pdl") and not kernel.constants.get("OVERLAPS")
+
+
+@pytest.mark.parametrize("recipe", ["weight_only", "blockwise"])
+def test_no_launch_overlaps_beside_a_matmul_with_smaller_tiles(recipe):
+    kernels = served_kernels("sm90", 2, recipe=recipe)
+    assert FEW in [kernel.name for kernel in kernels]
+    for kernel in kernels:
         assert not kernel.triton_meta.get("launch_pdl") and not kernel.constants.get("OVERLAPS")
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fp8_compile.compat import inductor
+from fp8_compile.compat import aot, inductor
 from fp8_compile.compat.inductor import TensorBox
 from fp8_compile.compat.modules import call_vendor_scaled_mm, tree_map_only
 from fp8_compile.config import devices
@@ -70,8 +70,8 @@ def _should_overlap(graph: fx.Graph) -> bool:
         for op in (linear_ops.serving_mm, linear_ops.scaled_mm)
     )
     for node in own:
-        _, left_scale, *_, format = node.args
-        if left_scale is None or format or not isinstance(node.meta["val"][0].size(0), int):
+        given, tokens = aot.named_arguments(node), node.meta["val"][0].size(0)
+        if given["left_scale"] is None or given["format"] or not isinstance(tokens, int):
             return False
     return not others
 

@@ -227,18 +227,21 @@ def test_a_large_kernel_in_a_step_of_decoding_does_not_overlap():
     assert [x.name for x in left_out] == ["pointwise"] and FEW in gpu.names()
 
 
+def assert_none_overlaps(kernels):
+    for kernel in kernels:
+        assert not kernel.triton_meta.get("launch_pdl") and not kernel.constants.get("OVERLAPS")
+
+
 @pytest.mark.parametrize(("card", "tokens"), [("sm90", 512), ("sm89", 2), ("gfx942", 2)])
 def test_no_launch_overlaps_beside_the_vendors_matmul_or_on_other_cards(card, tokens):
-    for kernel in served_kernels(card, tokens):
-        assert not kernel.triton_meta.get("launch_pdl") and not kernel.constants.get("OVERLAPS")
+    assert_none_overlaps(served_kernels(card, tokens))
 
 
 @pytest.mark.parametrize("recipe", ["weight_only", "blockwise"])
 def test_no_launch_overlaps_beside_a_matmul_with_smaller_tiles(recipe):
     kernels = served_kernels("sm90", 2, recipe=recipe)
     assert FEW in [kernel.name for kernel in kernels]
-    for kernel in kernels:
-        assert not kernel.triton_meta.get("launch_pdl") and not kernel.constants.get("OVERLAPS")
+    assert_none_overlaps(kernels)
 
 
 def test_only_a_kernel_that_quantizes_holds_long_rows():

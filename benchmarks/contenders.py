@@ -14,7 +14,7 @@ from fp8_compile.compat.inductor import compile_fx
 
 BASELINE = "bf16 Inductor"
 SAGE = "SageAttention"
-RECIPES = ("rowwise", "tensorwise", "weight_only")
+RECIPES = ("rowwise", "tensorwise", "weight_only", "blockwise")
 # "fp8" is the one-line call, "cached" adds cache_weights=True, and "quantize_" converts first.
 WAYS = ("torchao", "fp8", "cached", "quantize_")
 
@@ -112,8 +112,12 @@ def _convert_with_torchao(model: nn.Module, recipe: str, least_side: int = 0) ->
     if recipe == "weight_only":
         config = ao.Float8WeightOnlyConfig(set_inductor_config=False)
     else:
+        granularities = {
+            "rowwise": ao.PerRow(),
+            "tensorwise": ao.PerTensor(),
+            "blockwise": (ao.PerBlock([1, 128]), ao.PerBlock([128, 128])),
+        }
         config = ao.Float8DynamicActivationFloat8WeightConfig(
-            granularity=ao.PerRow() if recipe == "rowwise" else ao.PerTensor(),
-            set_inductor_config=False,
+            granularity=granularities[recipe], set_inductor_config=False
         )
     ao.quantize_(model, config, is_selected)

@@ -25,6 +25,7 @@ import fp8_compile
 from benchmarks import command, contenders
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+RECIPES = ("rowwise", "tensorwise", "weight_only")
 WINDOW = 512
 # The dtype of each head, which is that of its logits too, and its `quantize_head`.
 HEADS = {
@@ -137,9 +138,7 @@ def compare(model_name: str, recipes: list[str], count: int) -> list[Result]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", default=MODELS, help="hub names or folders")
-    parser.add_argument(
-        "--recipes", nargs="+", choices=contenders.RECIPES, default=contenders.RECIPES
-    )
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
     parser.add_argument("--windows", type=int, default=24, help=f"of {WINDOW} tokens each")
     parser.add_argument("--head", action="store_true", help="measure quantize_head instead")
     args = command.parse(parser, needs_gpu=False)

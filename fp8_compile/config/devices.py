@@ -121,9 +121,10 @@ class Device:
         MatmulTile(16, 32, 256, 4, 3),
         MatmulTile(32, 32, 128, 4, 3),
     )
-    # Where given, a linear with no block scales takes these in place of `few_token_tiles`. The
-    # first of a pair is for a program that has a processor to itself. Two of the second fit one.
+    # Where given, a linear that is not MXFP8 takes these in place of the tiles above. The first of
+    # a pair is for a program that has a processor to itself. Two or more of the second fit one.
     few_token_pairs: tuple[tuple[MatmulTile, MatmulTile], ...] = ()
+    weight_only_pairs: tuple[tuple[MatmulTile, MatmulTile], ...] = ()
     # The queries of a program of attention, and a tile's keys.
     attention_tile: Tile = Tile(128, 128, 8, 2)
     bag_tile: BagTile = BagTile()
@@ -132,6 +133,9 @@ class Device:
 
     def tiles(self, weight_only: bool) -> tuple[MatmulTile, ...]:
         return self.weight_only_tiles if weight_only else self.few_token_tiles
+
+    def pairs(self, weight_only: bool) -> tuple[tuple[MatmulTile, MatmulTile], ...]:
+        return self.weight_only_pairs if weight_only else self.few_token_pairs
 
     def few_tokens(self, weight_only: bool, out_features: int) -> int:
         """The most tokens for which our own matmul beats the vendor's.
@@ -212,6 +216,11 @@ _SM90 = Device(
         MatmulTile(16, 32, 256, 4, 4),
         MatmulTile(32, 64, 256, 4, 4),
         MatmulTile(64, 64, 256, 4, 4),
+    ),
+    weight_only_pairs=(
+        (MatmulTile(16, 32, 256, 4, 4), MatmulTile(16, 32, 256, 4, 4)),
+        (MatmulTile(32, 64, 256, 4, 4), MatmulTile(32, 64, 128, 4, 4)),
+        (MatmulTile(64, 64, 256, 4, 4), MatmulTile(64, 64, 128, 4, 4)),
     ),
     bag_tile=BagTile(warps=2, registers=96),
 )

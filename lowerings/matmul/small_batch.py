@@ -44,7 +44,7 @@ def serving_mm(left: TensorBox, left_scale: TensorBox | None, *args: Any) -> Seq
     left_scale = None if left_scale is None else inductor.in_memory(left_scale)
     facts, parsed = devices.facts(device), Format.parse(format)
     widths = [int(right.get_size()[0]) for right in rights]
-    splits = 1 if parsed.block else _splits(left, widths, left_scale is None, facts)
+    splits = _splits(left, widths, left_scale is None, parsed, facts)
     kind = dtype if splits == 1 else torch.float32
     outs = [inductor.empty([splits * tokens, width], kind, device) for width in widths]
     programs, warps, arguments = _plan(
@@ -60,10 +60,10 @@ def serving_mm(left: TensorBox, left_scale: TensorBox | None, *args: Any) -> Seq
 
 
 def _should_overlap(graph: fx.Graph) -> bool:
-    """Whether our kernel runs all its FP8 matmuls, and takes their tiles from `few_token_pairs`.
+    """Whether our kernel runs all its FP8 matmuls, and has row or tensor scales for their inputs.
 
-    We cannot see when the vendor's kernel reads scales. Only the pairs are tuned for an early
-    start: weight-only matmuls, which have smaller tiles, take longer with one.
+    We cannot see when the vendor's kernel reads scales. Weight-only and block-scaled matmuls have
+    smaller tiles, and take longer with an early start.
     """
     own, others = (
         graph.find_nodes(op="call_function", target=op)
@@ -76,15 +76,22 @@ def _should_overlap(graph: fx.Graph) -> bool:
     return not others
 
 
-def _splits(left: Any, widths: Sequence[int], is_weight_only: bool, facts: devices.Device) -> int:
+def _splits(
+    left: Any, widths: Sequence[int], is_weight_only: bool, format: Format, facts: devices.Device
+) -> int:
     """Into how many parts to cut K, where a narrow weight would leave processors idle."""
     (tokens, k_size), splits = map(int, left.shape), 1
-    programs = _programs(tokens, widths, _tile(tokens, facts.tiles(is_weight_only)))
-    processors = devices.processor_count(left.get_device())
+    tile = _tile(tokens, facts.tiles(is_weight_only))
+    programs, places = _programs(tokens, widths, tile), devices.processor_count(left.get_device())
+    # A program that decodes or scales in each step waits for that, so it takes several to keep a
+    # processor busy. A tall tile has more sums to write, which leaves less to gain.
+    waits = bool(facts.pairs(is_weight_only) and (is_weight_only or format.block))
+    if waits:
+        places *= 3 if tile.m <= 32 else 2
     while splits < _MOST_SPLITS and k_size % (2 * splits * _LONGEST_STEP) == 0:
         # Adding up the parts takes time too, so a short K is cut only if most processors idle.
-        idle = processors // max(1, programs * splits)
-        if idle < 2 or k_size // splits <= (SHORT_K if idle >= 4 else 4 * SHORT_K):
+        idle = places // max(1, programs * splits)
+        if idle < 2 or k_size // splits <= (SHORT_K if waits or idle >= 4 else 4 * SHORT_K):
             break
         splits *= 2
     return splits
@@ -122,10 +129,10 @@ def _plan(
     tokens, k_size = map(int, left.shape)
     widths = [int(right.shape[0]) for right in rights]
     tile = _tile(tokens, facts.tiles(weight_only=left_scale is None))
-    if facts.few_token_pairs and left_scale is not None and not format.block:
+    if (pairs := facts.pairs(weight_only=left_scale is None)) and not format.is_mxfp8:
         device = left.device if isinstance(left, Tensor) else left.get_device()
         is_crowded = splits * _programs(tokens, widths, tile) > devices.processor_count(device)
-        tile = _tile(tokens, [pair[is_crowded] for pair in facts.few_token_pairs])
+        tile = _tile(tokens, [pair[is_crowded] for pair in pairs])
     if left.dtype == torch.float32:
         # Float32 is multiplied outside the tensor cores, with the whole tile in registers. With a
         # larger N, Triton 3.6 would round it to TF32 for the tensor cores of some cards.

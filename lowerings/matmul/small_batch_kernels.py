@@ -85,8 +85,9 @@ def fp8_few_token_mm(
     rows = (column * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
     ks = tl.arange(0, BLOCK_K)
     padded: tl.constexpr = (K + 15) // 16 * 16
-    weight_ptr += split * (K // SPLITS)
-    x_ptr += split * (K // SPLITS)
+    start = split * (K // SPLITS)
+    weight_ptr += start
+    x_ptr += start
     if OVERLAPS:
         lines = tl.minimum(tl.arange(0, 8) * 128, padded // SPLITS - 1)[None, :]
         _prefetch(weight_ptr + tl.minimum(rows, N - 1) * padded + lines)
@@ -113,19 +114,21 @@ def fp8_few_token_mm(
             acc = tl.dot(_decode(w, x.dtype, E4M3_BYTES), x, acc, input_precision="ieee")
         elif BLOCK_K > SCALE_COLUMNS:
             n_steps: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
-            steps = first // SCALE_COLUMNS + tl.arange(0, BLOCK_K // SCALE_COLUMNS)[None, :]
+            step = (start + first) // SCALE_COLUMNS
+            steps = step + tl.arange(0, BLOCK_K // SCALE_COLUMNS)[None, :]
             scale = tl.load(scale_ptr + rows * n_steps + steps, (rows < N) & (steps < n_steps), 0)
             at = tokens.T * x_scale_token_stride + steps * x_scale_step_stride
             x_scale = tl.load(x_scale_ptr + at, (n_tokens > tokens.T) & (steps < n_steps), 0)
             acc = _mx_dot(w, scale, x, x_scale, acc)
         else:
             across: tl.constexpr = (K + SCALE_COLUMNS - 1) // SCALE_COLUMNS
-            block = rows // SCALE_ROWS * across + first // SCALE_COLUMNS
+            step = (start + first) // SCALE_COLUMNS
+            block = rows // SCALE_ROWS * across + step
             scale = _scale_values(tl.load(scale_ptr + block, rows < N, 0), E8M0)
             if x_scale_ptr is None:
                 acc += tl.dot(_decode(w, x.dtype, E4M3_BYTES), x, input_precision="ieee") * scale
             else:
-                at = tokens * x_scale_token_stride + first // SCALE_COLUMNS * x_scale_step_stride
+                at = tokens * x_scale_token_stride + step * x_scale_step_stride
                 x_scale = _scale_values(tl.load(x_scale_ptr + at, tokens < n_tokens, 0), E8M0)
                 acc += tl.dot(w, x) * (scale * x_scale)
 

@@ -263,6 +263,20 @@ def test_a_narrow_weight_with_a_long_k_is_cut_and_added_up_by_its_reader():
     assert gpu.launches[1].constants["SPLITS"] == 2 and sqnr(model(x), got) > 28
 
 
+@pytest.mark.parametrize(
+    ("card", "recipe"), [("sm90", "weight_only"), ("sm90", "blockwise"), ("sm100", "mxfp8")]
+)
+def test_each_part_of_a_cut_k_takes_its_own_scales(card, recipe):
+    model, growth = nn.Sequential(nn.Linear(8192, 16)).bfloat16(), torch.logspace(0, 2, 8192)
+    model[0].weight.data *= growth
+    quantize_(model, {"recipe": recipe})
+    x = (torch.randn(3, 8192) / growth).bfloat16()
+    with simulate(card) as gpu, torch.no_grad():
+        got = fp8(model)(x)
+    assert [x.constants["SPLITS"] > 1 for x in gpu.launches if x.name == FEW] == [True]
+    assert sqnr(model(x), got) > 28
+
+
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_table_of_cosines_is_worked_out_once_for_all_heads(backward):
     def forward(m, x):

@@ -29,7 +29,7 @@ import fp8_compile
 from fp8_compile import lowerings, quantize_
 from fp8_compile.check import runner
 from fp8_compile.check.cases import all_cases, experts, linear
-from fp8_compile.check.cases.common import MX
+from fp8_compile.check.cases.common import MX, ROWS
 from fp8_compile.config import devices, selection
 from fp8_compile.config.recipes import RECIPES
 from fp8_compile.lowerings.matmul import blockwise
@@ -99,7 +99,8 @@ def launch_with_every_tile(facts):
         if (name in fewest or name.startswith("experts")) and (facts.mx or "MX" not in name):
             list(case(CPU))
     if facts.few_token_pairs:
-        list(linear.narrow_and_wide(True, CPU))
+        for weight_only in (False, True):
+            list(linear.narrow_and_wide(True, weight_only, ROWS, torch.bfloat16, CPU))
     if facts.mx:
         list(experts.training(MX, 0, CPU))
     if facts.native:
@@ -155,9 +156,7 @@ def matmul_tiles(facts):
         return {FEW: facts.weight_only_tiles}
     few = facts.few_token_tiles + facts.weight_only_tiles
     return {
-        FEW: [*sum(facts.few_token_pairs, ()), *facts.weight_only_tiles]
-        if facts.few_token_pairs
-        else few,
+        FEW: sum(facts.few_token_pairs + facts.weight_only_pairs, ()) or few,
         "fp8_few_row_grouped_mm": [tile for tile in few if tile.m < TILE],
         "fp8_block_mm": [facts.block_matmul_tile],
         "fp8_grouped_mm": [

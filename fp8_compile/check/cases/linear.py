@@ -61,8 +61,9 @@ def cases(facts: devices.Device, thorough: bool) -> Iterator[tuple[str, Case]]:
             tiles = facts.tiles(weight_only)[0 if thorough or not format.block else -1 :]
             if facts.native or weight_only:
                 yield name, partial(few_tokens, tiles, weight_only, format, dtype)
-        if facts.native:
-            yield "few tokens, narrow and wide", partial(narrow_and_wide, thorough)
+                case = partial(narrow_and_wide, thorough, weight_only, format, dtype)
+                if thorough or not (weight_only or format.block):
+                    yield f"{name}, narrow and wide", case
         yield "dequantize", dequantize
         yield "refresh kept weights", refresh_weights
 
@@ -267,14 +268,19 @@ def few_tokens(
         )
 
 
-def narrow_and_wide(thorough: bool, device: torch.device) -> Iterator[Outcome]:
+def narrow_and_wide(
+    thorough: bool, weight_only: bool, format: Format, dtype: torch.dtype, device: torch.device
+) -> Iterator[Outcome]:
     """A compiled call cuts the long K of a narrow weight. A wide one crowds the processors."""
-    tiles, processors = devices.facts(device).few_token_tiles, devices.processor_count(device)
-    for tile in tiles[0 if thorough else -1 :]:
+    facts, processors = devices.facts(device), devices.processor_count(device)
+    for tile in facts.tiles(weight_only)[0 if thorough and not format.block else -1 :]:
         for n, k in ((16, 8192), (tile.n * processors + 16, 1040)):
-            data, scale = quantized(random_matrix(n, k, device), ROWS)
-            left = quantized(random_matrix(tile.m - 1, k, device), ROWS)
-            args = *left, [data], [scale], [50 * random_matrix(1, n, device)[0]], BF16, None, None
+            data, scale = quantized(random_matrix(n, k, device), format)
+            x = random_matrix(tile.m - 1, k, device, dtype)
+            left = (x, None) if weight_only else quantized(x, format.by_single_rows())
+            weight = [data.view(facts.in_kernels(data.dtype))], [scale]
+            bias = 50 * random_matrix(1, n, device, dtype)[0]
+            args = *left, *weight, [bias], dtype, None, format.text
             yield compiled(lambda *args: linear_ops.serving_mm(*args), *args, tolerance=SUMS)
 
 

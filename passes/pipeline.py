@@ -22,6 +22,7 @@ from fp8_compile.passes import attention, embedding, experts, family, linear
 from fp8_compile.passes.common.attention_gradients import separate_attention_plans
 from fp8_compile.passes.common.causal_masks import drop_causal_masks
 from fp8_compile.passes.common.decompose import decompose
+from fp8_compile.passes.common.full_masks import drop_full_masks
 from fp8_compile.passes.common.fuse_quantize import fuse_quantize
 from fp8_compile.passes.common.grouped_queries import drop_repeated_heads
 from fp8_compile.passes.common.hoist_weights import hoist_weights
@@ -102,6 +103,7 @@ def record_graph(graph: fx.Graph, context: Context) -> int:
 
 STEPS = (
     Step(Stage.DYNAMO, decompose),
+    Step(Stage.DYNAMO, drop_full_masks),
     Step(Stage.DYNAMO, fuse_heads),
     Step(Stage.JOINT, user_passes),
     Step(Stage.JOINT, share_dequantizes),

@@ -6,6 +6,8 @@ import pytest
 import torch
 from helpers import block_format, fp8, mlp, randn, results, sqnr
 
+from fp8_compile.check import runner
+from fp8_compile.check.cases import all_cases
 from fp8_compile.config import devices
 from fp8_compile.ops import linear as linear_ops
 
@@ -260,3 +262,14 @@ def test_a_tensor_past_two_billion_elements():
     assert torch.equal(again[-16:].view(torch.int8), want_rows.view(torch.int8))
     assert torch.equal(columns[:, -16:].view(torch.int8), want_columns.view(torch.int8))
     assert column_amax.eq(9).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["by rows", "by blocks", "by MX blocks", "weight-only", "float32"])
+def test_few_tokens_through_a_narrow_and_a_wide_weight(kind):
+    device = torch.device("cuda")
+    cases = all_cases(devices.facts(device))
+    names = [name for name in cases if name.endswith(f"{kind}, narrow and wide")]
+    if not names:
+        pytest.skip("this card has no FP8 matmul")
+    runner.verify(cases[names[0]], device)

@@ -21,7 +21,9 @@ WAYS = ("torchao", "fp8", "cached", "quantize_")
 
 def names(recipes: list[str], ways: Sequence[str]) -> list[str]:
     offered = [way for way in ways if way != "torchao" or command.HAS_TORCHAO]
-    return [BASELINE, *(f"{way} {recipe}" for recipe in recipes for way in offered)]
+    found = (f"{way} {recipe}" for recipe in recipes for way in offered)
+    # torchao's block-scaled matmul takes minutes to tune itself before its first call.
+    return [BASELINE, *(name for name in found if name != "torchao blockwise")]
 
 
 def runs(name: str, device: str = "cuda") -> bool:
@@ -112,12 +114,8 @@ def _convert_with_torchao(model: nn.Module, recipe: str, least_side: int = 0) ->
     if recipe == "weight_only":
         config = ao.Float8WeightOnlyConfig(set_inductor_config=False)
     else:
-        granularities = {
-            "rowwise": ao.PerRow(),
-            "tensorwise": ao.PerTensor(),
-            "blockwise": (ao.PerBlock([1, 128]), ao.PerBlock([128, 128])),
-        }
         config = ao.Float8DynamicActivationFloat8WeightConfig(
-            granularity=granularities[recipe], set_inductor_config=False
+            granularity=ao.PerRow() if recipe == "rowwise" else ao.PerTensor(),
+            set_inductor_config=False,
         )
     ao.quantize_(model, config, is_selected)

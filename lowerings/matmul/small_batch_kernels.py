@@ -67,6 +67,9 @@ def fp8_few_token_mm(
     RUN is how much of K one fast accumulation may cover: 0 for none, and -1 for all of it.
     With several SPLITS of K, each has its own n_tokens rows in the results, to be added up later.
     With OVERLAPS, it starts while the kernel before it still runs.
+
+    It leaves the norm and the activation to other kernels. Here each program would repeat their
+    reductions and casts, which is slower than an overlapped launch.
     """
     down = (n_tokens + BLOCK_M - 1) // BLOCK_M
     across0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N

@@ -22,7 +22,7 @@ WAYS = ("torchao", "fp8", "cached", "quantize_")
 def names(recipes: list[str], ways: Sequence[str]) -> list[str]:
     offered = [way for way in ways if way != "torchao" or command.HAS_TORCHAO]
     found = (f"{way} {recipe}" for recipe in recipes for way in offered)
-    # torchao's block-scaled matmul takes minutes to tune itself before its first call.
+    # torchao's block-scaled matmul takes too long to give its first result.
     return [BASELINE, *(name for name in found if name != "torchao blockwise")]
 
 

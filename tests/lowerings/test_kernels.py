@@ -265,11 +265,16 @@ def test_a_tensor_past_two_billion_elements():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["by rows", "by blocks", "by MX blocks", "weight-only", "float32"])
-def test_few_tokens_through_a_narrow_and_a_wide_weight(kind):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "few tokens by rows",
+        "few tokens by blocks",
+        "few tokens by MX blocks",
+        "few tokens, weight-only",
+        "few tokens, weight-only in float32",
+    ],
+)
+def test_few_tokens_through_a_narrow_and_a_wide_weight(name):
     device = torch.device("cuda")
-    cases = all_cases(devices.facts(device))
-    names = [name for name in cases if name.endswith(f"{kind}, narrow and wide")]
-    if not names:
-        pytest.skip("this card has no FP8 matmul")
-    runner.verify(cases[names[0]], device)
+    runner.verify(all_cases(devices.facts(device))[f"{name}, narrow and wide"], device)

@@ -3,19 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import fp8, randn, sqnr
+from helpers import fp8, masks_in, randn, sqnr
 
 import fp8_compile
-from fp8_compile.compat import aot
-
-
-def masks_in(report):
-    given = (
-        aot.named_arguments(node)
-        for graph in report.graphs
-        for node in filter(aot.is_attention, graph.graph.nodes)
-    )
-    return [bool(x.get("attn_mask") or x.get("attn_bias")) for x in given]
 
 
 def added(is_seen, hidden):

@@ -3,10 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import fp8, randn, sqnr
+from helpers import fp8, masks_in, randn, sqnr
 
 import fp8_compile
-from fp8_compile.compat import aot
 
 
 def rows(n, device, *start):
@@ -38,12 +37,6 @@ def attend(x, make_mask):
     return F.scaled_dot_product_attention(*x, attn_mask=make_mask(x.size(3), x.device))
 
 
-def assert_fused_and_unmasked(report):
-    (graph,) = report.graphs
-    (given,) = map(aot.named_arguments, filter(aot.is_attention, graph.graph.nodes))
-    assert not given.get("attn_mask") and not given.get("attn_bias")
-
-
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_mask_that_hides_nothing_is_dropped(sm90_device, dynamic):
     def full(n, device):
@@ -52,7 +45,7 @@ def test_a_mask_that_hides_nothing_is_dropped(sm90_device, dynamic):
     x = randn(3, 2, 2, 40, 64, device=sm90_device)
     with fp8_compile.capture() as report, torch.no_grad():
         assert sqnr(attend(x, full), fp8(attend, dynamic=dynamic)(x, full)) > 40
-    assert_fused_and_unmasked(report)
+    assert len(report.graphs) == 1 and masks_in(report) == [False]
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -70,4 +63,4 @@ def test_a_whole_encoder_gets_a_fused_kernel_with_no_mask(sm90_device):
     images = randn(2, 3, 64, 64, device=sm90_device)
     with fp8_compile.capture() as report, torch.no_grad():
         assert sqnr(model(images).last_hidden_state, fp8(model)(images).last_hidden_state) > 20
-    assert_fused_and_unmasked(report)
+    assert len(report.graphs) == 1 and masks_in(report) == [False]

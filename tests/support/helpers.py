@@ -10,7 +10,7 @@ from torch import nn
 
 import fp8_compile
 from fp8_compile.backend import capture
-from fp8_compile.compat import inductor
+from fp8_compile.compat import aot, inductor
 from fp8_compile.config.weight_format import format_of
 from fp8_compile.passes import pipeline
 from fp8_compile.report import Report
@@ -165,3 +165,13 @@ def saved_activations(model, *args):
 def block_format(block):
     """The ops' `format` argument for a recipe's operand with this granularity."""
     return format_of(fp8_compile.Operand(granularity=block, power_of_two=True)).text
+
+
+def masks_in(report):
+    """For each fused attention in the report's graphs, whether it has a mask."""
+    given = (
+        aot.named_arguments(node)
+        for graph in report.graphs
+        for node in filter(aot.is_attention, graph.graph.nodes)
+    )
+    return [bool(x.get("attn_mask") or x.get("attn_bias")) for x in given]
